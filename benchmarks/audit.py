@@ -15,12 +15,10 @@ from pathlib import Path
 
 import trio
 
-from mtlsgw.audit.chain import seconds_of
-from mtlsgw.audit.checkpoints import public_pem
-from mtlsgw.audit.entry import Entry
+from mtlsgw.audit.format import public_pem, seconds_of
+from mtlsgw.audit.query import Filter
 from mtlsgw.audit.reader import Reader
-from mtlsgw.audit.records import digest
-from mtlsgw.audit.selection import Filter
+from mtlsgw.audit.records import AuditEntry, digest
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.identity.caller import Caller
 from mtlsgw.settings.model import Audit
@@ -47,7 +45,9 @@ def write(log: AuditLog, calls: int) -> float:
         began = time.thread_time()
         for number in range(first, min(first + 10_000, calls)):
             caller = CALLERS[number % len(CALLERS)]
-            entry = Entry(caller, "10.0.0.1", "tools/call", "search", "web", Access.READ, ARGUMENTS)
+            entry = AuditEntry(
+                caller, "10.0.0.1", "tools/call", "search", "web", Access.READ, ARGUMENTS
+            )
             log.allowed(entry)
             log.finished(entry, "ok", 0.002)
         spent += time.thread_time() - began

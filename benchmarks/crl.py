@@ -50,7 +50,7 @@ def megabytes():
 
 
 async def measure(folder, leaf, options):
-    files = model.Trust(ca=(folder / "ca.pem",), crl=(str(folder / "crl.pem"),))
+    files = model.TrustSettings(ca=(folder / "ca.pem",), crl=(str(folder / "crl.pem"),))
     settings = model.Settings(tls=model.Tls(folder / "cert.pem", folder / "key.pem"), trust=files)
     trust = await Trust.load(settings, Store.open(folder / "state"))
     caller = trust.identify(leaf, time.time())

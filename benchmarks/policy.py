@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 import trio
 
-from mtlsgw.gateway import paths
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.catalog.view import CallerView
+from mtlsgw.config import parse_config
+from mtlsgw.gateway import symlinks
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.catalogue import Catalogue
-from mtlsgw.policy.decide import decide
-from mtlsgw.policy.offer import Offer
-from mtlsgw.policy.shelf import Shelf
-from mtlsgw.settings.load import parse_config
+from mtlsgw.policy.calls import check_call
 from pki.grant import Grant, Kind, Selector
 
 FOLDER = Path(tempfile.gettempdir()).resolve()
@@ -45,7 +45,9 @@ SCENARIOS = {
 def view_of(count, rules):
     types = {name: {"type": "integer" if name == "budget" else "string"} for name in ARGUMENTS}
     schema = {"type": "object", "properties": types, "required": ["tenant"]}
-    offer = Offer(tools=[{"name": f"tool{n}", "inputSchema": schema} for n in range(count)])
+    offer = AdvertisedLists(
+        tools=[{"name": f"tool{n}", "inputSchema": schema} for n in range(count)]
+    )
     document = {
         "tls": {"cert": "-", "key": "-"},
         "trust": {"ca": "-", "crl": "-"},
@@ -54,15 +56,17 @@ def view_of(count, rules):
     settings = parse_config(Path("gateway.yaml"), json.dumps(document).encode()).settings
     grant = Grant(allow=(Selector(Kind.TOOL, "b/*"),))
     caller = Caller(name="alice", grants=(grant,), attributes={"tenant": "acme"})
-    return Catalogue(settings, [Shelf("b", settings.backends["b"], offer)]).view(caller)
+    return CallerView(
+        caller, MergedCatalog(settings, [BackendCatalog("b", settings.backends["b"], offer)])
+    )
 
 
 async def seconds_for(view, calls):
     caller, start = view.caller, time.process_time()
     for _ in range(calls):
         tool = view.tool("tool3")
-        resolved = await paths.resolve(tool.paths(caller, ARGUMENTS)) if tool.has_paths else None
-        decide(caller, tool, ARGUMENTS, resolved)
+        resolved = await symlinks.resolve(tool.paths(caller, ARGUMENTS)) if tool.has_paths else None
+        check_call(caller, tool, ARGUMENTS, resolved)
     return time.process_time() - start
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import trio
 
-from mtlsgw.settings.load import load_config
-from mtlsgw.settings.secrets import Secrets
-from mtlsgw.settings.storage import load_keys, open_store
+from mtlsgw.config import load_config
+from mtlsgw.secrets.broker import Secrets
+from mtlsgw.secrets.storage import load_keys, open_store
 from tests.support.gateway import Gateway, free_port
 
 HERE = Path(__file__).parent

@@ -9,21 +9,30 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
-from pki.ca import founding, renewing, revoking
+from pki.ca import issuing, revoking
 from pki.ca.addresses import parse_host
 from pki.ca.change import Change
 from pki.ca.delivery import Delivery
-from pki.ca.entries import Entry, Holder
-from pki.ca.folder import CHAIN_FILE, KEY_FILE, CaFolder
+from pki.ca.folder import (
+    CHAIN_FILE,
+    KEY_FILE,
+    CaFolder,
+    check_vacant,
+    default_name,
+    lay_out,
+    settings_for,
+    staged,
+)
 from pki.ca.issuing import Issued, Order, check_holder, issue_identity, issue_leaf
 from pki.ca.keys import key_as_pem, new_key
+from pki.ca.ledger import Entry, Holder
 from pki.ca.reasons import UNSPECIFIED
 from pki.ca.signer import Signer, ca_profile, server_profile, subject_named
+from pki.durations import CRL_SECONDS, INTERMEDIATE_SECONDS, LEAF_SECONDS, ROOT_SECONDS
 from pki.errors import UserError
 from pki.files import replace_file
 from pki.grant import Grant
 from pki.identity_folder import load_private_key
-from pki.lifetimes import CRL_SECONDS, INTERMEDIATE_SECONDS, LEAF_SECONDS, ROOT_SECONDS
 from pki.names import check_common_name
 
 
@@ -59,18 +68,18 @@ class Authority:
         lifetime: float | None = None,
         crl_lifetime: float = CRL_SECONDS,
     ) -> "Authority":
-        name = founding.default_name(is_root=parent is None) if name is None else name
+        name = default_name(is_root=parent is None) if name is None else name
         check_common_name(name, "the CA's name")
-        founding.check_vacant(folder)
+        check_vacant(folder)
         kin = [each for each in (parent.folder if parent else None, replaces) if each]
-        settings = founding.settings_for(parent.folder if parent else None, kin, oid, crl_lifetime)
+        settings = settings_for(parent.folder if parent else None, kin, oid, crl_lifetime)
         key = new_key()
-        with founding.staged(folder) as draft:
+        with staged(folder) as draft:
             if parent:
                 chain = parent._certify_ca(name, key.public_key(), lifetime or INTERMEDIATE_SECONDS)
             else:
                 chain = [_self_signed(name, key, lifetime or ROOT_SECONDS)]
-            founding.lay_out(draft, key_as_pem(key, passphrase), chain, replaces, settings)
+            lay_out(draft, key_as_pem(key, passphrase), chain, replaces, settings)
             cls(CaFolder(draft), key).sign_crl()
         for relative in kin:
             relative.add_relative(folder)
@@ -130,8 +139,8 @@ class Authority:
 
     def renew(self, name: str, lifetime: float | None = None) -> list[Issued]:
         with self.change() as change:
-            entries = renewing.renewable_of(change.ledger, name, change.now)
-            return [renewing.renew(change, entry, lifetime) for entry in entries]
+            entries = issuing.renewable_of(change.ledger, name, change.now)
+            return [issuing.renew(change, entry, lifetime) for entry in entries]
 
     def revoke(self, name: str, reason: str = UNSPECIFIED) -> list[Entry]:
         with self.change() as change:

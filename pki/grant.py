@@ -1,7 +1,13 @@
 """What a certificate allows: the allowed-tools extension as plain values."""
 
 import enum
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pki.errors import UserError
+
+# What a certificate allows: the allowed-tools extension as plain values.
 
 DEFAULT_OID = "1.2.840.113556.1.8000.2554.7677.38771.5423.18726.33948.10468990.10113227.1"
 
@@ -42,3 +48,92 @@ class Grant:
     gateways: tuple[str, ...] = ()
     approves: tuple[Selector, ...] = ()
     roles: Role = Role(0)  # noqa: RUF009
+
+
+# Grants as people and scripts read and write them.
+
+Flags = TypeVar("Flags", bound=enum.Flag)
+
+PREFIXES = tuple(f"{kind}:" for kind in Kind)
+KIND_LABELS = {
+    Kind.TOOL: "Tools",
+    Kind.TAG: "Tags",
+    Kind.RESOURCES: "Resources",
+    Kind.PROMPTS: "Prompts",
+}
+
+
+def parse_selector(text: str) -> Selector:
+    """`tag:NAME`, `resources:BACKEND`, `prompts:BACKEND`, or else a tool."""
+    if not text.startswith(PREFIXES):
+        return Selector(Kind.TOOL, text)
+    kind, _, value = text.partition(":")
+    return Selector(Kind(kind), value.strip())
+
+
+def selector_as_text(selector: Selector) -> str:
+    if selector.kind is Kind.TOOL and not selector.value.startswith(PREFIXES):
+        return selector.value
+    return f"{selector.kind}:{selector.value}"
+
+
+def flag_names(flags: enum.Flag) -> list[str]:
+    return [str(flag.name).lower() for flag in flags]
+
+
+def parse_flags(kind: type[Flags], names: Iterable[str]) -> Flags:
+    flags = kind(0)
+    for name in names:
+        if name.upper() not in kind.__members__:
+            choices = ", ".join(flag_names(~kind(0)))
+            raise UserError(f"unknown {kind.__name__.lower()} {name!r}; choose from {choices}")
+        flags |= kind[name.upper()]
+    return flags
+
+
+def grant_as_json(grant: Grant) -> dict[str, Any]:
+    return {
+        "allow": [selector_as_text(selector) for selector in grant.allow],
+        "deny": [selector_as_text(selector) for selector in grant.deny],
+        "access": None if grant.access is None else flag_names(grant.access),
+        "attributes": dict(grant.attributes),
+        "gateways": list(grant.gateways),
+        "approves": [selector_as_text(selector) for selector in grant.approves],
+        "roles": flag_names(grant.roles),
+    }
+
+
+def grant_from_json(fields: Mapping[str, Any]) -> Grant:
+    access = fields.get("access")
+    return Grant(
+        allow=tuple(map(parse_selector, fields.get("allow", ()))),
+        deny=tuple(map(parse_selector, fields.get("deny", ()))),
+        access=None if access is None else parse_flags(Access, access),
+        attributes=tuple(fields.get("attributes", {}).items()),
+        gateways=tuple(fields.get("gateways", ())),
+        approves=tuple(map(parse_selector, fields.get("approves", ()))),
+        roles=parse_flags(Role, fields.get("roles", ())),
+    )
+
+
+def grant_as_text(grant: Grant) -> str:
+    return "; ".join(f"{label.lower()} {values}" for label, values in grant_as_lines(grant))
+
+
+def grant_as_lines(grant: Grant) -> list[tuple[str, str]]:
+    """A label and a text for each part that the grant has."""
+    parts = {
+        label: [selector.value for selector in grant.allow if selector.kind is kind]
+        for kind, label in KIND_LABELS.items()
+    }
+    if not grant.allow:
+        parts["Tools"] = ["none"]
+    parts |= {
+        "Denied": [selector_as_text(selector) for selector in grant.deny],
+        "Access": [] if grant.access is None else flag_names(grant.access) or ["none"],
+        "Attributes": [f"{name}={value}" for name, value in grant.attributes],
+        "Gateways": list(grant.gateways),
+        "Approves": [selector_as_text(selector) for selector in grant.approves],
+        "Roles": flag_names(grant.roles),
+    }
+    return [(label, ", ".join(texts)) for label, texts in parts.items() if texts]

@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING
 
 from pki.errors import UserError
 
+# The rules for text in certificates, which the CA and the gateway share.
+#
+# Such text ends up in paths, environments, pages and logs.
+
 if TYPE_CHECKING:
     from cryptography import x509
 
@@ -47,7 +51,7 @@ def check_name(text: str) -> None:
         raise UserError(f"the name {text!a} is not in Unicode form NFC; use composed letters")
 
 
-def tidy_name(typed: str) -> str:
+def normalize_name(typed: str) -> str:
     """A name as someone typed it, in the one spelling that certificates carry."""
     return unicodedata.normalize("NFC", typed.strip())
 
@@ -65,3 +69,21 @@ def as_file_name(name: str) -> str:
 def common_name(subject: "x509.Name") -> str:
     names = [str(part.value) for part in subject if part.rfc4514_attribute_name == "CN"]
     return printable(names[0] if names else subject.rfc4514_string())
+
+
+# Serial numbers as people type them, for the CA and the gateway alike.
+
+MIN_START_DIGITS = 8  # So many of a serial's first digits may stand for the whole.
+
+
+def parse_serial(text: str) -> str:
+    """Hex as any tool prints it: in either case, with colons, `0x` or OpenSSL's `serial=`."""
+    digits = re.sub(r"[\s:]", "", text.lower()).removeprefix("serial=").removeprefix("0x")
+    if not re.fullmatch(r"0*[0-9a-f]{1,40}", digits):
+        raise UserError(f"{text!r:.80} is not a serial; write it in hex, as `mtlsgw-ca list` does")
+    return f"{int(digits, 16):x}"
+
+
+def spellings(serial: str) -> list[str]:
+    """The whole, and each start of it that may stand for it."""
+    return [serial, *(serial[:digits] for digits in range(MIN_START_DIGITS, len(serial)))]

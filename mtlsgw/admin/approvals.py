@@ -5,9 +5,9 @@ import re
 import msgspec
 import trio
 
-from mtlsgw.admin.visit import Visit
+from mtlsgw.admin.request import AdminRequest
 from mtlsgw.gateway import approvers
-from mtlsgw.gateway.approvals import Approval, Decision
+from mtlsgw.gateway.approvals import Approval, ApproverDecision
 from mtlsgw.gateway.runs import RunBook
 from mtlsgw.gateway.vault import lock_of
 from mtlsgw.protocol.messages import Json, encode
@@ -22,17 +22,17 @@ LISTED_ARGUMENTS = 4096  # In a list, arguments of more bytes than this are null
 LONGEST_NOTE = 1000
 
 
-class Which(msgspec.Struct, forbid_unknown_fields=True):
+class ShowBody(msgspec.Struct, forbid_unknown_fields=True):
     id: str
 
 
-class Ruling(msgspec.Struct, forbid_unknown_fields=True):
+class DecideBody(msgspec.Struct, forbid_unknown_fields=True):
     id: str
     approve: bool
     note: str = ""
 
 
-async def pending(visit: Visit) -> list[Json]:
+async def pending(visit: AdminRequest) -> list[Json]:
     """The requests that this approver may decide, oldest first."""
     _require_approver(visit)
     settings, caller = visit.runtime.settings, visit.caller
@@ -45,12 +45,12 @@ async def pending(visit: Visit) -> list[Json]:
     return await _previews(visit, await visit.runtime.store.transact(read))
 
 
-async def preview(visit: Visit, id: str) -> Json:
+async def preview(visit: AdminRequest, id: str) -> Json:
     facts = await visit.runtime.store.transact(lambda t: _facts(visit, t, _find(visit, t, id)))
     return (await _previews(visit, [facts]))[0]
 
 
-async def decide(visit: Visit, id: str, approve: bool, note: str = "") -> Json:
+async def decide(visit: AdminRequest, id: str, approve: bool, note: str = "") -> Json:
     """A decision is final. Returns the preview as it then is."""
     if len(note) > LONGEST_NOTE:
         raise Refused(Reason.BAD_REQUEST, f"A note may have {LONGEST_NOTE} characters at most.")
@@ -60,7 +60,9 @@ async def decide(visit: Visit, id: str, approve: bool, note: str = "") -> Json:
         assert certificate is not None
         approval = _undecided(visit, records, id)
         approval.state = "approved" if approve else "denied"
-        approval.decision = Decision(visit.caller.name, certificate, records.now, note.strip())
+        approval.decision = ApproverDecision(
+            visit.caller.name, certificate, records.now, note.strip()
+        )
         _book(visit, records).approvals.save(approval)
 
     found = await store.transact(lambda records: _undecided(visit, records, id))
@@ -68,29 +70,29 @@ async def decide(visit: Visit, id: str, approve: bool, note: str = "") -> Json:
     async with visit.act(
         act, subject.tool, approval=found.id, caller=subject.identity, note=note.strip()
     ):
-        await visit.runtime.require_standing(visit.caller)
+        await visit.runtime.require_valid(visit.caller)
         await store.transact(record, lock=lock_of(subject.identity))
     return await preview(visit, id)
 
 
-async def show(visit: Visit, which: Which) -> Json:
+async def show(visit: AdminRequest, which: ShowBody) -> Json:
     return await preview(visit, which.id)
 
 
-async def rule(visit: Visit, ruling: Ruling) -> Json:
+async def rule(visit: AdminRequest, ruling: DecideBody) -> Json:
     return await decide(visit, ruling.id, ruling.approve, ruling.note)
 
 
-def _require_approver(visit: Visit) -> None:
+def _require_approver(visit: AdminRequest) -> None:
     if not approvers.is_approver(visit.caller):
         raise Refused(Reason.CANNOT_APPROVE, "This needs a certificate issued with `--approves`.")
 
 
-def _book(visit: Visit, records: Transaction) -> RunBook:
+def _book(visit: AdminRequest, records: Transaction) -> RunBook:
     return RunBook(visit.runtime.vault, records, visit.runtime.settings.idempotency)
 
 
-def _find(visit: Visit, records: Transaction, id: str) -> Approval:
+def _find(visit: AdminRequest, records: Transaction, id: str) -> Approval:
     _require_approver(visit)
     id = id.strip().lower()
     approval = _book(visit, records).approvals.get(id) if ID.fullmatch(id) else None
@@ -105,7 +107,7 @@ def _find(visit: Visit, records: Transaction, id: str) -> Approval:
     return approval
 
 
-def _undecided(visit: Visit, records: Transaction, id: str) -> Approval:
+def _undecided(visit: AdminRequest, records: Transaction, id: str) -> Approval:
     approval = _find(visit, records, id)
     if approval.decision:
         verb = "denied" if approval.state == "denied" else "approved"
@@ -125,7 +127,9 @@ class _Facts(msgspec.Struct):
     earlier: Json | None
 
 
-def _facts(visit: Visit, records: Transaction, approval: Approval, whole: bool = True) -> _Facts:
+def _facts(
+    visit: AdminRequest, records: Transaction, approval: Approval, whole: bool = True
+) -> _Facts:
     book, now = _book(visit, records), records.now
     arguments = book.approvals.arguments(approval.id) if whole else None
     if whole and arguments is None:
@@ -145,7 +149,7 @@ def _outcome(book: RunBook, approval: Approval) -> str | None:
     return "running" if run and not book.is_lost(run) else Reason.OUTCOME_UNKNOWN.value
 
 
-async def _previews(visit: Visit, facts: list[_Facts]) -> list[Json]:
+async def _previews(visit: AdminRequest, facts: list[_Facts]) -> list[Json]:
     """In a thread: long arguments take a while to go through."""
     return await trio.to_thread.run_sync(lambda: [_preview(visit, each) for each in facts])
 
@@ -159,7 +163,7 @@ def _name(name: str) -> str:
     return visible(name if WORD.fullmatch(name) else encode(name).decode())
 
 
-def _preview(visit: Visit, facts: _Facts) -> Json:
+def _preview(visit: AdminRequest, facts: _Facts) -> Json:
     approval, subject, decision = facts.approval, facts.approval.subject, facts.approval.decision
     attributes = {visible(name): visible(value) for name, value in subject.attributes.items()}
     return {

@@ -6,25 +6,24 @@ from typing import Literal
 
 import msgspec
 
-from mtlsgw.admin.visit import Visit
+from mtlsgw.admin.request import AdminRequest
 from mtlsgw.identity import blocks
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from pki.describe import grant_as_json
-from pki.grant import Role
+from pki.grant import Role, grant_as_json
 
 
-class Target(msgspec.Struct, forbid_unknown_fields=True):
+class BlockTarget(msgspec.Struct, forbid_unknown_fields=True):
     name: str | None = None
     serial: str | None = None
 
 
-class BlockOrder(Target):
+class BlockBody(BlockTarget):
     issued_before: float | Literal["now"] | None = None  # "now" is by the gateway's clock.
     note: str = ""
 
 
-async def whoami(visit: Visit) -> Json:
+async def whoami(visit: AdminRequest) -> Json:
     caller, token = visit.caller.delegate or visit.caller, visit.caller.token
     person = token and {
         "name": token.person,
@@ -41,17 +40,17 @@ async def whoami(visit: Visit) -> Json:
     } | ({"person": person} if person else {})
 
 
-async def renewal(visit: Visit) -> Json:
+async def renewal(visit: AdminRequest) -> Json:
     chain = await visit.runtime.snapshot.trust.renewal_for(visit.caller)
     return {"certificate": chain and chain.decode()}
 
 
-async def list_blocks(visit: Visit) -> list[Json]:
+async def list_blocks(visit: AdminRequest) -> list[Json]:
     visit.require(Role.ADMIN)
     return await blocks.list_blocks(visit.runtime.store)
 
 
-async def block(visit: Visit, order: BlockOrder) -> Json:
+async def block(visit: AdminRequest, order: BlockBody) -> Json:
     visit.require(Role.ADMIN)
     before = time.time() if order.issued_before == "now" else order.issued_before
     subject = order.name or order.serial
@@ -66,7 +65,7 @@ async def block(visit: Visit, order: BlockOrder) -> Json:
         )
 
 
-async def unblock(visit: Visit, target: Target) -> Json:
+async def unblock(visit: AdminRequest, target: BlockTarget) -> Json:
     visit.require(Role.ADMIN)
     subject = target.name or target.serial
     async with visit.act("unblock", subject):

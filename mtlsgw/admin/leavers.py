@@ -3,15 +3,15 @@
 import msgspec
 import trio
 
-from mtlsgw.admin.visit import Visit
-from mtlsgw.backends.homes import remove_homes
+from mtlsgw.admin.request import AdminRequest
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.identity.blocks import list_blocks
 from mtlsgw.protocol.messages import Json
-from mtlsgw.settings.secrets import Secrets
+from mtlsgw.sandbox.homes import remove_homes
+from mtlsgw.secrets.broker import Secrets
 from pki.errors import UserError
 from pki.grant import Role
-from pki.names import tidy_name
+from pki.names import normalize_name
 
 POLL_SECONDS = 0.05
 
@@ -20,9 +20,9 @@ class Leaver(msgspec.Struct, forbid_unknown_fields=True):
     name: str
 
 
-async def forget(visit: Visit, leaver: Leaver) -> Json:
+async def forget(visit: AdminRequest, leaver: Leaver) -> Json:
     visit.require(Role.ADMIN)
-    runtime, name = visit.runtime, tidy_name(leaver.name)
+    runtime, name = visit.runtime, normalize_name(leaver.name)
     async with visit.act("forget", name):
         # So no new child starts meanwhile, and a slip of the hand costs nobody their data.
         blocks = await list_blocks(runtime.store)

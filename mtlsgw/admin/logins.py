@@ -2,26 +2,26 @@
 
 import msgspec
 
-from mtlsgw.admin.visit import Visit
+from mtlsgw.admin.request import AdminRequest
 from mtlsgw.policy.grants import may_reach
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.secrets import Secrets
+from mtlsgw.secrets.broker import Secrets
 
 
-class Backend(msgspec.Struct, forbid_unknown_fields=True):
+class BackendBody(msgspec.Struct, forbid_unknown_fields=True):
     backend: str
 
 
-class Login(Backend):
+class LoginBody(BackendBody):
     secrets: dict[str, str]
 
 
-async def needs(visit: Visit, order: Backend) -> Json:
+async def needs(visit: AdminRequest, order: BackendBody) -> Json:
     return {"backend": order.backend, "secrets": _names(visit, order.backend)}
 
 
-async def login(visit: Visit, order: Login) -> Json:
+async def login(visit: AdminRequest, order: LoginBody) -> Json:
     if unknown := sorted(set(order.secrets) - set(_names(visit, order.backend))):
         raise Refused(Reason.BAD_REQUEST, f"{order.backend} takes no secret named {unknown[0]!r}.")
     async with visit.act("login", order.backend, secrets=sorted(order.secrets)):
@@ -31,7 +31,7 @@ async def login(visit: Visit, order: Login) -> Json:
     return {"backend": order.backend, "secrets": sorted(order.secrets)}
 
 
-async def logout(visit: Visit, order: Backend) -> Json:
+async def logout(visit: AdminRequest, order: BackendBody) -> Json:
     names, secrets = _names(visit, order.backend), _secrets(visit)
     async with visit.act("logout", order.backend):
         removed = [
@@ -41,7 +41,7 @@ async def logout(visit: Visit, order: Backend) -> Json:
     return {"backend": order.backend, "secrets": removed}
 
 
-def _names(visit: Visit, backend: str) -> list[str]:
+def _names(visit: AdminRequest, backend: str) -> list[str]:
     settings = visit.runtime.settings.backends.get(backend)
     if settings and may_reach(visit.caller, backend, settings) and settings.uses("user-secret"):
         return sorted(settings.uses("user-secret"))
@@ -49,11 +49,11 @@ def _names(visit: Visit, backend: str) -> list[str]:
     raise Refused(Reason.NOT_FOUND, message)
 
 
-def _secrets(visit: Visit) -> Secrets:
+def _secrets(visit: AdminRequest) -> Secrets:
     return Secrets(visit.runtime.snapshot.config, visit.runtime.store, visit.runtime.keys)
 
 
-def _retire_child(visit: Visit, backend: str) -> None:
+def _retire_child(visit: AdminRequest, backend: str) -> None:
     """So that the very next call has the new value."""
     pool = visit.runtime.supervisor.pools.get(backend)
     if slot := pool and pool.slots.get(visit.caller.key):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import msgspec
 
 from mtlsgw.admin.identities import list_blocks
-from mtlsgw.admin.visit import Visit
+from mtlsgw.admin.request import AdminRequest
 from mtlsgw.backends.pool import Pool
 from mtlsgw.protocol.messages import GATEWAY_INFO, Json
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -24,7 +24,7 @@ class Restart(msgspec.Struct, forbid_unknown_fields=True):
     backend: str
 
 
-async def status(visit: Visit) -> Json:
+async def status(visit: AdminRequest) -> Json:
     visit.require(Role.ADMIN)
     runtime, trust = visit.runtime, visit.runtime.snapshot.trust
     warnings = [*trust.warnings(time.time()), *runtime.store.warnings(), *runtime.audit.warnings()]
@@ -51,21 +51,21 @@ def _backend(pool: Pool) -> Json:
         "name": pool.name,
         "state": pool.state,
         "shared": pool.settings.shared,
-        "tools": len(pool.base.shelf.offer.tools) if pool.base.shelf else None,
+        "tools": len(pool.base.shelf.advertised.tools) if pool.base.shelf else None,
         "children": pool.running,
         "failures": pool.failures,
-        "last_error": pool.trouble and asdict(pool.trouble),
+        "last_error": pool.last_error and asdict(pool.last_error),
     }
 
 
-async def publish(visit: Visit) -> Json:
+async def publish(visit: AdminRequest) -> Json:
     visit.require(Role.ADMIN)  # Before a large body is read.
     upload = await visit.body(Upload, UPLOAD_LIMIT)
     async with visit.act("publish", None):
         return await visit.runtime.snapshot.trust.publish(upload.crls, upload.certificates)
 
 
-async def restart(visit: Visit, order: Restart) -> Json:
+async def restart(visit: AdminRequest, order: Restart) -> Json:
     visit.require(Role.ADMIN)
     supervisor = visit.runtime.supervisor
     async with visit.act("restart", order.backend):

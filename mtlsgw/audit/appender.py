@@ -5,17 +5,152 @@ import os
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import sha256
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from mtlsgw.audit.chain import FORMAT, HASH_FIELD, MOST_UNSIGNED, Head, link, stamp
-from mtlsgw.audit.checkpoints import Checkpoint, sign
-from mtlsgw.audit.layout import CURRENT, rotated_path
-from mtlsgw.audit.recovery import Tip
-from mtlsgw.audit.segment import Segment
+from mtlsgw.audit.format import (
+    CURRENT,
+    FORMAT,
+    GENESIS,
+    HASH_FIELD,
+    MOST_UNSIGNED,
+    Checkpoint,
+    Head,
+    Segment,
+    Totals,
+    follows,
+    hash_of,
+    is_signed,
+    link,
+    place_of,
+    read_checkpoint,
+    rotated_files,
+    rotated_path,
+    seconds_of,
+    sign,
+    stamp,
+)
+from pki.errors import UserError
 from pki.files import replace_file, sync_folder
+
+# Finding where the chain stands after a stop, a kill or a power cut.
+
+
+@dataclass(slots=True)
+class Tip:
+    """The chain's newest record, and what the next checkpoint must carry on."""
+
+    chain: str = field(default_factory=lambda: os.urandom(8).hex())
+    seq: int = 0
+    hash: bytes = GENESIS
+    time: float = 0
+    kept_from: int = 1
+    totals: Totals = field(default_factory=Totals)
+    unsigned: int = 0  # Records since the last checkpoint.
+
+
+def log_files(folder: Path) -> list[Path]:
+    paths = [*rotated_files(folder).values(), folder / CURRENT]
+    return [path for path in paths if path.exists() and path.stat().st_size]
+
+
+def recover(folder: Path, key: Ed25519PublicKey) -> tuple[Tip, dict[str, Any] | None]:
+    """The tip to go on from, and what to put on record if the log was not closed properly."""
+    paths = log_files(folder)
+    if not paths:
+        return Tip(), None
+    with Segment(paths[-1]) as segment:
+        checkpoint, lines, offset = _from_last_checkpoint(segment, key)
+        sound = _sound_lines(checkpoint, lines)
+        end = offset + sum(len(line) + 1 for line in sound)
+        damaged = segment.read(end, segment.size)
+    last = place_of(sound[-1])
+    assert last
+    checkpoint.totals.add(sound)
+    tip = Tip(
+        checkpoint.chain,
+        last.seq,
+        hash_of(sound[-1]),
+        seconds_of(last.time),
+        checkpoint.kept_from,
+        checkpoint.totals,
+        unsigned=len(sound) - 1,
+    )
+    report: dict[str, Any] = {"unsigned": tip.unsigned}
+    if damaged:
+        report |= _set_aside(paths[-1], end, damaged)
+    was_closed = checkpoint.closed and report == {"unsigned": 0} and paths[-1].name == CURRENT
+    return tip, None if was_closed else report
+
+
+def _from_last_checkpoint(
+    segment: Segment, key: Ed25519PublicKey
+) -> tuple[Checkpoint, list[bytes], int]:
+    """The last checkpoint that is ours, the lines from it on, and its offset."""
+    lines, offset = [], segment.end
+    for line in segment.lines_before(segment.end):
+        lines.append(line)
+        offset -= len(line) + 1
+        if checkpoint := read_checkpoint(line):
+            if is_signed(key, line):
+                return checkpoint, lines[::-1], offset
+            break
+    raise UserError(
+        f"{segment.path} cannot be continued: its last checkpoint is missing or was not signed "
+        "with keys/audit.key. Restore both from one backup, or move the audit folder away to "
+        "begin a new chain"
+    )
+
+
+def _sound_lines(checkpoint: Checkpoint, lines: list[bytes]) -> list[bytes]:
+    hashes = [checkpoint.prev.encode(), *map(hash_of, lines)]
+    pairs = zip(hashes, lines, strict=False)
+    return [line for _, line in takewhile(lambda p: follows(*p) and place_of(p[1]), pairs)]
+
+
+def _set_aside(path: Path, end: int, damaged: bytes) -> dict[str, Any]:
+    """Move the bytes that do not continue the chain to a file of their own."""
+    digest = sha256(damaged).hexdigest()
+    aside = path.with_name(f"damaged-{digest[:16]}.bin")
+    replace_file(aside, damaged, 0o600)
+    os.truncate(path, end)
+    return {"set_aside": aside.name, "bytes": len(damaged), "sha256": digest}
+
+
+# Which files `audit.keep` lets go.
+
+
+def first_to_keep(folder: Path, current_first: int, cutoff: str, shipped: int) -> int | None:
+    """The record that the log begins with once the files older than `cutoff` are gone.
+
+    None if there are none. Only files at the old end count, so that no gap opens; and only
+    those whose records have all been `shipped`.
+    """
+    files = rotated_files(folder)
+    staying = (seq for seq, path in files.items() if not _is_spent(path, cutoff, shipped))
+    kept = next(staying, current_first)
+    return kept if files and kept > min(files) else None
+
+
+def remove_before(folder: Path, seq: int) -> None:
+    for first, path in rotated_files(folder).items():
+        if first < seq:
+            path.unlink()
+
+
+def _is_spent(path: Path, cutoff: str, shipped: int) -> bool:
+    with Segment(path) as segment:
+        last = segment.last()
+    return last is not None and last.time < cutoff and last.seq <= shipped
+
+
+# The end of the log: each record goes into the file whole, in one write, or not at all.
 
 FLAGS = os.O_WRONLY | os.O_APPEND
 SOME_ROOM = 32 * 1024

@@ -1,28 +1,44 @@
 """Reading an audit folder while the gateway writes it. Blocking, and safe from any thread."""
 
+import sys
+import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import pairwise
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
+from itertools import islice, pairwise
 from pathlib import Path
 
 import msgspec
 
-from mtlsgw.audit.chain import END, Head, Place, Totals, hash_of, place_of, stamp
-from mtlsgw.audit.checkpoints import Checkpoint, read_checkpoint
-from mtlsgw.audit.layout import CURRENT, rotated_files
-from mtlsgw.audit.rows import WINDOW, Page, page_of
-from mtlsgw.audit.segment import Segment
-from mtlsgw.audit.selection import Filter
+from mtlsgw.audit.format import (
+    CURRENT,
+    END,
+    Checkpoint,
+    Head,
+    Position,
+    Segment,
+    Totals,
+    audit_folder,
+    hash_of,
+    place_of,
+    read_checkpoint,
+    rotated_files,
+    stamp,
+)
+from mtlsgw.audit.query import WINDOW, Filter, Joiner, Page, Row, page_of
+from pki.durations import parse_duration
 from pki.errors import UserError
+
+# Reading an audit folder while the gateway writes it. Blocking, and safe from any thread.
 
 
 class Summary(msgspec.Struct):
     """What the log's two ends say of it. Nothing here is verified."""
 
     chain: str
-    first: Place
-    last: Place
+    first: Position
+    last: Position
     signed: Head  # The last checkpoint.
     closed: bool
     totals: Totals
@@ -113,7 +129,7 @@ class Reader:
                 return _first_at(segment, time)
         return 1
 
-    def _totals_at(self, time: str, begun: list[Place]) -> Totals:
+    def _totals_at(self, time: str, begun: list[Position]) -> Totals:
         # Before the log begins, its opening checkpoint stands for all that was pruned.
         oldest = begun[0].seq if begun else 0
         seq = next((first.seq for first in reversed(begun) if first.time < time), oldest)
@@ -186,3 +202,97 @@ def _last_checkpoint(segment: Segment, offset: int) -> tuple[Checkpoint, bytes] 
         if b'"type":"decision"' in line:
             later.append(line)
     return None
+
+
+# Rows from an audit folder, oldest first: those there now, or also those to come.
+
+POLL = 0.25  # Seconds. Also how long a call is given to show its result in the same row.
+
+
+def start_of_last(reader: Reader, wanted: Filter, count: int) -> int:
+    """The record with which the last `count` wanted rows begin."""
+    before = reader.summary().last.seq + 1
+    while count > 0:
+        page = reader.page(wanted, min(count, WINDOW), before)
+        if page.cursor is None:
+            return 0
+        before, count = page.cursor, count - len(page.rows)
+    return before
+
+
+def present_lines(reader: Reader, wanted: Filter, start: int = 0) -> Iterator[bytes]:
+    """Enough of the log to make every wanted row from record `start` on."""
+    since, until = reader.span(wanted)
+    return reader.lines(max(start, since), min(until + WINDOW, END), wanted.needle)
+
+
+def followed_rows(reader: Reader, joiner: Joiner, start: int = 0) -> Iterator[Row | None]:
+    """Never ends. Gives None before each wait, which is the time to flush."""
+    followed = reader.summary()
+    seen = min(max(start, reader.span(joiner.wanted)[0], 1) - 1, followed.last.seq)
+    while True:
+        now = reader.summary()
+        if now.chain != followed.chain:
+            raise UserError(f"a new chain has begun in {reader.folder}; run the command again")
+        yield from joiner.feed(reader.lines(seen + 1, now.last.seq + 1, joiner.wanted.needle))
+        yield from joiner.release(seen)
+        seen = now.last.seq
+        yield None
+        time.sleep(POLL)
+
+
+# What `mtlsgw audit` is pointed at: a folder, loose files or standard input.
+
+STDIN = Path("-")
+LINES_PER_STEP = 2000
+
+
+def reader_of(paths: Sequence[Path]) -> Reader | None:
+    """For an audit folder, or the state folder above it. None for files."""
+    if not any(path.is_dir() for path in paths):
+        return None
+    if len(paths) > 1:
+        raise UserError("name one folder, or the files of one log in their order")
+    return Reader(audit_folder(paths[0]) if audit_folder(paths[0]).is_dir() else paths[0])
+
+
+def lines_of(paths: Sequence[Path]) -> Iterator[bytes]:
+    for path in paths:
+        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
+            yield from file
+
+
+def size_of(paths: Sequence[Path]) -> int | None:
+    return sum(path.stat().st_size for path in paths) if all(map(Path.is_file, paths)) else None
+
+
+def with_progress(lines: Iterator[bytes], size: int | None, doing: str) -> Iterator[bytes]:
+    """Draws a bar while the lines are read, if standard error is a terminal."""
+    return _drawing(lines, size, doing) if sys.stderr.isatty() else lines
+
+
+def _drawing(lines: Iterator[bytes], size: int | None, doing: str) -> Iterator[bytes]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(doing, total=size)
+        while some := list(islice(lines, LINES_PER_STEP)):
+            yield from some
+            progress.advance(task, sum(map(len, some)))
+
+
+def parse_time(text: str) -> float:
+    """A time in ISO 8601, in UTC unless it says otherwise, or a duration before now."""
+    try:
+        return max(time.time() - parse_duration(text.strip().removesuffix("ago")), 0)
+    except ValueError:
+        pass
+    try:
+        moment = datetime.fromisoformat(text.strip())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
+    except (ValueError, OverflowError):
+        raise UserError(
+            f"{text!r} is not a time; write 2h or 7d for so long ago, "
+            "or 2027-01-31 or 2027-01-31T14:00 for a time in UTC"
+        ) from None

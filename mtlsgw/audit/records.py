@@ -7,9 +7,29 @@ from typing import Any
 
 import msgspec
 
-from mtlsgw.audit.entry import Entry
+from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Access
+
+# What the gateway knows of one request, filled in as it goes.
+
+
+class AuditEntry(msgspec.Struct):
+    caller: Caller | None
+    address: str
+    method: str
+    tool: str | None = None  # Or a prompt's name, or a resource's URI.
+    backend: str | None = None
+    access: Access | None = None
+    arguments: dict[str, Any] | None = None  # Logged as names and a keyed digest.
+    values: dict[str, Any] | None = None  # Already chosen and redacted. Logged.
+    approval: str | None = None
+    extra: dict[str, Any] | None = None  # Further fields, uncapped, for the next record alone.
+    id: str = ""  # Set by the log. Random, so it says nothing of other callers' traffic.
+    seq: int | None = None  # Set by the log: the record that allowed the call.
+
+
+# What each kind of record says. Whatever a caller chose is capped here.
 
 # In characters.
 TEXT_CAP = 256
@@ -29,7 +49,7 @@ FRAME = frozenset({"seq", "time", "type", "hash", "event", "decision", "count", 
 _new_id = random.Random().getrandbits  # Ids must differ, but are no secret.
 
 
-class Decision(msgspec.Struct, tag="decision", omit_defaults=True):
+class DecisionRecord(msgspec.Struct, tag="decision", omit_defaults=True):
     request: str | None = None
     identity: str | None = None
     serial: str | None = None
@@ -55,7 +75,7 @@ class Decision(msgspec.Struct, tag="decision", omit_defaults=True):
     reasons: dict[str, int] | None = None
 
 
-class Result(msgspec.Struct, tag="result", omit_defaults=True):
+class ResultRecord(msgspec.Struct, tag="result", omit_defaults=True):
     request: str
     of: int | None = None
     identity: str | None = None
@@ -69,14 +89,14 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     reason: Reason | None = None
 
 
-def allowance(entry: Entry, config: str, digest_key: bytes) -> bytes:
+def allowance(entry: AuditEntry, config: str, digest_key: bytes) -> bytes:
     record = _decision(entry, "allowed", config, VALUES_CAP)
     if entry.arguments is not None:
         record.digest = digest(digest_key, entry.arguments)
     return _with_extra(record, entry)
 
 
-def refusal(entry: Entry, config: str, digest_key: bytes, refused: Refused) -> bytes:
+def refusal(entry: AuditEntry, config: str, digest_key: bytes, refused: Refused) -> bytes:
     record = _decision(entry, "refused", config, REFUSED_VALUES_CAP)
     record.reason = refused.reason
     # A message about arguments may quote them, and values are logged only where asked for.
@@ -96,7 +116,7 @@ def refusal(entry: Entry, config: str, digest_key: bytes, refused: Refused) -> b
 
 def counted_refusals(identity: str | None, reasons: dict[str, int], config: str) -> bytes:
     return encode(
-        Decision(
+        DecisionRecord(
             identity=identity,
             decision="refused",
             reason=Reason(max(reasons, key=reasons.__getitem__)),
@@ -107,9 +127,9 @@ def counted_refusals(identity: str | None, reasons: dict[str, int], config: str)
     )
 
 
-def result(entry: Entry, outcome: str, seconds: float, reason: Reason | None) -> bytes:
+def result(entry: AuditEntry, outcome: str, seconds: float, reason: Reason | None) -> bytes:
     caller = entry.caller
-    record = Result(
+    record = ResultRecord(
         request=_request_id(entry),
         of=entry.seq,
         identity=caller.name if caller else None,
@@ -146,9 +166,9 @@ def cap(text: str, most: int = TEXT_CAP) -> str:
     return text if len(text) <= most else f"{text[:most]}… ({len(text)} characters)"
 
 
-def _decision(entry: Entry, decision: str, config: str, values_cap: int) -> Decision:
+def _decision(entry: AuditEntry, decision: str, config: str, values_cap: int) -> DecisionRecord:
     caller = entry.caller
-    record = Decision(
+    record = DecisionRecord(
         request=_request_id(entry),
         identity=caller.name if caller else None,
         serial=caller.serial if caller else None,
@@ -173,7 +193,7 @@ def _decision(entry: Entry, decision: str, config: str, values_cap: int) -> Deci
     return record
 
 
-def _request_id(entry: Entry) -> str:
+def _request_id(entry: AuditEntry) -> str:
     if not entry.id:
         entry.id = _new_id(64).to_bytes(8).hex()
     return entry.id
@@ -198,7 +218,7 @@ def _value(value: Any, most: int) -> Any:
     return value if len(text) <= most else cap(text, most)
 
 
-def _with_extra(record: Decision | Result, entry: Entry) -> bytes:
+def _with_extra(record: DecisionRecord | ResultRecord, entry: AuditEntry) -> bytes:
     if not entry.extra:
         return encode(record)
     fields, extra, entry.extra = msgspec.to_builtins(record), entry.extra, None

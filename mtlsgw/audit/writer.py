@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,22 +14,64 @@ from typing import TYPE_CHECKING, Any
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from mtlsgw.audit import checkpoints, records, retention
-from mtlsgw.audit.appender import Appender
-from mtlsgw.audit.backlog import Backlog
-from mtlsgw.audit.chain import END, Head, stamp
-from mtlsgw.audit.entry import Entry
-from mtlsgw.audit.layout import CONFIGS, audit_folder
-from mtlsgw.audit.recovery import log_files, recover
-from mtlsgw.audit.throttle import Throttle
+from mtlsgw.audit import appender, records
+from mtlsgw.audit.appender import Appender, log_files, recover
+from mtlsgw.audit.format import (
+    CONFIGS,
+    END,
+    Head,
+    audit_folder,
+    create_key,
+    key_path,
+    read_private_key,
+    stamp,
+)
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.config import Config
-from mtlsgw.settings.model import Audit
+from mtlsgw.ratelimit import FixedWindow
+from mtlsgw.settings.model import Audit, Config
 from pki.errors import UserError
 from pki.files import replace_file
 
+# Records of what has already happened, waiting in memory until the disk has room.
+
+MOST_BYTES = 8 * 2**20
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._waiting: deque[bytes] = deque()
+        self._size = 0
+        self._lost = 0
+
+    def add(self, record: bytes) -> None:
+        record = records.delayed(record, stamp(time.time()))
+        if self._size + len(record) > MOST_BYTES:
+            self.count_loss()
+        else:
+            self._waiting.append(record)
+            self._size += len(record)
+
+    def count_loss(self) -> None:
+        self._lost += 1
+
+    def drain(self, append: Callable[[bytes], None]) -> None:
+        while self._waiting:
+            append(self._waiting[0])
+            self._size -= len(self._waiting.popleft())
+        if self._lost:
+            append(records.event("records_lost", {"records": self._lost}))
+            self._lost = 0
+
+
+# For each identity. Further ones are only counted, so that a flood cannot fill the disk.
+REFUSALS_PER_SECOND = 10
+
+
+# The audit log as the gateway uses it: no record, no call.
+
 if TYPE_CHECKING:
-    from mtlsgw.audit.shipper import Shipper
+    from mtlsgw.audit.shipping import Shipper
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +94,9 @@ class AuditLog:
         self.config_digest = ""
         self.folder = audit_folder(state_dir)
         self._digest_key = digest_key
-        self._throttle = Throttle()
+        self._refusal_limit = FixedWindow(REFUSALS_PER_SECOND, 1)
+        # Refusals past that limit, by reason. Unauthenticated peers count together, under None.
+        self._unrecorded: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
         self._backlog = Backlog()
         self._configs: dict[str, bytes] = {}  # Not yet archived.
         self._failure: str | None = None
@@ -75,7 +120,7 @@ class AuditLog:
         except OSError:
             return 0
 
-    def allowed(self, entry: Entry) -> None:
+    def allowed(self, entry: AuditEntry) -> None:
         try:
             self._append(records.allowance(entry, self.config_digest, self._digest_key))
         except (OSError, *records.UNWRITABLE) as error:
@@ -83,17 +128,17 @@ class AuditLog:
         entry.seq = self._file.tip.seq
         self._file.tip.totals.allowed += 1
 
-    def refused(self, entry: Entry, refusal: Refused) -> None:
+    def refused(self, entry: AuditEntry, refusal: Refused) -> None:
         name = entry.caller.name if entry.caller else None
-        if self._throttle.admits(name, time.monotonic()):
+        if self._refusal_limit.allow(name):
             with suppress(OSError, *records.UNWRITABLE):
                 self._append(records.refusal(entry, self.config_digest, self._digest_key, refusal))
                 self._file.tip.totals.refused += 1
                 return
-        self._throttle.hold(name, refusal.reason)
+        self._unrecorded[name][refusal.reason.value] += 1
 
     def finished(
-        self, entry: Entry, outcome: str, seconds: float, reason: Reason | None = None
+        self, entry: AuditEntry, outcome: str, seconds: float, reason: Reason | None = None
     ) -> None:
         self._append_or_keep(records.result, entry, outcome, seconds, reason)
 
@@ -117,7 +162,7 @@ class AuditLog:
                     raise _unavailable(error) from None
 
     def warnings(self) -> list[str]:
-        why = self.shipper and self.shipper.trouble
+        why = self.shipper and self.shipper.last_error
         return [f"{self.unshipped} audit records wait to be shipped: {why}"] if why else []
 
     @property
@@ -227,10 +272,10 @@ class AuditLog:
             log.warning("the audit log can be written again; calls resume")
 
     def _count_refusals(self) -> None:
-        for name, reasons in self._throttle.held():
-            self._append(records.counted_refusals(name, reasons, self.config_digest))
+        for name, reasons in list(self._unrecorded.items()):
+            self._append(records.counted_refusals(name, dict(reasons), self.config_digest))
             self._file.tip.totals.refused += sum(reasons.values())
-            self._throttle.release(name)
+            del self._unrecorded[name]
 
     def _archive(self) -> None:
         for digest, source in list(self._configs.items()):
@@ -280,7 +325,7 @@ class AuditLog:
         cutoff = stamp(max(time.time() - self.settings.keep, 0))
         shipped = self.shipper.shipped if self.shipper else END
         first = await trio.to_thread.run_sync(
-            retention.first_to_keep, self.folder, self._file.first_seq, cutoff, shipped
+            appender.first_to_keep, self.folder, self._file.first_seq, cutoff, shipped
         )
         if first is None:
             return
@@ -290,7 +335,7 @@ class AuditLog:
         with suppress(OSError):
             self._file.checkpoint()
         await self.sync()
-        await trio.to_thread.run_sync(retention.remove_before, self.folder, first)
+        await trio.to_thread.run_sync(appender.remove_before, self.folder, first)
         self.event("audit_pruned", kept_from=first)
 
     @contextmanager
@@ -329,12 +374,12 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 def _signing_key(state_dir: Path) -> Ed25519PrivateKey:
-    path, folder = checkpoints.key_path(state_dir), audit_folder(state_dir)
+    path, folder = key_path(state_dir), audit_folder(state_dir)
     if not path.exists():
         if log_files(folder):
             raise UserError(
                 f"{path}, which signs the audit log, is missing; restore it, "
                 f"or move {folder} away to begin a new chain"
             )
-        checkpoints.create_key(path)
-    return checkpoints.read_private_key(path)
+        create_key(path)
+    return read_private_key(path)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from mtlsgw.backends import offers
-from mtlsgw.backends.child import Child
+from mtlsgw.backends import lists
 from mtlsgw.backends.listeners import Listener
+from mtlsgw.backends.session import Child
 from mtlsgw.backends.slot import Slot
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.grants import may_reach
-from mtlsgw.policy.offer import Offer, same
-from mtlsgw.policy.shelf import Shelf
+from mtlsgw.policy.values import same
 from mtlsgw.protocol.messages import notification
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.settings.backend import Backend
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trouble:
+class LastError:
     time: float
     why: str
     stderr: list[str]
@@ -47,7 +47,7 @@ class Pool:
         self.heard_from = trio.Event()  # It has a catalogue, or has failed to give one.
         self.probe_first = True
         self.failures = 0
-        self.trouble: Trouble | None = None
+        self.last_error: LastError | None = None
 
     @property
     def limits(self) -> Limits:
@@ -77,24 +77,24 @@ class Pool:
     def all_slots(self) -> list[Slot]:
         return [self.base, *self.slots.values()]
 
-    def shelf_for(self, caller: Caller) -> Shelf | None:
+    def shelf_for(self, caller: Caller) -> BackendCatalog | None:
         slot = self.slots.get(caller.key)
         return (slot and slot.shelf) or self.base.shelf
 
-    def shelve(self, offer: Offer) -> Shelf:
-        return Shelf(self.name, self.settings, offer, self.crew.locked.get(self.name))
+    def shelve(self, offer: AdvertisedLists) -> BackendCatalog:
+        return BackendCatalog(self.name, self.settings, offer, self.crew.locked.get(self.name))
 
     def configure(self, settings: Backend) -> None:
         """New rules hold at once. The old catalogue serves until a new one is read."""
         old, self.settings = self.settings, settings
         self.starts.total_tokens = self.limits.starts
-        if offers.program_digest(old) != offers.program_digest(settings):
+        if lists.program_digest(old) != lists.program_digest(settings):
             self.read_again()
         if _as_launched(old) != _as_launched(settings):
             self.retire_children()
         for slot in self.all_slots():
             slot.forgive()
-            slot.shelf = slot.shelf and self.shelve(slot.shelf.offer)
+            slot.shelf = slot.shelf and self.shelve(slot.shelf.advertised)
 
     def read_again(self) -> None:
         self.listed, self.probe_first = False, True
@@ -107,14 +107,14 @@ class Pool:
             if slot.child:
                 slot.child.retire()
 
-    async def on_offer(self, slot: Slot, offer: Offer, announce: set[str]) -> None:
+    async def on_offer(self, slot: Slot, offer: AdvertisedLists, announce: set[str]) -> None:
         old = slot.offer
         changed = not (slot.shelf or self.base.shelf) or not same(offer, old)
         if changed:
-            common = slot.caller and self.base.shelf and same(offer, self.base.shelf.offer)
+            common = slot.caller and self.base.shelf and same(offer, self.base.shelf.advertised)
             slot.shelf = None if common else self.shelve(offer)
-            self.crew.menus.clear(slot.caller)
-            if changes := offers.tool_changes(old, offer):
+            self.crew.views.clear(slot.caller)
+            if changes := lists.tool_changes(old, offer):
                 who = {"identity": slot.caller.name} if slot.caller else {}
                 self.crew.report("catalogue", backend=self.name, **who, **changes)
             announce |= {
@@ -126,7 +126,7 @@ class Pool:
             if changed or first:
                 with suppress(Refused):  # It is saved again at the next start.
                     await self.crew.store.transact(
-                        lambda t: offers.save_offer(t, self.name, self.settings, offer)
+                        lambda t: lists.save_offer(t, self.name, self.settings, offer)
                     )
             self.heard_from.set()
 
@@ -145,7 +145,7 @@ class Pool:
     def on_failure(self, child: Child, failure: Refused) -> None:
         why = failure.detail or failure.message
         self.failures += 1
-        self.trouble = Trouble(time.time(), why, child.chatter.tail())
+        self.last_error = LastError(time.time(), why, child.chatter.tail())
         log.warning("%s failed: %s", child.slot.label, why)
         if child.slot.failures == 1:
             self.crew.report("backend_failed", backend=self.name, why=why)
@@ -157,4 +157,4 @@ class Pool:
 
 
 def _as_launched(settings: Backend) -> tuple[object, ...]:
-    return offers.program_digest(settings), settings.sandbox, settings.allow_roots
+    return lists.program_digest(settings), settings.sandbox, settings.allow_roots

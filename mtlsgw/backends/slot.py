@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from mtlsgw.backends import offers
-from mtlsgw.backends.child import Child
+from mtlsgw.backends import lists
 from mtlsgw.backends.listeners import Listener
+from mtlsgw.backends.session import Child
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.offer import Offer
-from mtlsgw.policy.shelf import Shelf
-from mtlsgw.protocol.child_eras import LIST_CHANGES
+from mtlsgw.protocol.backend_side import LIST_CHANGES
 from mtlsgw.protocol.messages import Json, Reply, encode, hears, notification
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -39,7 +38,9 @@ class Slot:
         self.caller = caller
         self.label = f"backend {pool.name}" + (f" for {caller.name}" if caller else "")
         self.child: Child | None = None
-        self.shelf: Shelf | None = None  # An identity's is None while it equals the catalogue.
+        self.shelf: BackendCatalog | None = (
+            None  # An identity's is None while it equals the catalogue.
+        )
         self.failures = 0
         self.failure: Refused | None = None
         self.retry_at = 0.0
@@ -129,9 +130,9 @@ class Slot:
     # What the child offers
 
     @property
-    def offer(self) -> Offer:
+    def offer(self) -> AdvertisedLists:
         shelf = self.shelf or self.pool.base.shelf
-        return shelf.offer if shelf else Offer()
+        return shelf.advertised if shelf else AdvertisedLists()
 
     async def keep_listed(self, child: Child) -> None:
         self._stale |= {"tools", "prompts"} if self.caller else set(LIST_CHANGES.values())
@@ -150,7 +151,7 @@ class Slot:
     async def _relist(self, child: Child, kinds: set[str], announce: set[str]) -> None:
         known = self.offer
         try:
-            offer = await offers.read_offer(
+            offer = await lists.read_offer(
                 child.channel, child.greeting, known, kinds, self.pool.limits
             )
         except Refused as refusal:

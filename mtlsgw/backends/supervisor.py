@@ -6,24 +6,22 @@ from contextlib import suppress
 
 import trio
 
-from mtlsgw.backends import offers
-from mtlsgw.backends.child import Child
-from mtlsgw.backends.launch import Launcher
+from mtlsgw.backends import lists
 from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.pool import Pool
-from mtlsgw.backends.shelves import Menus
+from mtlsgw.backends.session import Child
 from mtlsgw.backends.slot import Slot
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.lock import Locked
+from mtlsgw.catalog.view import ViewCache
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.grants import may_reach
-from mtlsgw.policy.offer import Offer
-from mtlsgw.policy.shelf import Shelf
-from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.config import Config
+from mtlsgw.sandbox.launch import Launcher
+from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
 
 TEND_SECONDS = 0.1
-Locked = Mapping[str, Mapping[str, Json]]
 
 
 class Supervisor:
@@ -39,7 +37,7 @@ class Supervisor:
         self.children: set[Child] = set()
         self.listeners: dict[str, set[Listener]] = {}  # By Caller.key.
         self.relisting: dict[Slot, float] = {}  # Until when callers wait for each.
-        self.menus = Menus(lambda: self.config.settings, self._shelves)
+        self.views = ViewCache(lambda: self.config.settings, self._shelves)
         self._tasks: trio.Nursery
         self._reconfigured = trio.Event()
 
@@ -74,13 +72,15 @@ class Supervisor:
                 if slot.caller and slot.forgettable:
                     del pool.slots[slot.caller.key]
 
-    async def saved_offers(self, config: Config) -> dict[str, Offer | None]:
+    async def saved_offers(self, config: Config) -> dict[str, AdvertisedLists | None]:
         new = {k: v for k, v in config.settings.backends.items() if k not in self.pools}
         return await self.store.transact(
-            lambda t: {name: offers.saved_offer(t, name, backend) for name, backend in new.items()}
+            lambda t: {name: lists.saved_offer(t, name, backend) for name, backend in new.items()}
         )
 
-    def configure(self, config: Config, locked: Locked, saved: Mapping[str, Offer | None]) -> None:
+    def configure(
+        self, config: Config, locked: Locked, saved: Mapping[str, AdvertisedLists | None]
+    ) -> None:
         rules_changed = (config.settings.backends, locked) != (
             self.config.settings.backends,
             self.locked,
@@ -95,7 +95,7 @@ class Supervisor:
                 pool.heard_from.set()
         for gone in old.values():
             gone.retire_children()
-        self.menus.clear()
+        self.views.clear()
         for pool in (*self.pools.values(), *old.values()) if rules_changed else ():
             pool.announce(pool.base, {"tools", "prompts"})
         self._reconfigured.set()
@@ -103,7 +103,7 @@ class Supervisor:
     def restart(self, backend: str) -> None:
         self.pools[backend].read_again()
         self.pools[backend].retire_children()
-        self.menus.clear()
+        self.views.clear()
 
     async def _follow_plans(self) -> None:
         """Replace each child that would now be started differently: a new command or secret."""
@@ -154,7 +154,7 @@ class Supervisor:
             [c for c in running if not c.ended], limits.total_children, "The gateway"
         )
 
-    def _shelves(self, caller: Caller) -> tuple[Shelf, ...]:
+    def _shelves(self, caller: Caller) -> tuple[BackendCatalog, ...]:
         return tuple(shelf for pool in self.pools.values() if (shelf := pool.shelf_for(caller)))
 
     async def catch_up(self, caller: Caller) -> None:

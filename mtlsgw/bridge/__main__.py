@@ -6,9 +6,9 @@ from pathlib import Path
 
 import trio
 
+from mtlsgw.bridge.backend import FILE_VARIABLE, unpack
+from mtlsgw.bridge.load import parse_bridge
 from mtlsgw.bridge.server import serve
-from mtlsgw.settings.bridge.handover import FILE_VARIABLE, unpack
-from mtlsgw.settings.bridge.load import parse_bridge
 
 if FILE_VARIABLE not in os.environ:
     sys.exit("only the gateway starts this; run `mtlsgw bridge FILE`")

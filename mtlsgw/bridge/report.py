@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mtlsgw.bridge.backend import Bridge
+from mtlsgw.bridge.model import Route
 from mtlsgw.policy.access import HELD, classes
-from mtlsgw.settings.bridge.backend import Bridge
-from mtlsgw.settings.bridge.model import Route
 from mtlsgw.settings.rules import ToolRule
 
 

@@ -1,23 +1,61 @@
 """From a call's arguments to its HTTP request. A value is filled in once, and never read again."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, unquote
 
 import httpx2
 import msgspec
 
-from mtlsgw.bridge.escaping import (
-    CallFailed,
-    as_text,
-    for_header,
-    for_path,
-    for_query,
-    require_descent,
-)
-from mtlsgw.settings.bridge.endpoints import FORM, JSON
-from mtlsgw.settings.bridge.handover import variable
-from mtlsgw.settings.bridge.model import Route
+from mtlsgw.bridge.backend import variable
+from mtlsgw.bridge.model import FORM, JSON, Route
 from mtlsgw.settings.templates import PLACEHOLDER, SECRET_SOURCES, expand, references
+
+# Values as text for their place in a request, where none can change what is around it.
+
+
+class CallFailed(Exception):
+    """Its words go to the caller, so they never hold a URL, a header or a secret."""
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def for_query(value: Any) -> str:
+    return quote(as_text(value), safe="")
+
+
+def for_path(value: Any, name: str, slashes: str) -> str:
+    # Many servers decode a path before they route it, and behind a proxy it is decoded twice.
+    decoded = unquote(unquote(as_text(value)))
+    if re.search(r"[\\\x00-\x1f\x7f]", decoded):
+        raise CallFailed(f"{name} is part of a path, and cannot hold \\ or a control character.")
+    if "/" in decoded and slashes == "refuse":
+        raise CallFailed(f"{name} is one segment of a path, and cannot hold a /.")
+    return quote(as_text(value), safe="/" if slashes == "keep" else "")
+
+
+def require_descent(filled: str, names: str) -> None:
+    """Servers drop empty and dotted segments, some of them whatever follows a `;`."""
+    for segment in unquote(unquote(unquote(filled))).split("/"):
+        if not segment.partition(";")[0].strip(". "):
+            raise CallFailed(f"{names} is part of a path, where nothing may be empty, . or ..")
+
+
+def for_header(value: Any, name: str, alone: bool) -> str:
+    text = as_text(value)
+    if not text.isprintable() or text != text.strip():
+        raise CallFailed(f"{name} goes in a header, so it is one line with no space at its ends.")
+    if not alone and re.search(r'[",;\\]', text):
+        raise CallFailed(f'{name} is part of a header, and cannot hold ", \\, a comma or a ;.')
+    return text
+
+
+# From a call's arguments to its HTTP request. A value is filled in once, and never read again.
 
 LONGEST_URL = 16_384
 LONGEST_HEADER = 65_536
@@ -28,7 +66,7 @@ USUAL_HEADERS = {
 }
 
 
-class Draft:
+class RequestBuilder:
     """`arguments` fit the tool's schema, and have its defaults. One that is absent is None."""
 
     def __init__(

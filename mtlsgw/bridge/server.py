@@ -9,14 +9,12 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from mtlsgw.bridge.escaping import CallFailed
-from mtlsgw.bridge.requests import Draft
-from mtlsgw.bridge.results import Presenter
-from mtlsgw.bridge.sending import exchange, open_transport
-from mtlsgw.policy.offer import quoted
-from mtlsgw.policy.validation import Validator
-from mtlsgw.settings.bridge.handover import variable
-from mtlsgw.settings.bridge.model import Agent, Route
+from mtlsgw.bridge.backend import variable
+from mtlsgw.bridge.model import Agent, Route
+from mtlsgw.bridge.requests import CallFailed, RequestBuilder
+from mtlsgw.bridge.responses import Presenter, exchange, open_transport
+from mtlsgw.policy.schema import Validator
+from mtlsgw.policy.values import quoted
 from mtlsgw.settings.templates import SECRET_SOURCES
 
 
@@ -50,7 +48,7 @@ class Tools:
         route, validator = self._routes[name], self._validators[name]
         if not validator.is_valid(arguments):
             raise CallFailed(f"The arguments do not fit: {validator.complaint(arguments)}.")
-        return Draft(route, route.tool.defaults() | arguments, self._environment).request()
+        return RequestBuilder(route, route.tool.defaults() | arguments, self._environment).request()
 
 
 def _definition(route: Route) -> types.Tool:

@@ -36,8 +36,8 @@ def config_option(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def entering(*arguments: Any, config: Path, **options: Any) -> Any:
+        from mtlsgw.config import load_config
         from mtlsgw.daemon.state import enter_state
-        from mtlsgw.settings.load import load_config
 
         loaded = load_config(config)
         enter_state(loaded)

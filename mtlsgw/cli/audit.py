@@ -15,12 +15,10 @@ from pki.errors import UserError
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-    from mtlsgw.audit.chain import Head
-    from mtlsgw.audit.fleet import FleetReader
-    from mtlsgw.audit.fleet_verifier import Verify
-    from mtlsgw.audit.rows import Joiner
-    from mtlsgw.audit.selection import Row
-    from mtlsgw.audit.verifier import Report
+    from mtlsgw.audit.fleet import FleetReader, Verify
+    from mtlsgw.audit.format import Head
+    from mtlsgw.audit.query import Joiner, Row
+    from mtlsgw.audit.verify import VerifyReport
 
 OUTCOMES = ("ok", "tool_error", "error", "input_required", "cancelled", "failed", "replayed")
 FOLLOW_FROM_LAST = 10
@@ -70,10 +68,9 @@ def show(
     Reads the log of the configured gateway or its whole fleet, or else PATHS: an audit folder,
     its files in order, or -.
     """
-    from mtlsgw.audit import render
-    from mtlsgw.audit.rows import Joiner
-    from mtlsgw.audit.selection import Filter
-    from mtlsgw.audit.sources import parse_time
+    from mtlsgw.audit import query
+    from mtlsgw.audit.query import Filter, Joiner
+    from mtlsgw.audit.reader import parse_time
 
     if as_json and as_csv:
         raise click.UsageError("choose --json or --csv, not both")
@@ -84,14 +81,14 @@ def show(
     if follow and last is None and since is None:
         last = FOLLOW_FROM_LAST
     joiner = Joiner(Filter(since=start, until=stop, **fields))
-    form = render.as_json if as_json else render.as_csv if as_csv else render.as_text
+    form = query.as_json if as_json else query.as_csv if as_csv else query.as_text
     with nullcontext() if paths else _fleet(config) as fleet:
         if fleet:
             rows: Iterable[Row | None] = fleet.rows(joiner, last, follow)
         else:
             rows = _rows(paths or (_state_dir(config),), joiner, last, follow)
         if as_csv:
-            click.echo(render.CSV_HEADER)
+            click.echo(query.CSV_HEADER)
         shown = _print(rows, form)
     if joiner.unreadable:
         raise UserError(f"{joiner.unreadable} lines are not records; run `mtlsgw audit verify`")
@@ -132,19 +129,20 @@ def verify(
     Reads the log of the configured gateway or its whole fleet, or else PATHS: an audit folder,
     its files in order, or -.
     """
-    from mtlsgw.audit import checkpoints, sources, verifier
-    from mtlsgw.audit.chain import Head
-    from mtlsgw.audit.signatures import SignedCalls
+    from mtlsgw.audit.format import Head, read_public_key
+    from mtlsgw.audit.reader import lines_of, reader_of, size_of, with_progress
+    from mtlsgw.audit.verify import SignedCalls
+    from mtlsgw.audit.verify import verify as verify_lines
     from pki.pem import read_certificates
 
     calls = SignedCalls([each for file in ca_files for each in read_certificates(file)])
 
     def check(
         lines: Iterator[bytes], key: "Ed25519PublicKey", heads: list[Head], size: int | None
-    ) -> "Report":
-        lines = sources.with_progress(lines, size, "Verifying")
+    ) -> "VerifyReport":
+        lines = with_progress(lines, size, "Verifying")
         before = calls.count
-        report = verifier.verify(lines, key, heads, partial=partial, examine=calls.examine)
+        report = verify_lines(lines, key, heads, partial=partial, examine=calls.examine)
         report.signed_calls, report.issuers_checked = calls.count - before, bool(ca_files)
         return report
 
@@ -155,10 +153,10 @@ def verify(
         if fleet:
             _verify_fleet(fleet, config, known, check, as_json)
     paths = paths or (_state_dir(config),)
-    reader = sources.reader_of(paths)
-    size = reader.size() if reader else sources.size_of(paths)
-    key = checkpoints.read_public_key(key_file) if key_file else _own_key(paths[0])
-    report = check(reader.every_line() if reader else sources.lines_of(paths), key, known, size)
+    reader = reader_of(paths)
+    size = reader.size() if reader else size_of(paths)
+    key = read_public_key(key_file) if key_file else _own_key(paths[0])
+    report = check(reader.every_line() if reader else lines_of(paths), key, known, size)
     if as_json:
         click.echo(json.dumps(_as_json(report)))
     else:
@@ -170,14 +168,14 @@ def verify(
 @bare_config_option
 def key(config: Path) -> None:
     """Print the public key, with which anyone can verify the log."""
-    from mtlsgw.audit.checkpoints import public_pem
+    from mtlsgw.audit.format import public_pem
 
     click.echo(public_pem(_own_key(_state_dir(config))), nl=False)
 
 
 @contextmanager
 def _fleet(config: Path) -> "Iterator[FleetReader | None]":
-    from mtlsgw.settings.load import load_config
+    from mtlsgw.config import load_config
 
     if (loaded := load_config(config)).settings.store is None:
         yield None
@@ -185,7 +183,7 @@ def _fleet(config: Path) -> "Iterator[FleetReader | None]":
     from mtlsgw.audit.fleet import FleetReader
     from mtlsgw.daemon.state import enter_state
     from mtlsgw.protocol.refusals import Refused
-    from mtlsgw.settings.storage import open_store
+    from mtlsgw.secrets.storage import open_store
 
     enter_state(loaded)
     with closing(open_store(loaded)) as store:
@@ -198,9 +196,9 @@ def _fleet(config: Path) -> "Iterator[FleetReader | None]":
 def _verify_fleet(
     fleet: "FleetReader", config: Path, heads: "list[Head]", check: "Verify", as_json: bool
 ) -> NoReturn:
-    from mtlsgw.audit.fleet_verifier import verify_fleet
-    from mtlsgw.settings.load import load_config
-    from mtlsgw.settings.storage import load_keys
+    from mtlsgw.audit.fleet import verify_fleet
+    from mtlsgw.config import load_config
+    from mtlsgw.secrets.storage import load_keys
     from pki.names import printable
 
     reports = list(verify_fleet(fleet, load_keys(load_config(config)), heads, check))
@@ -216,14 +214,14 @@ def _verify_fleet(
     sys.exit(0 if ok else 1)
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: "VerifyReport") -> dict[str, Any]:
     import msgspec
 
     return {"ok": report.ok, **msgspec.to_builtins(report)}
 
 
 def _state_dir(config: Path) -> Path:
-    from mtlsgw.settings.load import load_config
+    from mtlsgw.config import load_config
 
     state_dir = load_config(config).settings.state_dir
     if not state_dir.is_dir():
@@ -232,7 +230,7 @@ def _state_dir(config: Path) -> Path:
 
 
 def _own_key(state_dir: Path) -> "Ed25519PublicKey":
-    from mtlsgw.audit.checkpoints import key_path, read_private_key
+    from mtlsgw.audit.format import key_path, read_private_key
 
     return read_private_key(key_path(state_dir)).public_key()
 
@@ -251,20 +249,27 @@ def _rows(
     from collections import deque
     from itertools import islice
 
-    from mtlsgw.audit import sources
-    from mtlsgw.audit.follow import followed_rows, present_lines, start_of_last
+    from mtlsgw.audit.reader import (
+        followed_rows,
+        lines_of,
+        present_lines,
+        reader_of,
+        size_of,
+        start_of_last,
+        with_progress,
+    )
 
-    reader = sources.reader_of(paths)
+    reader = reader_of(paths)
     start = start_of_last(reader, joiner.wanted, last) if reader and last is not None else 0
     if follow:
         if not reader:
             raise UserError("--follow needs the audit folder, since its files rotate")
         return followed_rows(reader, joiner, start)
-    lines = present_lines(reader, joiner.wanted, start) if reader else sources.lines_of(paths)
+    lines = present_lines(reader, joiner.wanted, start) if reader else lines_of(paths)
     if sys.stdout.seekable():  # Going to a file. Otherwise a bar would be drawn over the rows.
         whole = reader and not (start or joiner.wanted.skips)
-        size = reader.size() if reader and whole else sources.size_of(paths)
-        lines = sources.with_progress(lines, size, "Reading")
+        size = reader.size() if reader and whole else size_of(paths)
+        lines = with_progress(lines, size, "Reading")
     rows = joiner.rows(lines)
     return rows if last is None else islice(rows, last) if reader else deque(rows, last)
 
@@ -281,7 +286,7 @@ def _print(rows: "Iterable[Row | None]", render: "Callable[[Row], str]") -> int:
     return shown
 
 
-def _describe(report: "Report", had_head: bool) -> None:
+def _describe(report: "VerifyReport", had_head: bool) -> None:
     from pki.names import printable
 
     def say(text: str) -> None:

@@ -19,9 +19,9 @@ def command(file: Path, config: Path) -> None:
     It is safe beside a running gateway. The file opens every stored secret, so guard it. The
     backends' homes and the configuration are not in it.
     """
+    from mtlsgw.config import load_config
     from mtlsgw.daemon.backup import write_backup
     from mtlsgw.daemon.state import as_owner
-    from mtlsgw.settings.load import load_config
     from pki.files import sync_folder
 
     loaded = load_config(config)

@@ -35,7 +35,7 @@ def command(
 
     This needs no CA. Revoke the certificate as well, when you can.
     """
-    from mtlsgw.audit.sources import parse_time
+    from mtlsgw.audit.reader import parse_time
     from mtlsgw.client.api import request
 
     before = issued_before if issued_before in (None, "now") else parse_time(issued_before or "")

@@ -18,9 +18,9 @@ def command(file: Path, only_list: bool, as_json: bool) -> None:
     To put it behind the gateway, write `bridge: FILE` in a backend. Run by itself, it takes
     {{secret:git-token}} from the variable MTLSGW_SECRET_GIT_TOKEN.
     """
+    from mtlsgw.bridge.load import load_bridge
     from mtlsgw.bridge.report import describe, lines, needing_approval
     from mtlsgw.cli._client import echo_json
-    from mtlsgw.settings.bridge.load import load_bridge
     from pki.names import printable
 
     bridge = load_bridge(file)

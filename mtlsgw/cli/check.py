@@ -21,7 +21,7 @@ def command(config: Path, as_json: bool) -> None:
 
     import trio
 
-    from mtlsgw.daemon.checkup import check
+    from mtlsgw.daemon.check import check
     from pki.names import printable
 
     logging.disable()  # All that matters is in the findings.

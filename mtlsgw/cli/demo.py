@@ -19,6 +19,6 @@ def command(serve: bool) -> None:
         raise UserError("the gateway runs on Linux and macOS; on Windows, try the demo under WSL")
     import trio
 
-    from mtlsgw.demo.run import run_demo
+    from mtlsgw.demo.tour import run_demo
 
     trio.run(run_demo, serve)

@@ -22,7 +22,7 @@ def command(cert: Path, tool: str, arguments: str | None, config: Path, as_json:
     """
     import trio
 
-    from mtlsgw.cli._explain import explain
+    from mtlsgw.daemon.explain import explain
 
     answer = trio.run(explain, config, cert, tool, arguments)
     if as_json:

@@ -46,18 +46,16 @@ def command(
     Writes a CA, the gateway's certificate, an admin identity and a commented gateway.yaml into
     FOLDER (by default, this one). Without --import, the one backend is the demo's.
     """
-    from mtlsgw.starter import report
-    from mtlsgw.starter.containment import contain
+    from mtlsgw.starter.draft import contain, sample_draft
     from mtlsgw.starter.importing import import_servers
-    from mtlsgw.starter.sample import sample_draft
-    from mtlsgw.starter.site import create_site, plan_site
-    from pki.cli._asking import new_passphrase
+    from mtlsgw.starter.site import create_site, describe_site, plan_site, site_as_json
+    from pki.cli._prompts import new_passphrase
 
     drafts = import_servers(client_file) if client_file else [sample_draft()]
     site = plan_site(folder, name, listen, hosts, drafts)
     contain(drafts)
     create_site(site, new_passphrase(passphrase_file, no_passphrase))
     if as_json:
-        echo_json(report.as_json(site))
+        echo_json(site_as_json(site))
     else:
-        click.echo(report.as_text(site))
+        click.echo(describe_site(site))

@@ -10,8 +10,8 @@ from mtlsgw.cli._options import bare_config_option, json_option
 from pki.errors import UserError
 
 if TYPE_CHECKING:
-    from mtlsgw.policy.lock import Difference, Locked
-    from mtlsgw.settings.config import Config
+    from mtlsgw.catalog.lock import Difference, Locked
+    from mtlsgw.settings.model import Config
 
 COLOURS = {"+": "green", "-": "red"}
 
@@ -30,9 +30,8 @@ def command(
     From then on the gateway withholds each tool that is new or has changed, until it is locked
     again. Without BACKEND, all backends are locked, or all locked ones are checked.
     """
-    from mtlsgw.backends.shelves import read_lock
-    from mtlsgw.policy.lock import differences, render
-    from mtlsgw.settings.load import load_config
+    from mtlsgw.catalog.lock import differences, read_lock, render
+    from mtlsgw.config import load_config
     from pki.files import replace_file
 
     if remove and (check or not backends):
@@ -81,9 +80,9 @@ def _offered(config: "Config", names: tuple[str, ...]) -> "Locked":
     import msgspec
     import trio
 
+    from mtlsgw.catalog.backend import by_name
+    from mtlsgw.daemon.loading import survey
     from mtlsgw.daemon.state import as_owner
-    from mtlsgw.daemon.survey import survey
-    from mtlsgw.policy.offer import by_name
 
     _require_known(names, list(config.settings.backends), f"a backend in {config.path}")
     chosen = {name: config.settings.backends[name] for name in names}

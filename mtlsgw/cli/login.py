@@ -35,7 +35,7 @@ def command(target: "Target", backend: str, name: str | None, forget: bool) -> N
 
 
 def _read(names: list[str], backend: str) -> dict[str, str]:
-    from mtlsgw.settings.secret_values import LONGEST, decode_value
+    from mtlsgw.secrets.values import LONGEST, decode_value
 
     if can_prompt():
         return {

@@ -12,7 +12,7 @@ from mtlsgw.cli._options import config_option, json_option
 from pki.errors import UserError
 
 if TYPE_CHECKING:
-    from mtlsgw.settings.secrets import Listing, Secrets
+    from mtlsgw.secrets.broker import SecretInfo, Secrets
 
 T = TypeVar("T")
 
@@ -32,8 +32,8 @@ def command() -> None:
 @config_option
 def set_secret(name: str, file: Path | None, config: Path) -> None:
     """Store a secret, from a prompt or from standard input."""
-    from mtlsgw.settings.secret_values import read_value
-    from mtlsgw.settings.secrets import check_secret_name
+    from mtlsgw.secrets.broker import check_secret_name
+    from mtlsgw.secrets.values import read_value
 
     if click.get_current_context().args or "=" in name:
         raise UserError("an argument shows in the process list; type the value or pipe it in")
@@ -81,8 +81,8 @@ def remove(name: str, config: Path) -> None:
 @config_option
 def grant(name: str, backend: str, config: Path) -> None:
     """Let a backend have a secret."""
-    from mtlsgw.settings.load import load_config
-    from mtlsgw.settings.secrets import WEBHOOK
+    from mtlsgw.config import load_config
+    from mtlsgw.secrets.broker import WEBHOOK
 
     backends = load_config(config).settings.backends
     if backend not in (*backends, WEBHOOK):
@@ -106,14 +106,14 @@ def ungrant(name: str, backend: str, config: Path) -> None:
 
 
 def _read_value(name: str) -> str:
-    from mtlsgw.settings.secret_values import LONGEST, decode_value
+    from mtlsgw.secrets.values import LONGEST, decode_value
 
     if sys.stdin.isatty():
         return str(click.prompt(f"Value of {name}", hide_input=True, err=True))
     return decode_value(sys.stdin.buffer.read(2 * LONGEST), f"the secret {name}")
 
 
-def _describe(entry: "Listing") -> str:
+def _describe(entry: "SecretInfo") -> str:
     parts = [f"file {entry.file}" if entry.file else entry.source or "no value here"]
     parts.append(f"granted to {', '.join(entry.granted) or 'nothing'}")
     if waiting := [backend for backend in entry.used_by if backend not in entry.granted]:
@@ -121,7 +121,7 @@ def _describe(entry: "Listing") -> str:
     return "; ".join(parts)
 
 
-def _listing(config: Path, name: str | None = None) -> "list[Listing]":
+def _listing(config: Path, name: str | None = None) -> "list[SecretInfo]":
     entries = _with_secrets(config, lambda secrets: secrets.listing())
     return [entry for entry in entries if name in (None, entry.name)]
 
@@ -131,10 +131,10 @@ def _with_secrets(path: Path, work: "Callable[[Secrets], Awaitable[T]]") -> T:
 
     import trio
 
+    from mtlsgw.config import load_config
     from mtlsgw.protocol.refusals import Refused
-    from mtlsgw.settings.load import load_config
-    from mtlsgw.settings.secrets import Secrets
-    from mtlsgw.settings.storage import load_keys, open_store
+    from mtlsgw.secrets.broker import Secrets
+    from mtlsgw.secrets.storage import load_keys, open_store
 
     async def run() -> T:
         with closing(open_store(config)) as store:

@@ -13,8 +13,7 @@ def command(config: Path) -> None:
     """Run the gateway. SIGHUP reloads it; SIGTERM lets calls finish and stops it."""
     import trio
 
-    from mtlsgw.daemon.logs import start_logging
-    from mtlsgw.daemon.serve import serve
+    from mtlsgw.daemon.serve import serve, start_logging
 
     start_logging()
     trio.run(serve, config)

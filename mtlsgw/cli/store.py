@@ -23,12 +23,12 @@ def migrate(config: Path, as_json: bool) -> None:
 
     Stop the gateway first. Its audit log follows when it next starts.
     """
-    from mtlsgw.daemon import migration
+    from mtlsgw.config import load_config
+    from mtlsgw.daemon import backup
     from mtlsgw.protocol.refusals import Refused
-    from mtlsgw.settings.load import load_config
 
     try:
-        moved, kept = migration.migrate(load_config(config))
+        moved, kept = backup.migrate(load_config(config))
     except Refused as refusal:
         raise UserError(f"the migration did not finish: {refusal.detail}; run it again") from None
     if as_json:
@@ -41,8 +41,8 @@ def migrate(config: Path, as_json: bool) -> None:
 @config_option
 def key(config: Path) -> None:
     """Print the key that all nodes share. It opens every stored secret, so guard it."""
-    from mtlsgw.settings.load import load_config
-    from mtlsgw.settings.storage import load_keys
+    from mtlsgw.config import load_config
+    from mtlsgw.secrets.storage import load_keys
 
     click.echo(load_keys(load_config(config)).export())
 
@@ -52,9 +52,9 @@ def key(config: Path) -> None:
 @config_option
 def secret(name: str, config: Path) -> None:
     """Give this node a secret that `store` or `store_key` refers to: typed, or piped in."""
-    from mtlsgw.settings.load import load_config
-    from mtlsgw.settings.secret_values import LONGEST, clean_value, decode_value
-    from mtlsgw.settings.storage import secret_names, secret_path
+    from mtlsgw.config import load_config
+    from mtlsgw.secrets.storage import secret_names, secret_path
+    from mtlsgw.secrets.values import LONGEST, clean_value, decode_value
     from pki.files import replace_file
 
     loaded, what = load_config(config), f"the secret {name}"

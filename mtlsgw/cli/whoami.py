@@ -54,8 +54,8 @@ def _rows(target: "Target", identity: dict[str, Any]) -> list[tuple[str, str]]:
     import time
     from datetime import datetime
 
-    from pki.describe import grant_as_lines, grant_from_json
     from pki.durations import describe_duration
+    from pki.grant import grant_as_lines, grant_from_json
 
     end = datetime.fromisoformat(identity["not_after"])
     left = describe_duration(end.timestamp() - time.time())

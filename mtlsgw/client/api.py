@@ -5,10 +5,10 @@ from typing import Any
 
 import trio
 
-from mtlsgw.client.bodies import read_body
+from mtlsgw.client.exchange import read_body
 from mtlsgw.client.failures import Failure, unexpected_answer
-from mtlsgw.client.http2 import Request
-from mtlsgw.client.pool import Pool, open_pool
+from mtlsgw.client.http2 import HttpRequest
+from mtlsgw.client.pool import ConnectionPool, open_pool
 from mtlsgw.client.target import Target
 
 API_ROOT = "/api/v1/"
@@ -24,12 +24,14 @@ def request(target: Target, method: str, path: str, body: dict[str, Any] | None 
     return trio.run(once)
 
 
-async def ask(pool: Pool, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+async def ask(
+    pool: ConnectionPool, method: str, path: str, body: dict[str, Any] | None = None
+) -> Any:
     """`path` is whole, as in `/api/v1/whoami`, or just `whoami`. The caller quotes its parts."""
     path = path if path.startswith(API_ROOT) else API_ROOT + path.lstrip("/")
     headers = {"accept": "application/json", "content-type": "application/json"}
     content = b"" if body is None else json.dumps(body).encode()
-    async with pool.send(Request(method, path, headers, content)) as stream:
+    async with pool.send(HttpRequest(method, path, headers, content)) as stream:
         data = await read_body(stream)
     try:
         answer = json.loads(data or b"null")

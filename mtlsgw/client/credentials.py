@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mtlsgw.client.failures import Failure, Trouble
+from mtlsgw.client.failures import ClientReason, Failure
 from mtlsgw.client.target import Target
 from mtlsgw.protocol.refusals import IDENTITY_REFUSED
 from pki.errors import UserError
@@ -91,7 +91,7 @@ class Credentials:
 
 
 def unusable(why: object) -> Failure:
-    return Failure(Trouble.IDENTITY_UNUSABLE, str(why), IDENTITY_REFUSED)
+    return Failure(ClientReason.IDENTITY_UNUSABLE, str(why), IDENTITY_REFUSED)
 
 
 def _no_token(why: str) -> Failure:

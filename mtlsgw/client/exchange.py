@@ -1,17 +1,88 @@
 """One message posted to /mcp, and all that comes back for it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import trio
 
-from mtlsgw.client.bodies import Documents, read_body
 from mtlsgw.client.failures import Failure, Interrupted, unexpected_answer
-from mtlsgw.client.http2 import Request, Stream
+from mtlsgw.client.http2 import ClientStream, HttpRequest
 from mtlsgw.client.messages import Incoming, Outgoing, encode
-from mtlsgw.client.pool import Pool
+from mtlsgw.client.pool import ConnectionPool
 from mtlsgw.client.target import MCP_PATH
+from mtlsgw.protocol.refusals import Reason
+
+# Reading a response: one JSON document, or server-sent events.
+
+MAX_MESSAGE_BYTES = 256 << 20  # Well above what a gateway takes from a backend by default.
+
+
+class EventParser:
+    """The data of server-sent events, from bytes cut anywhere, in linear time."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        events = []
+        for piece in chunk.splitlines(keepends=True):
+            self._line += piece.rstrip(b"\r\n")
+            _check_size(self._size + len(self._line))
+            if piece.endswith((b"\r", b"\n")) and (event := self._end_line()):
+                events.append(event)
+        return events
+
+    def _end_line(self) -> bytes | None:
+        line, self._line = self._line, bytearray()
+        if line.startswith(b"data:"):
+            self._data.append(bytes(line[5:]).removeprefix(b" "))
+            self._size += len(line)
+        elif not line:
+            data, self._data, self._size = self._data, [], 0
+            return b"\n".join(data)
+        return None
+
+
+async def read_body(stream: ClientStream) -> bytes:
+    chunks, size = [], 0
+    while chunk := await stream.receive():
+        chunks.append(chunk)
+        _check_size(size := size + len(chunk))
+    return b"".join(chunks)
+
+
+class Documents(AsyncIterator[bytes]):
+    """Each event of an event stream, or else the whole body."""
+
+    def __init__(self, stream: ClientStream) -> None:
+        self._stream = stream
+        has_events = stream.headers.get("content-type", "").startswith("text/event-stream")
+        self._parser = EventParser() if has_events else None
+        self._ready: list[bytes] = []
+
+    async def __anext__(self) -> bytes:
+        while not self._ready:
+            data = await (self._stream.receive() if self._parser else read_body(self._stream))
+            if not data:
+                raise StopAsyncIteration
+            self._ready = self._parser.feed(data)[::-1] if self._parser else [data]
+        return self._ready.pop()
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        message = f"the answer is over {MAX_MESSAGE_BYTES >> 20} MiB; ask for less at a time"
+        raise Failure(Reason.REPLY_TOO_LARGE, message)
+
+
+# One message posted to /mcp, and all that comes back for it.
 
 POST_HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 LAST_FRAME_SECONDS = 1
@@ -25,15 +96,17 @@ async def ignore(message: Incoming) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class GatewayReply:
     status: int
     headers: dict[str, str]
     answer: Incoming | None
 
 
-async def post(pool: Pool, message: Outgoing, headers: dict[str, str], deliver: Deliver) -> Reply:
+async def post(
+    pool: ConnectionPool, message: Outgoing, headers: dict[str, str], deliver: Deliver
+) -> GatewayReply:
     endless = message.method == "subscriptions/listen"
-    request = Request("POST", MCP_PATH, POST_HEADERS | headers, message.raw, endless)
+    request = HttpRequest("POST", MCP_PATH, POST_HEADERS | headers, message.raw, endless)
     async with pool.send(request) as stream:
         answer = await read_answer(stream, deliver)
         if answer is None and message.request_id is not None and not 300 <= stream.status < 500:
@@ -41,10 +114,10 @@ async def post(pool: Pool, message: Outgoing, headers: dict[str, str], deliver: 
     if answer and answer.error and answer.id != message.request_id:
         # A refusal made before the body was read has no id, and the client would wait for ever.
         answer = Incoming(encode(id=message.request_id, error=answer.error))
-    return Reply(stream.status, stream.headers, answer)
+    return GatewayReply(stream.status, stream.headers, answer)
 
 
-async def read_answer(stream: Stream, deliver: Deliver) -> Incoming | None:
+async def read_answer(stream: ClientStream, deliver: Deliver) -> Incoming | None:
     async for document in Documents(stream):
         try:
             message = Incoming(document)
@@ -57,13 +130,13 @@ async def read_answer(stream: Stream, deliver: Deliver) -> Incoming | None:
     return None
 
 
-def require_answer(pool: Pool, reply: Reply) -> Incoming:
+def require_answer(pool: ConnectionPool, reply: GatewayReply) -> Incoming:
     if reply.answer is None:
         raise unexpected_answer(pool.address, reply.status)
     return reply.answer
 
 
-async def _let_end(stream: Stream) -> None:
+async def _let_end(stream: ClientStream) -> None:
     """Closing a stream before its last frame would tell the gateway to cancel."""
     if not stream.complete:
         with trio.move_on_after(LAST_FRAME_SECONDS), suppress(Interrupted, Failure):

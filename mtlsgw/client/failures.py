@@ -1,12 +1,18 @@
 """Why a request came to nothing, in words that a person can act on."""
 
 import enum
+import shlex
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Self
 
-from mtlsgw.client.target import Address
+from mtlsgw.client.target import GatewayAddress
 from mtlsgw.protocol.refusals import NOT_NOW
+from pki.durations import DAY, describe_duration
 from pki.errors import UserError
 from pki.names import printable
+
+# Why a request came to nothing, in words that a person can act on.
 
 
 def harmless(text: str) -> str:
@@ -14,7 +20,7 @@ def harmless(text: str) -> str:
     return "\n".join(printable(line.expandtabs()) for line in text.splitlines())
 
 
-class Trouble(enum.StrEnum):
+class ClientReason(enum.StrEnum):
     """Reasons that only a client can find. The gateway's own are in `Reason`."""
 
     UNREACHABLE = "unreachable"
@@ -58,6 +64,26 @@ class Interrupted(Exception):
     """The answer did not arrive whole. The request may have run."""
 
 
-def unexpected_answer(address: Address, status: int) -> Failure:
+def unexpected_answer(address: GatewayAddress, status: int) -> Failure:
     message = f"{address} answered HTTP {status}, but not as a gateway does; check the URL"
-    return Failure(Trouble.NOT_A_GATEWAY, message)
+    return Failure(ClientReason.NOT_A_GATEWAY, message)
+
+
+# Telling a holder that the certificate runs out, and what mends that.
+
+WARNING_SECONDS = 14 * DAY
+
+
+def mend(name: str, cert: Path, *, expired: bool) -> str:
+    renew = f"have your CA's operator run `mtlsgw-ca renew {shlex.quote(name)}`"
+    if expired:  # The gateway no longer lets this holder in to fetch it.
+        return f"{renew} and send you the new certificate, and save it as {cert}"
+    return f"{renew} and `mtlsgw publish CA_DIR`; `mtlsgw connect` or `whoami` then installs it"
+
+
+def expiry_warning(name: str, cert: Path, not_after: float, now: float) -> str | None:
+    if not 0 < not_after - now <= WARNING_SECONDS:
+        return None
+    when = f"{datetime.fromtimestamp(not_after, UTC):%Y-%m-%d at %H:%M} UTC"
+    left = describe_duration(not_after - now)
+    return f"your certificate expires in {left}, on {when}; {mend(name, cert, expired=False)}"

@@ -15,8 +15,7 @@ from cryptography.hazmat.primitives.serialization import (
     PrivateFormat,
 )
 
-from mtlsgw.client.expiry import mend
-from mtlsgw.client.failures import Failure
+from mtlsgw.client.failures import Failure, mend
 from mtlsgw.client.target import Target
 from mtlsgw.protocol.refusals import IDENTITY_REFUSED, Reason
 from pki.ca.signer import as_pem

@@ -25,7 +25,7 @@ FIELD_OVERHEAD = 32  # RFC 9113, 6.5.2.
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class HttpRequest:
     method: str
     path: str
     headers: dict[str, str] = field(default_factory=dict)
@@ -41,10 +41,12 @@ class _Protocol(H2Connection):
         return [], [event]
 
 
-class Stream:
+class ClientStream:
     """One request and its response. Closing it early resets it."""
 
-    def __init__(self, connection: "Connection", stream_id: int, request: Request) -> None:
+    def __init__(
+        self, connection: "ClientConnection", stream_id: int, request: HttpRequest
+    ) -> None:
         self.id = stream_id
         self.endless = request.endless
         self.unsent = memoryview(request.body)
@@ -85,12 +87,12 @@ class Stream:
         await self._readers.park()
 
 
-class Connection:
+class ClientConnection:
     def __init__(self, wire: trio.abc.Stream, authority: str) -> None:
         self._wire = wire
         self._authority = authority
-        self._streams: dict[int, Stream] = {}
-        self._uploads: dict[int, Stream] = {}
+        self._streams: dict[int, ClientStream] = {}
+        self._uploads: dict[int, ClientStream] = {}
         self._output = trio.Event()
         self._running = trio.CancelScope()
         self._heard = time.time()  # Unlike trio's clock, this one runs while a laptop sleeps.
@@ -134,8 +136,8 @@ class Connection:
         limit = self._h2.remote_settings.max_concurrent_streams
         return not self.retired and len(self._streams) < limit
 
-    def open(self, request: Request) -> Stream:
-        stream = Stream(self, self._h2.get_next_available_stream_id(), request)
+    def open(self, request: HttpRequest) -> ClientStream:
+        stream = ClientStream(self, self._h2.get_next_available_stream_id(), request)
         headers = [
             (":method", request.method),
             (":scheme", "https"),
@@ -171,14 +173,14 @@ class Connection:
                 stream.fail("its connection is being replaced", never_ran=True)
         self._output.set()
 
-    def release(self, stream: Stream) -> None:
+    def release(self, stream: ClientStream) -> None:
         """Let the gateway send as much again as this stream had waiting."""
         if stream.chunks:
             self._h2.acknowledge_received_data(sum(size for _, size in stream.chunks), stream.id)
             stream.chunks.clear()
             self._output.set()
 
-    def forget(self, stream: Stream) -> None:
+    def forget(self, stream: ClientStream) -> None:
         del self._streams[stream.id]
         self.release(stream)
         if self._uploads.pop(stream.id, None) or not stream.complete:
@@ -200,7 +202,7 @@ class Connection:
                     self._output = trio.Event()
                     await self._output.wait()
 
-    def _upload_a_frame(self, stream: Stream) -> None:
+    def _upload_a_frame(self, stream: ClientStream) -> None:
         try:
             window = self._h2.local_flow_control_window(stream.id)
             if (size := min(window, self._h2.max_outbound_frame_size)) > 0:
@@ -255,7 +257,7 @@ class Connection:
             self._update(stream, event)
             stream.wake()
 
-    def _update(self, stream: Stream, event: events.Event) -> None:
+    def _update(self, stream: ClientStream, event: events.Event) -> None:
         match event:
             case events.ResponseReceived():
                 stream.headers = {str(name): str(value) for name, value in event.headers}

@@ -8,9 +8,9 @@ import trio
 
 from mtlsgw.client.exchange import Deliver
 from mtlsgw.client.failures import Failure
-from mtlsgw.client.legacy import Legacy
 from mtlsgw.client.messages import Incoming, Outgoing, encode, member
-from mtlsgw.client.session import Session
+from mtlsgw.client.session import ClientSession
+from mtlsgw.client.versions import LegacyClient
 from mtlsgw.protocol.messages import SUBSCRIPTION_KEY
 from mtlsgw.protocol.refusals import NOT_NOW, Reason
 
@@ -35,7 +35,7 @@ class _Backoff:
         self._last_try = trio.current_time()
 
 
-async def listen_modern(session: Session, request: Outgoing, deliver: Deliver) -> Incoming:
+async def listen_modern(session: ClientSession, request: Outgoing, deliver: Deliver) -> Incoming:
     """Relay `subscriptions/listen`. Raises Failure once the gateway refuses it for good."""
     acknowledged = False
 
@@ -66,7 +66,7 @@ async def listen_modern(session: Session, request: Outgoing, deliver: Deliver) -
         await backoff.wait()
 
 
-async def listen_legacy(legacy: Legacy, deliver: Deliver) -> None:
+async def listen_legacy(legacy: LegacyClient, deliver: Deliver) -> None:
     """Relay the GET stream, for as long as the gateway has one."""
     interrupted = False
 

@@ -1,14 +1,19 @@
 """JSON-RPC messages, parsed only as far as relaying needs. Their bytes pass on unchanged."""
 
+import base64
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
 
 from mtlsgw.client.failures import Failure
+from mtlsgw.protocol.client_side import NAME_PARAMETER, Mirrors, mirrored_arguments
 from mtlsgw.protocol.messages import VERSION_KEY, RequestId
 from mtlsgw.protocol.refusals import Reason, Refused
+
+# JSON-RPC messages, parsed only as far as relaying needs. Their bytes pass on unchanged.
 
 
 def member(value: Any, *path: str) -> Any:
@@ -113,3 +118,43 @@ class Incoming:
             raise Failure.from_error(self.error)
         result = self.part("result")
         return result if isinstance(result, dict) else {}
+
+
+# The headers in which a 2026-07-28 request repeats parts of its body.
+
+VERSION_HEADER = "mcp-protocol-version"
+TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+PLAIN = re.compile(r"(?!=\?base64\?.*\?=$)(?:[!-~](?:[ -~]*[!-~])?)?")
+
+
+class Routing:
+    """Knows from the tool lists that it has seen which arguments go in `Mcp-Param-*` headers."""
+
+    def __init__(self) -> None:
+        self._mirrors: dict[str, Mirrors] = {}
+
+    def learn(self, tools: Any) -> None:
+        for tool in tools if isinstance(tools, list) else ():
+            if isinstance(name := member(tool, "name"), str):
+                mirrors = mirrored_arguments(tool.get("inputSchema"))
+                self._mirrors[name] = [each for each in mirrors if TOKEN.fullmatch(each[0])]
+
+    def headers(self, message: Outgoing) -> dict[str, str]:
+        values = {VERSION_HEADER: message.modern_version, "mcp-method": message.method}
+        if message.method in NAME_PARAMETER:
+            name = values["mcp-name"] = message.param(NAME_PARAMETER[message.method])
+            if message.method == "tools/call" and isinstance(name, str):
+                for header, path in self._mirrors.get(name, ()):
+                    values[header.decode()] = message.param("arguments", *path)
+        return {
+            header: header_text(value)
+            for header, value in values.items()
+            if isinstance(value, str | int | float)
+        }
+
+
+def header_text(value: str | float) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if PLAIN.fullmatch(text):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="

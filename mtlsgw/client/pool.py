@@ -1,35 +1,161 @@
 """Connections to one gateway. A request is sent again only if it provably never ran."""
 
+import os
+import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 
 import trio
 
-from mtlsgw.client.credentials import Credentials
-from mtlsgw.client.dial import dial
-from mtlsgw.client.failures import Failure, Interrupted, NeverRan, Trouble
-from mtlsgw.client.http2 import Connection, Request, Stream
+from mtlsgw.client.credentials import Credentials, unusable
+from mtlsgw.client.failures import ClientReason, Failure, Interrupted, NeverRan
+from mtlsgw.client.http2 import ClientConnection, ClientStream, HttpRequest
 from mtlsgw.client.target import Target
-from mtlsgw.protocol.refusals import Reason
+from mtlsgw.protocol.refusals import IDENTITY_REFUSED, Reason
+from pki.errors import UserError
+
+# Making a connection to the gateway, and saying why when that fails.
+
+# OpenSSL's X509_V_ERR_ numbers.
+OUT_OF_DATE = {9, 10}
+NAME_MISMATCH = {62, 64}
+# A server that is no gateway: plain HTTP, an older TLS, or no HTTP/2.
+STRANGERS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER", "PROTOCOL", "PACKET_LENGTH_TOO_LONG")
+
+
+class _Socket(trio.abc.Stream):
+    """Leaves it to the reader to find the end: a TLS alert or a GOAWAY may still be unread."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with suppress(trio.BrokenResourceError):
+            await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self._stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def dial(credentials: Credentials, context: ssl.SSLContext) -> ClientConnection:
+    """Raises NeverRan where trying again may help, and Failure where it will not."""
+    address = credentials.target.address
+    try:
+        tcp = await trio.open_tcp_stream(address.host, address.port)
+    except OSError as error:
+        raise NeverRan(_network_trouble(error)) from None
+    tls = trio.SSLStream(_Socket(tcp), context, server_hostname=address.host, https_compatible=True)
+    try:
+        await tls.do_handshake()
+        if tls.selected_alpn_protocol() != "h2":
+            raise _not_a_gateway(credentials.target)
+        connection = ClientConnection(tls, address.authority)
+        await connection.greet()
+    except BaseException as error:
+        tcp.socket.close()
+        if isinstance(error, trio.BrokenResourceError):
+            raise _handshake_trouble(error.__cause__ or error, credentials) from None
+        raise
+    return connection
+
+
+def _network_trouble(error: BaseException) -> str:
+    if isinstance(error, socket.gaierror):
+        return "its host name was not found"
+    cause = error.__cause__ or error
+    if isinstance(cause, BaseExceptionGroup):  # One for each of the host's addresses.
+        cause = cause.exceptions[-1]
+    number = getattr(cause, "errno", None)
+    return os.strerror(number).lower() if number else str(cause)
+
+
+def _handshake_trouble(error: BaseException, credentials: Credentials) -> Exception:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return _distrust(error, credentials.target)
+    alert = getattr(error, "reason", None) or ""
+    if any(sign in alert for sign in STRANGERS):
+        return _not_a_gateway(credentials.target)
+    if "ALERT" in alert:
+        return _turned_away(alert, credentials)
+    return NeverRan("it closed the connection during the handshake")
+
+
+def _not_a_gateway(target: Target) -> Failure:
+    message = f"{target.address} does not speak TLS 1.3 and HTTP/2; check the URL and its port"
+    return Failure(ClientReason.NOT_A_GATEWAY, message)
+
+
+def _distrust(error: ssl.SSLCertVerificationError, target: Target) -> Failure:
+    subject, host = f"the certificate of the gateway at {target.address}", target.address.host
+    if error.verify_code in NAME_MISMATCH:
+        return Failure(
+            ClientReason.WRONG_HOST_NAME,
+            f"{subject} is not for the host name {host}; use a name that it is for, "
+            f"or have its operator run `mtlsgw-ca issue-server {host}`",
+        )
+    if error.verify_code in OUT_OF_DATE:
+        return Failure(
+            ClientReason.UNTRUSTED_GATEWAY,
+            f"{subject} is out of date ({error.verify_message}); check this machine's clock, "
+            f"or have its operator run `mtlsgw-ca renew {host}`",
+        )
+    return Failure(
+        ClientReason.UNTRUSTED_GATEWAY,
+        f"{subject} is from an unknown CA, not the one in {target.ca} ({error.verify_message}); "
+        "check the URL, or get the current ca.pem from its operator",
+    )
+
+
+def _turned_away(alert: str, credentials: Credentials) -> Failure:
+    """An alert is a bare code. The certificate itself has the dates and names."""
+    try:
+        holder, gateway = credentials.holder, f"the gateway at {credentials.target.address}"
+    except UserError as error:
+        return unusable(error)
+    if out_of_date := holder.out_of_date():
+        return out_of_date
+    if "UNKNOWN_CA" in alert or "DECRYPT_ERROR" in alert:
+        return Failure(
+            Reason.UNKNOWN_CA,
+            f"{gateway} does not trust the CA that issued your certificate ({holder.issuer}); "
+            "check the URL, or ask its operator for an identity from `mtlsgw-ca issue`",
+            IDENTITY_REFUSED,
+        )
+    said = alert.partition("ALERT_")[2].lower().replace("_", " ")
+    return Failure(
+        Reason.HANDSHAKE_FAILED,
+        f"{gateway} refused your certificate (TLS alert: {said}); check this machine's clock, "
+        "then ask its operator, whose log says why",
+        IDENTITY_REFUSED,
+    )
+
+
+# Connections to one gateway. A request is sent again only if it provably never ran.
 
 CONNECT_SECONDS = 10
 LONGEST_PAUSE_SECONDS = 0.5
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, target: Target, tasks: trio.Nursery, patience: float) -> None:
         self.address = target.address
         self.credentials = Credentials(target)
         self._tasks = tasks
         self._patience = patience
         self._context: ssl.SSLContext | None = None
-        self._connections: list[Connection] = []
+        self._connections: list[ClientConnection] = []
         self._dialling = trio.Lock()
 
     @asynccontextmanager
-    async def send(self, request: Request) -> AsyncIterator[Stream]:
+    async def send(self, request: HttpRequest) -> AsyncIterator[ClientStream]:
         """The response, from its headers on. Raises Failure."""
         try:
             with closing(await self._deliver(request)) as stream:
@@ -41,7 +167,7 @@ class Pool:
                 "The request may have run; check before you repeat it",
             ) from None
 
-    async def _deliver(self, request: Request) -> Stream:
+    async def _deliver(self, request: HttpRequest) -> ClientStream:
         give_up, pause = None, 0.0
         while True:
             try:
@@ -54,7 +180,7 @@ class Pool:
             await trio.sleep(pause)
             pause = min(2 * pause or 0.02, LONGEST_PAUSE_SECONDS)
 
-    async def _attempt(self, request: Request) -> Stream:
+    async def _attempt(self, request: HttpRequest) -> ClientStream:
         connection = self._with_room() or await self._connect()
         await trio.lowlevel.checkpoint_if_cancelled()  # What is cancelled by now never leaves.
         if token := self.credentials.token():
@@ -78,17 +204,17 @@ class Pool:
                 connection.retire()
         return context
 
-    def _with_room(self) -> Connection | None:
+    def _with_room(self) -> ClientConnection | None:
         self.follow_credentials()
         return next((each for each in self._connections if each.has_room()), None)
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> ClientConnection:
         with trio.move_on_after(CONNECT_SECONDS):
             async with self._dialling:
                 return self._with_room() or await self._add_connection()
         raise self._unreachable(f"no answer within {CONNECT_SECONDS} seconds")
 
-    async def _add_connection(self) -> Connection:
+    async def _add_connection(self) -> ClientConnection:
         context = self.follow_credentials()
         connection = await dial(self.credentials, context)
         self._tasks.start_soon(connection.run)
@@ -100,18 +226,18 @@ class Pool:
 
     def _unreachable(self, why: str) -> Failure:
         return Failure(
-            Trouble.UNREACHABLE,
+            ClientReason.UNREACHABLE,
             f"the gateway at {self.address} is unreachable: {why}. The request did not run; "
             "check the URL, your network or VPN, and that `mtlsgw serve` is running there",
         )
 
 
 @asynccontextmanager
-async def open_pool(target: Target, patience: float = 1.0) -> AsyncIterator[Pool]:
+async def open_pool(target: Target, patience: float = 1.0) -> AsyncIterator[ConnectionPool]:
     """`patience` is for how many seconds a request that never ran is tried again."""
     try:
         async with trio.open_nursery() as tasks:
-            yield Pool(target, tasks, patience)
+            yield ConnectionPool(target, tasks, patience)
             tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         # Nurseries are no concern of the caller's, who gets back its own exception.

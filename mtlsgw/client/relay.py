@@ -2,19 +2,59 @@
 
 import codecs
 import logging
+import os
+import sys
 
 import trio
 
 from mtlsgw.client.failures import Failure
 from mtlsgw.client.listening import listen_legacy, listen_modern
-from mtlsgw.client.messages import Outgoing, as_id, encode, parse_line
+from mtlsgw.client.messages import Incoming, Outgoing, as_id, encode, parse_line
 from mtlsgw.client.pool import open_pool
 from mtlsgw.client.renewal import Renewer
-from mtlsgw.client.session import Session
-from mtlsgw.client.stdio import Stdio
+from mtlsgw.client.session import ClientSession
 from mtlsgw.client.target import Target
 from mtlsgw.protocol.messages import RequestId
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
+
+# Lines on standard input and output. Threads do the waiting, since that works on Windows too.
+
+READ_BUFFER_BYTES = 1 << 16
+ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # In JSON they can only be white space.
+
+
+class Stdio:
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb", READ_BUFFER_BYTES)
+        self._output = os.fdopen(os.dup(1), "wb")
+        sys.stdout = sys.stderr  # A stray print would break the protocol.
+        self._writing = trio.StrictFIFOLock()
+        self.reader_gone = trio.Event()
+
+    async def read_line(self) -> bytes:
+        """Empty at the end of the input."""
+        try:
+            return await trio.to_thread.run_sync(self._input.readline, abandon_on_cancel=True)
+        except OSError:
+            return b""
+
+    async def write_line(self, message: bytes) -> None:
+        """Whole lines only: once begun, a write is not cancelled."""
+        async with self._writing:
+            try:
+                await trio.to_thread.run_sync(self._write, message)
+            except OSError:
+                self.reader_gone.set()
+
+    async def deliver(self, message: Incoming) -> None:
+        await self.write_line(message.raw)
+
+    def _write(self, message: bytes) -> None:
+        self._output.write(message.translate(ONE_LINE) + b"\n")
+        self._output.flush()
+
+
+# `mtlsgw connect`: a stdio MCP server that relays everything to the gateway.
 
 PATIENCE_SECONDS = 5  # Long enough for a load balancer to turn to another gateway.
 MAX_IN_FLIGHT = 200  # Safely under a gateway's default limit. Further requests wait here.
@@ -26,7 +66,7 @@ log = logging.getLogger(__name__)
 async def relay_stdio(target: Target) -> None:
     stdio = Stdio()
     async with open_pool(target, PATIENCE_SECONDS) as pool:
-        session, renewer = Session(pool), Renewer(pool)
+        session, renewer = ClientSession(pool), Renewer(pool)
         async with trio.open_nursery() as background:
             background.start_soon(renewer.run)
             background.start_soon(_stop_on, stdio.reader_gone, background.cancel_scope)
@@ -43,7 +83,7 @@ async def _stop_on(event: trio.Event, scope: trio.CancelScope) -> None:
 
 
 class Relay:
-    def __init__(self, session: Session, stdio: Stdio, background: trio.Nursery) -> None:
+    def __init__(self, session: ClientSession, stdio: Stdio, background: trio.Nursery) -> None:
         self._session = session
         self._stdio = stdio
         self._background = background

@@ -11,13 +11,12 @@ from pathlib import Path
 import trio
 
 from mtlsgw.client.api import ask
-from mtlsgw.client.expiry import expiry_warning
-from mtlsgw.client.failures import Failure
+from mtlsgw.client.failures import Failure, expiry_warning
 from mtlsgw.client.messages import member
-from mtlsgw.client.pool import Pool
+from mtlsgw.client.pool import ConnectionPool
+from pki.durations import DAY
 from pki.errors import UserError
 from pki.files import replace_file
-from pki.lifetimes import DAY
 
 HEAD_START_SECONDS = 0.5  # For the client's first request, before `cryptography` is imported.
 SHORTEST_WAIT_SECONDS = 0.5
@@ -29,13 +28,13 @@ PRIVATE_KEY = re.compile(rb"-----BEGIN ([A-Z ]*PRIVATE KEY)-----.*?-----END \1--
 log = logging.getLogger(__name__)
 
 
-async def install_renewal(pool: Pool) -> bool:
+async def install_renewal(pool: ConnectionPool) -> bool:
     """Whether there was one. Raises Failure if the gateway cannot be asked."""
     pem = member(await ask(pool, "GET", "renewal"), "certificate")
     return isinstance(pem, str) and _install(pool, pem)
 
 
-def _install(pool: Pool, pem: str) -> bool:
+def _install(pool: ConnectionPool, pem: str) -> bool:
     from cryptography.exceptions import UnsupportedAlgorithm
 
     from pki.ca.signer import as_pem
@@ -65,7 +64,7 @@ def _save(path: Path, chain: bytes) -> None:
     replace_file(path, chain + keys, stat.S_IMODE(path.stat().st_mode))
 
 
-def current_warning(pool: Pool) -> str | None:
+def current_warning(pool: ConnectionPool) -> str | None:
     holder = pool.credentials.holder
     if out_of_date := holder.out_of_date():
         return out_of_date.message
@@ -82,7 +81,7 @@ def wait_before_asking(seconds_left: float) -> float:
 class Renewer:
     """Keeps the certificate of a running `connect` fresh, and warns in its log when it cannot."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._has_asked = False
         self._warned = 0.0
@@ -112,7 +111,7 @@ class Renewer:
             self._warned = time.time()
 
 
-async def _rest(pool: Pool, seconds: float) -> None:
+async def _rest(pool: ConnectionPool, seconds: float) -> None:
     """By the wall clock, which runs while a laptop sleeps, or until the files change."""
     context, due = pool.follow_credentials(), time.time() + seconds
     while (left := due - time.time()) > 0 and pool.follow_credentials() is context:

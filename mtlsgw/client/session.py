@@ -7,27 +7,26 @@ from typing import Any
 import trio
 
 from mtlsgw.client.exchange import Deliver, ignore
-from mtlsgw.client.failures import Failure, Trouble
-from mtlsgw.client.legacy import Legacy
+from mtlsgw.client.failures import ClientReason, Failure
 from mtlsgw.client.messages import Incoming, Outgoing
-from mtlsgw.client.modern import Modern, own_request
-from mtlsgw.client.pool import Pool, open_pool
+from mtlsgw.client.pool import ConnectionPool, open_pool
 from mtlsgw.client.signing import Signer
 from mtlsgw.client.target import Target
-from mtlsgw.protocol.consequences import IDEMPOTENCY_KEY
+from mtlsgw.client.versions import LegacyClient, ModernClient, own_request
+from mtlsgw.protocol.messages import IDEMPOTENCY_KEY
 from mtlsgw.protocol.refusals import Reason
 
 MAX_ROUNDS = 100
 ROUND_PAUSE_SECONDS = 0.25
 
 
-class Session:
+class ClientSession:
     """Every method raises Failure when the request gets no answer."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self.pool = pool
-        self.modern = Modern(pool)
-        self.legacy = Legacy(pool)
+        self.modern = ModernClient(pool)
+        self.legacy = LegacyClient(pool)
         self._signer = Signer(pool.credentials)
 
     async def request(self, message: Outgoing, deliver: Deliver = ignore) -> Incoming:
@@ -53,7 +52,9 @@ class Session:
         try:
             await self.tools()
         except Failure as failure:
-            if isinstance(failure.reason, Trouble):  # A refusal is better given to the call itself.
+            if isinstance(
+                failure.reason, ClientReason
+            ):  # A refusal is better given to the call itself.
                 raise
 
     async def call(
@@ -81,12 +82,12 @@ class Session:
         message = f"{tool} asks for more input; call it from an MCP client, by `mtlsgw connect`"
         raise Failure(Reason.CAPABILITY_MISSING, message)
 
-    def _era(self, message: Outgoing) -> Modern | Legacy:
+    def _era(self, message: Outgoing) -> ModernClient | LegacyClient:
         return self.modern if message.modern_version else self.legacy
 
 
 @asynccontextmanager
-async def open_session(target: Target) -> AsyncIterator[Session]:
+async def open_session(target: Target) -> AsyncIterator[ClientSession]:
     """Requests share one connection, made for the first of them."""
     async with open_pool(target) as pool:
-        yield Session(pool)
+        yield ClientSession(pool)

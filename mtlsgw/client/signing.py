@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Raw
 
 from mtlsgw.client.credentials import Credentials
-from mtlsgw.client.failures import Failure, Trouble
+from mtlsgw.client.failures import ClientReason, Failure
 from mtlsgw.client.messages import Incoming, Outgoing, member
-from mtlsgw.protocol.consequences import SIGNATURE_KEY, SIGNED_KEY
-from mtlsgw.protocol.messages import Json, encode
+from mtlsgw.protocol.messages import SIGNATURE_KEY, SIGNED_KEY, Json, encode
 from mtlsgw.protocol.refusals import IDENTITY_REFUSED
 from pki.errors import UserError
 
@@ -62,14 +61,14 @@ class Signer:
         return Outgoing(encode(outer | {"params": params | {"_meta": meta}}), message.fields)
 
     def _signature(self, gateway: str | None, tool: str, arguments: Json) -> object:
-        from mtlsgw.protocol import signatures
+        from mtlsgw.protocol import sealing
 
         try:
             self._credentials.context()  # Takes up a key that has been replaced.
             key = self._credentials.holder.key
         except UserError as error:
-            raise Failure(Trouble.IDENTITY_UNUSABLE, str(error), IDENTITY_REFUSED) from None
-        now, nonce = int(time.time()), os.urandom(signatures.NONCE_BYTES)
-        digest = signatures.arguments_digest(nonce, arguments)
-        value = signatures.sign(key, signatures.statement(gateway, tool, now, nonce, digest))
-        return signatures.Signature(1, now, nonce, value)
+            raise Failure(ClientReason.IDENTITY_UNUSABLE, str(error), IDENTITY_REFUSED) from None
+        now, nonce = int(time.time()), os.urandom(sealing.NONCE_BYTES)
+        digest = sealing.arguments_digest(nonce, arguments)
+        value = sealing.sign(key, sealing.statement(gateway, tool, now, nonce, digest))
+        return sealing.Signature(1, now, nonce, value)

@@ -11,7 +11,7 @@ MCP_PATH = "/mcp"
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class GatewayAddress:
     host: str
     port: int
 
@@ -44,7 +44,7 @@ class Address:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Target:
-    address: Address
+    address: GatewayAddress
     cert: Path
     key: Path
     ca: Path
@@ -75,7 +75,7 @@ class Target:
         if not url:
             raise UserError("say where the gateway is: pass --url https://HOST:PORT")
         return cls(
-            address=Address.parse(url),
+            address=GatewayAddress.parse(url),
             cert=cert,
             key=key,
             ca=ca,

@@ -47,7 +47,7 @@ class Figures(Collector):
             ("connections", "Open connections.", self._server.open_connections),
             ("buffered_bytes", "Requests and results in memory.", runtime.accounts.buffered),
             ("reload_ok", "0 from a failed reload until one succeeds.", not runtime.reload.error),
-            ("store_ok", "0 while a fleet's store is away.", not runtime.store.trouble),
+            ("store_ok", "0 while a fleet's store is away.", not runtime.store.last_error),
             ("audit_unshipped", "Records not yet in a fleet's store.", runtime.audit.unshipped),
             ("audit_ok", "0 while the audit log cannot be written.", runtime.audit.healthy),
             ("audit_free_bytes", "Room on the audit log's disk.", runtime.audit.free_bytes()),

@@ -1,32 +1,111 @@
 """The daemon's life: start, reload on SIGHUP, drain on SIGTERM."""
 
+import ctypes
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator
-from contextlib import closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import trio
 
-from mtlsgw.backends.launch import Launcher
+from mtlsgw.audit.writer import AuditLog
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.daemon import systemd
-from mtlsgw.daemon.fleet import audit_log
 from mtlsgw.daemon.loading import build_snapshot, load_lock, read_config, token_port
-from mtlsgw.daemon.memory import return_freed_memory
 from mtlsgw.gateway.app import App
 from mtlsgw.gateway.exchange import Exchange
 from mtlsgw.gateway.runtime import Reload, Runtime
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.settings.config import Config
-from mtlsgw.settings.storage import load_keys, open_store
+from mtlsgw.sandbox.launch import Launcher
+from mtlsgw.secrets.storage import load_keys, open_store
+from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Address
+from mtlsgw.store.keys import Keys
+from mtlsgw.store.store import Store
 from mtlsgw.transport.listeners import open_listeners
 from mtlsgw.transport.server import Server
 from pki.errors import UserError
+
+# Logging to stderr: one line a record, with the journal's priorities when it is listening.
+
+PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+
+
+class OneLine(logging.Formatter):
+    """Callers and backends choose part of what is logged, so it must not forge a line."""
+
+    def __init__(self, journal: bool) -> None:
+        super().__init__("%(message)s" if journal else "%(asctime)s %(levelname)s %(message)s")
+        self._journal = journal
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return _escaped(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Only a traceback has more lines. They are indented, and share the record's priority."""
+        first, *rest = super().format(record).split("\n")
+        priority = f"<{PRIORITIES.get(record.levelno, 2)}>" if self._journal else ""
+        return "\n".join([priority + first, *(f"{priority}  {_escaped(line)}" for line in rest)])
+
+
+def _escaped(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def start_logging(level: int = logging.INFO) -> None:
+    stderr = os.fstat(sys.stderr.fileno())
+    journal = os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
+    handler = logging.StreamHandler()
+    handler.setFormatter(OneLine(journal))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("mtlsgw", "pki"):
+        logging.getLogger(package).setLevel(level)
+
+
+# Handing freed memory back to the system.
+
+TRIM_SECONDS = 2
+
+
+async def return_freed_memory() -> None:
+    """glibc keeps what large replies once took, for as long as anything lies above it."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Other C libraries have none.
+    while trim:
+        trim(0)
+        await trio.sleep(TRIM_SECONDS)
+
+
+# What the daemon does besides, as a node of a fleet.
+
+LAST_SHIPMENT_SECONDS = 10
+
+
+@asynccontextmanager
+async def audit_log(config: Config, store: Store, keys: Keys) -> AsyncIterator[AuditLog]:
+    """The open log. A node of a fleet ships it meanwhile, and its last records once it closes."""
+    settings = config.settings
+    with closing(AuditLog(settings.state_dir, settings.audit, keys.derive("audit"))) as audit:
+        if not store.shared:
+            yield audit
+            return
+        from mtlsgw.audit.shipping import Shipper
+
+        audit.shipper = shipper = Shipper(audit, store, keys)
+        await shipper.start()
+        yield audit
+    with trio.move_on_after(LAST_SHIPMENT_SECONDS):
+        await shipper.ship()
+
+
+# The daemon's life: start, reload on SIGHUP, drain on SIGTERM.
 
 log = logging.getLogger(__name__)
 

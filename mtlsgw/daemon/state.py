@@ -8,11 +8,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar, cast
 
-from mtlsgw.audit.checkpoints import key_path, read_checkpoint, read_private_key
-from mtlsgw.audit.layout import audit_folder
-from mtlsgw.audit.recovery import log_files
-from mtlsgw.audit.segment import Segment
-from mtlsgw.settings.config import Config
+from mtlsgw.audit.appender import log_files
+from mtlsgw.audit.format import Segment, audit_folder, key_path, read_checkpoint, read_private_key
+from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.sqlite import MIGRATIONS
 from pki.errors import UserError

@@ -9,7 +9,29 @@ from typing import Literal
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
-from mtlsgw.demo.samples import DATABASE, FILES, PAGES
+# What the bundled backend knows. All of it is made up.
+
+PAGES = {
+    "https://example.com/mtls": "In mutual TLS, the client shows a certificate too.",
+    "https://example.com/crl": "A CRL lists each certificate that its CA has revoked.",
+    "https://example.com/mcp": "MCP lets an agent list and call the tools of a server.",
+}
+
+DATABASE = """
+CREATE TABLE customers (name TEXT, city TEXT, balance INTEGER);
+INSERT INTO customers VALUES
+    ('Fernhill Bakery', 'Leeds', 1200),
+    ('Orbit Cycles', 'Utrecht', 5400),
+    ('Quay Books', 'Porto', 310);
+"""
+
+FILES = {
+    "plan.txt": "Open the Porto shop in spring.",
+    "rota.txt": "Monday: Alice. Tuesday: Bob. Wednesday: Carol.",
+}
+
+
+# The bundled stdio MCP server. It touches no network and no file: all it knows is made up.
 
 LABEL = "[sample data]"
 MAX_ROWS = 50

@@ -13,7 +13,7 @@ from typing import Self
 import trio
 
 from mtlsgw.client.target import Target
-from mtlsgw.starter.sample import SAMPLE_COMMAND
+from mtlsgw.starter.draft import SAMPLE_COMMAND
 from pki.authority import Authority
 from pki.errors import UserError
 from pki.grant import Grant, Kind, Selector

@@ -2,20 +2,27 @@
 
 import json
 import shlex
+import signal
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+import trio
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from mtlsgw.client.failures import Failure
-from mtlsgw.client.session import Session, open_session
+from mtlsgw.client.session import ClientSession, open_session
 from mtlsgw.demo.stage import GRANTS, TOOLS, Stage
 from mtlsgw.protocol.refusals import Reason
+from mtlsgw.sandbox import rules
+
+# What the demo shows. Every line of it is what the gateway really answered.
 
 ANSWER_WIDTH = 45  # With it, a row fits 80 columns.
 ARGUMENTS = {
@@ -75,7 +82,7 @@ class Tour:
         for line in commands_to_try(self.stage, self.url):
             self.console.print(f"  {line}", soft_wrap=True)
 
-    async def call(self, session: Session, tool: str, expected: Reason | None) -> Text:
+    async def call(self, session: ClientSession, tool: str, expected: Reason | None) -> Text:
         try:
             result = await session.call(tool, ARGUMENTS[tool])
         except Failure as failure:
@@ -124,3 +131,46 @@ def _audit_row(row: dict[str, Any]) -> list[Any]:
     allowed = row["decision"] == "allowed"
     decision = Text("allowed", "green") if allowed else _refused(row["reason"])
     return [row["time"][11:19], row["identity"], decision, row.get("values", {}).get("sql", "")]
+
+
+# The demo from start to end. However it ends, its gateway stops and its folder goes.
+
+
+async def run_demo(keep_serving: bool) -> None:
+    try:
+        async with trio.open_nursery() as tasks:
+            await tasks.start(_cancel_on_signal, tasks.cancel_scope)
+            with tempfile.TemporaryDirectory(prefix="mtlsgw-demo-") as folder:
+                await _present(Path(folder), keep_serving)
+            tasks.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+
+
+async def _cancel_on_signal(scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        task_status.started()
+        async for _ in signals:
+            scope.cancel()
+
+
+async def _present(folder: Path, keep_serving: bool) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    obstacle = rules.why_unavailable()
+    stage = Stage.build(folder, sandboxed=obstacle is None)
+    console.print("Made a throwaway CA, and certificates for Alice, Bob and Carol.")
+    if obstacle:
+        console.print(f"The backend runs with `sandbox: off`: {obstacle}.")
+    async with stage.serving() as (process, url):
+        console.print(f"Started the gateway at {url}, with four sample tools.")
+        tour = Tour(stage, url, console)
+        await tour.show_lists()
+        await tour.show_calls()
+        await tour.show_revocation()
+        await tour.show_audit()
+        if not keep_serving:
+            console.print("\nTry it yourself: mtlsgw demo --serve. Set up your own: mtlsgw init")
+            return
+        tour.suggest_commands()
+        if await process.wait():
+            raise stage.failure("the gateway stopped")

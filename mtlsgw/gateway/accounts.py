@@ -11,7 +11,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Limits
 
 if TYPE_CHECKING:
-    from mtlsgw.backends.calls import Call
+    from mtlsgw.backends.rpc import Call
     from mtlsgw.identity.caller import Caller
 
 LONGEST_REST = 1

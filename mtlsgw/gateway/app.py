@@ -11,11 +11,11 @@ from mtlsgw.gateway import path
 from mtlsgw.gateway.admission import Admission
 from mtlsgw.gateway.exchange import MCP_PATHS, Exchange, HungUp, Receive, RefusalPage, Scope, Send
 from mtlsgw.gateway.job import Job
-from mtlsgw.gateway.legacy import Legacy
+from mtlsgw.gateway.legacy import LegacyHandler
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.gateway.streams import END
 from mtlsgw.identity.resource import METADATA_PATHS, UnknownKey
-from mtlsgw.protocol import client_eras, headers
+from mtlsgw.protocol import client_side
 from mtlsgw.protocol.messages import Message, Reserve, parse_body, response, subject_of
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -33,7 +33,7 @@ class App:
         self._runtime = runtime
         self._admin = admin
         self._refusal_page = page
-        self._legacy = Legacy(runtime)
+        self._legacy = LegacyHandler(runtime)
         self._open: set[Exchange] = set()
         self._admission = Admission(runtime)
         self.door, self.token_door = self._admission.door, self._admission.token_door
@@ -62,7 +62,7 @@ class App:
     async def _admit(self, exchange: Exchange) -> bool:
         """False if the request has had its answer."""
         try:
-            exchange.headers = headers.fold(exchange.scope["headers"])
+            exchange.headers = client_side.fold(exchange.scope["headers"])
             await self._runtime.snapshot.trust.refresh()
             if exchange.scope["path"] in METADATA_PATHS:
                 await self._admission.describe(exchange)
@@ -111,11 +111,11 @@ class App:
         if len(body) > LARGE_BODY:
             await exchange.await_turn()
         if exchange.waited:  # The certificate may have been revoked while the body arrived.
-            await self._runtime.require_standing(exchange.caller)
+            await self._runtime.require_valid(exchange.caller)
         message = self._parse(exchange, body, exchange.reserve)
         if not isinstance(message, Message):
             await self._legacy.batch(exchange, message)
-        elif client_eras.is_legacy(sent, message):
+        elif client_side.is_legacy(sent, message):
             await self._legacy.post(exchange, message)
         else:
             await self._modern(exchange, message)
@@ -136,16 +136,16 @@ class App:
                 raise Refused(Reason.BAD_REQUEST, "A request needs an id and a method.")
             return await exchange.answer(202, None)
         params = message.params or {}
-        request = client_eras.from_modern(message.id, message.method, params, exchange.headers)
+        request = client_side.from_modern(message.id, message.method, params, exchange.headers)
         exchange.end_on_hangup()
         reply = await path.take(Job(self._runtime, exchange, request))
         await exchange.answer(
-            client_eras.for_modern(request.method, reply), response(request.id, reply)
+            client_side.for_modern(request.method, reply), response(request.id, reply)
         )
 
     async def _session_request(self, exchange: Exchange) -> None:
         method = exchange.scope["method"]
-        legacy = client_eras.has_legacy_header(exchange.headers)
+        legacy = client_side.has_legacy_header(exchange.headers)
         session = self._legacy.sessions.of(exchange) if legacy else None
         if session and method == "GET":
             await self._legacy.stream(exchange, session)

@@ -8,7 +8,7 @@ import msgspec
 from mtlsgw.gateway.vault import Vault
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.approvals import Approvals
+from mtlsgw.settings.model import Approvals
 from mtlsgw.store.records import Transaction
 
 KIND = "approval"  # By id.
@@ -31,7 +31,7 @@ class Subject(msgspec.Struct, frozen=True):
     reversible: bool | None
 
 
-class Decision(msgspec.Struct, frozen=True):
+class ApproverDecision(msgspec.Struct, frozen=True):
     by: str
     certificate: bytes  # To check that the approver still has standing when the call runs.
     time: float
@@ -48,7 +48,7 @@ class Approval(msgspec.Struct):
     requested: float
     expires: float
     state: Literal["pending", "approved", "denied", "used"] = "pending"
-    decision: Decision | None = None
+    decision: ApproverDecision | None = None
     run: str | None = None
     outcome: str | None = None  # Once the run has ended.
     earlier: str | None = None  # The request before it, for the very same call.

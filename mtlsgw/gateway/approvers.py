@@ -39,7 +39,7 @@ async def still_stands(runtime: Runtime, approval: Approval) -> bool:
     assert approval.decision is not None
     try:
         approver = runtime.snapshot.trust.identify(approval.decision.certificate, time.time())
-        await runtime.require_standing(approver)
+        await runtime.require_valid(approver)
     except Refused:
         return False
     return may_decide(runtime.settings, approver, approval)

@@ -4,23 +4,22 @@ from functools import cached_property
 
 import msgspec
 
-from mtlsgw.backends.offers import program_digest
+from mtlsgw.backends.lists import program_digest
 from mtlsgw.gateway.approvals import Subject
 from mtlsgw.gateway.job import Job
 from mtlsgw.gateway.runs import Claim
-from mtlsgw.policy.decide import Verdict
+from mtlsgw.policy.calls import CheckedCall
 from mtlsgw.policy.tool import Tool
-from mtlsgw.protocol.consequences import IDEMPOTENCY_KEY, KEY_HEADER
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.messages import IDEMPOTENCY_KEY, KEY_HEADER, Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from pki.describe import flag_names
+from pki.grant import flag_names
 
 LONGEST_KEY = 255
 LONGEST_DESCRIPTION = 4000
 
 
 class Checked:
-    def __init__(self, job: Job, tool: Tool, arguments: Json, verdict: Verdict) -> None:
+    def __init__(self, job: Job, tool: Tool, arguments: Json, verdict: CheckedCall) -> None:
         self.job, self.tool, self.arguments, self.verdict = job, tool, arguments, verdict
 
     @cached_property

@@ -4,7 +4,7 @@ import logging
 import ssl
 import time
 
-from mtlsgw.audit.entry import Entry
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.gateway.accounts import Account, Accounts
 from mtlsgw.gateway.runtime import Runtime, Snapshot
 from mtlsgw.identity.caller import Caller
@@ -73,7 +73,7 @@ class Door:
     def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
         self._log(address, refusal, claimed_name)
         extra = {"claimed_name": claimed_name[:64]} if claimed_name else None
-        self._runtime.record_refusal(Entry(None, address, "handshake", extra=extra), refusal)
+        self._runtime.record_refusal(AuditEntry(None, address, "handshake", extra=extra), refusal)
 
     def check(self, peer: Peer, publishing: bool = False) -> Caller:
         """The certificate is verified once per configuration; its standing, every time."""
@@ -83,7 +83,7 @@ class Door:
                 if peer.link.certificate is None:
                     raise Refused(Reason.NO_CERTIFICATE, "A client certificate is required.")
                 peer.caller = snapshot.trust.identify(peer.link.certificate, now)
-                self._runtime.supervisor.menus.of(peer.caller)  # Refuses an undefined tag.
+                self._runtime.supervisor.views.of(peer.caller)  # Refuses an undefined tag.
                 peer.snapshot = snapshot
             (snapshot.trust.check_publisher if publishing else snapshot.trust.check)(
                 peer.caller, now

@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from mtlsgw.audit.entry import Entry
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.gateway.accounts import Account
 from mtlsgw.gateway.door import Peer
 from mtlsgw.identity.caller import Caller
@@ -168,10 +168,10 @@ class Exchange:
         reply = Reply(error=refusal.as_error())
         await self.answer(status, response(self.request_id, reply), allow)
 
-    def entry(self) -> Entry:
+    def entry(self) -> AuditEntry:
         method = self.method or f"{self.scope['method']} {self.scope['path']}"
         caller = getattr(self, "caller", None) or self.claimant or self.peer.caller
-        return Entry(caller, self.peer.link.address, method, self.subject)
+        return AuditEntry(caller, self.peer.link.address, method, self.subject)
 
 
 def _event(message: object) -> bytes:

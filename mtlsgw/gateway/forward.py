@@ -8,13 +8,13 @@ from functools import partial
 import msgspec
 import trio
 
-from mtlsgw.backends.calls import Ask, Call, NeverSent
-from mtlsgw.backends.offers import program_digest
+from mtlsgw.backends.lists import program_digest
 from mtlsgw.backends.pool import Pool
+from mtlsgw.backends.rpc import Call, NeverSent, ServerRequest
 from mtlsgw.gateway import rounds
 from mtlsgw.gateway.job import Action, Job, Round
-from mtlsgw.protocol import asks
-from mtlsgw.protocol.child_eras import input_required, passed_on
+from mtlsgw.protocol import backend_side
+from mtlsgw.protocol.backend_side import input_required, passed_on
 from mtlsgw.protocol.messages import CALLER_KEY, Json, Reply, decoded, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.backend import Backend
@@ -68,17 +68,19 @@ async def _send(
         _require_same_ground(job, pool, decided)
     child.last_used = time.monotonic()
     if previous or "inputResponses" in request.params:
-        answers = asks.admissible(request.mapping("inputResponses"), child.channel.offered)
-        if declined := next((a for a in answers.values() if isinstance(a, asks.Declined)), None):
+        answers = backend_side.admissible(request.mapping("inputResponses"), child.channel.offered)
+        if declined := next(
+            (a for a in answers.values() if isinstance(a, backend_side.Declined)), None
+        ):
             return Reply(error=declined.error)
         extra = {"inputResponses": answers or None, "requestState": previous and previous.state}
         params = params | {key: value for key, value in extra.items() if value is not None}
     meta = passed_on(request.meta) if request.meta else {}
-    meta[CALLER_KEY] = job.caller.card
+    meta[CALLER_KEY] = job.caller.metadata
     call = child.channel.start(request.method, params, pool.timeout, request, meta)
     reply = await _follow(job, call, redact)
     if reply.needs_input and reply.result and not job.parked:
-        asks.require_answerable(call.offered, reply.result["inputRequests"])
+        backend_side.require_answerable(call.offered, reply.result["inputRequests"])
     return reply
 
 
@@ -105,7 +107,7 @@ async def _follow(job: Job, call: Call, redact: Redact) -> Reply:
             if isinstance(item, Refused):
                 job.sent = not isinstance(item, NeverSent)
                 raise item
-            if not isinstance(item, Ask):
+            if not isinstance(item, ServerRequest):
                 await _relay(job, item, redact)
     except BaseException:
         call.cancel()
@@ -146,7 +148,7 @@ def _resume(job: Job, key: str) -> Call:
         )
     for ask in list(call.asked):
         answer = answers.get(ask.key)
-        if isinstance(answer, asks.Declined):
+        if isinstance(answer, backend_side.Declined):
             call.answer(ask, Reply(error=answer.error))
         elif isinstance(answer, dict):
             call.answer(ask, Reply(result=answer))

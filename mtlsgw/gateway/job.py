@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from mtlsgw.audit.entry import Entry
-from mtlsgw.backends.calls import Call
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.backends.listeners import Listener
-from mtlsgw.gateway.approvals import Decision
+from mtlsgw.backends.rpc import Call
+from mtlsgw.catalog.view import CallerView
+from mtlsgw.gateway.approvals import ApproverDecision
 from mtlsgw.gateway.exchange import Exchange
 from mtlsgw.gateway.runs import Run
 from mtlsgw.gateway.runtime import Runtime
-from mtlsgw.policy.view import View
-from mtlsgw.protocol.consequences import IDEMPOTENCY_KEY, KEY_HEADER
-from mtlsgw.protocol.messages import Json, Reply, Request
+from mtlsgw.protocol.messages import IDEMPOTENCY_KEY, KEY_HEADER, Json, Reply, Request
 
 # What a decision permits. It runs only once the decision is in the audit log.
 Action = Callable[[], Awaitable[Reply]]
@@ -39,7 +38,7 @@ class Passage:
     proof: Json | None = None
     joined: dict[str, str] = field(default_factory=dict)  # Requests for approval, by fingerprint.
     patience: float | None = None  # When it stops waiting for an approver.
-    vetted: Decision | None = None  # Whose approver was just found to be in good standing.
+    vetted: ApproverDecision | None = None  # Whose approver was just found to be in good standing.
     awaited: str | None = None  # The run of its twin, for which it has waited.
     run: Run | None = None
     asked: Round | None = None
@@ -67,13 +66,15 @@ class Job:
         self.request = request
         self.caller = exchange.caller
         self.listener = listener  # An older client's session, for its subscriptions.
-        self.entry = Entry(self.caller, exchange.peer.link.address, request.method, request.subject)
+        self.entry = AuditEntry(
+            self.caller, exchange.peer.link.address, request.method, request.subject
+        )
         self.tool = ""  # Once the catalogue has confirmed the name.
         self.parked: Call | None = None  # The backend's call, if it now waits for an answer.
 
     @property
-    def view(self) -> View:
-        return self.runtime.supervisor.menus.of(self.caller).view
+    def view(self) -> CallerView:
+        return self.runtime.supervisor.views.of(self.caller)
 
     @property
     def has_history(self) -> bool:

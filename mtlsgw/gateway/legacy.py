@@ -9,15 +9,15 @@ from msgspec import UNSET, Raw
 
 from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.mailbox import Mailbox
-from mtlsgw.gateway import lists, path
+from mtlsgw.gateway import path
 from mtlsgw.gateway.exchange import Exchange
 from mtlsgw.gateway.job import Job
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.gateway.sessions import Session, Sessions
 from mtlsgw.gateway.streams import relay_news
 from mtlsgw.identity.caller import Caller
-from mtlsgw.protocol import asks, client_eras
-from mtlsgw.protocol.asks import Declined
+from mtlsgw.protocol import backend_side, client_side
+from mtlsgw.protocol.backend_side import Declined
 from mtlsgw.protocol.messages import (
     Json,
     Message,
@@ -33,10 +33,10 @@ from mtlsgw.protocol.refusals import Reason, Refused
 MAX_ROUNDS = 100
 ROUND_PAUSE_SECONDS = 0.25
 ANSWER_POLL_SECONDS = 0.2
-NO_ANSWER = Declined(asks.NO_ANSWER)
+NO_ANSWER = Declined(backend_side.NO_ANSWER)
 
 
-class Legacy:
+class LegacyHandler:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.sessions = Sessions(runtime)
@@ -51,17 +51,17 @@ class Legacy:
             self._hear(exchange, session, message)
             return await exchange.answer(202, None)
         reply = await self._request(exchange, session, message, exchange.interrupt)
-        await exchange.answer(client_eras.for_legacy(reply), response(message.id, reply))
+        await exchange.answer(client_side.for_legacy(reply), response(message.id, reply))
 
     async def batch(self, exchange: Exchange, members: list[Raw]) -> None:
-        version = exchange.headers.get(b"mcp-protocol-version", client_eras.BATCHING_VERSION)
+        version = exchange.headers.get(b"mcp-protocol-version", client_side.BATCHING_VERSION)
         limits = self._runtime.settings.limits
-        if version != client_eras.BATCHING_VERSION or not 0 < len(members) <= limits.in_flight:
+        if version != client_side.BATCHING_VERSION or not 0 < len(members) <= limits.in_flight:
             message = f"A batch needs MCP 2025-03-26, and 1 to {limits.in_flight} members."
             raise Refused(Reason.BAD_REQUEST, message)
         session, responses = self.sessions.of(exchange), []
         for member in members:
-            await self._runtime.require_standing(exchange.caller)
+            await self._runtime.require_valid(exchange.caller)
             if answer := await self._member(exchange, session, member):
                 responses.append(answer)
         if exchange.streaming:
@@ -81,7 +81,7 @@ class Legacy:
             return response(None, refusal_reply(None, refusal))
         with trio.CancelScope() as member:
             reply = await self._request(exchange, session, message, member.cancel)
-            client_eras.for_legacy(reply)
+            client_side.for_legacy(reply)
             return response(message.id, reply)
         return None
 
@@ -105,8 +105,8 @@ class Legacy:
 
     def _regrant(self, listener: Listener, caller: Caller) -> None:
         """A session outlasts a certificate, and the next one may allow less, or more."""
-        view = self._runtime.supervisor.menus.of(caller).view
-        readable = {shelf.backend for shelf in view.resource_shelves}
+        view = self._runtime.supervisor.views.of(caller)
+        readable = {shelf.backend for shelf in view.resource_backends}
         for uri, slot in list(listener.subscriptions.items()):
             if slot.pool.name not in readable:
                 listener.unsubscribe(uri)
@@ -115,8 +115,8 @@ class Legacy:
 
     async def _initialize(self, exchange: Exchange, id: RequestId, params: Json) -> None:
         exchange.account.admit()
-        view = self._runtime.supervisor.menus.of(exchange.caller).view
-        result = client_eras.initialize_result(params, lists.instructions(view))
+        view = self._runtime.supervisor.views.of(exchange.caller)
+        result = client_side.initialize_result(params, view.instructions())
         sealed = self.sessions.begin(exchange.caller, params.get("capabilities"))
         await exchange.answer(200, response(id, Reply(result)), [(b"mcp-session-id", sealed)])
 
@@ -159,10 +159,10 @@ class Legacy:
             if method in ("ping", "logging/setLevel"):
                 exchange.account.admit()
                 if method == "logging/setLevel" and session:
-                    level = client_eras.log_level(params.get("level"))
+                    level = client_side.log_level(params.get("level"))
                     self.sessions.attend(caller, session).listener.log_level = level
                 return Reply({})
-            request = client_eras.from_legacy(message.id, method, params, capabilities, level)
+            request = client_side.from_legacy(message.id, method, params, capabilities, level)
         except Refused as refusal:
             exchange.method = method
             self._runtime.record_refusal(exchange.entry(), refusal)
@@ -200,7 +200,7 @@ class Legacy:
         answers = {key: await self._ask(job, session, key, ask) for key, ask in questions}
         if not answers:  # The backend wants only time.
             await trio.sleep(ROUND_PAUSE_SECONDS)
-        await self._runtime.require_standing(job.caller)
+        await self._runtime.require_valid(job.caller)
         resume = {"inputResponses": answers, "requestState": needs["requestState"]}
         request = msgspec.structs.replace(job.request, params=job.request.params | resume)
         following = Job(self._runtime, job.exchange, request)
@@ -213,7 +213,7 @@ class Legacy:
         id, box = f"mtlsgw-{secrets.token_hex(8)}", Mailbox[Json | Declined]()
         self._questions[session.key, id] = box
         try:
-            await job.exchange.notify(client_eras.legacy_question(id, ask))
+            await job.exchange.notify(client_side.legacy_question(id, ask))
             with trio.move_on_after(self._runtime.settings.limits.call):
                 while _is_open(job, key):
                     with trio.move_on_after(ANSWER_POLL_SECONDS):

@@ -5,11 +5,10 @@ from contextlib import suppress
 import trio
 from msgspec import Raw
 
-from mtlsgw.backends.offers import LISTINGS, SIDE_LIST_SECONDS
+from mtlsgw.backends.lists import LIST_KINDS, SIDE_LIST_SECONDS
 from mtlsgw.backends.slot import Slot
 from mtlsgw.gateway.job import Action, Job, answering
-from mtlsgw.policy.view import View
-from mtlsgw.protocol.client_eras import discover_result
+from mtlsgw.protocol.client_side import discover_result
 from mtlsgw.protocol.messages import Json, Reply, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -17,7 +16,9 @@ from mtlsgw.protocol.refusals import Reason, Refused
 async def tools(job: Job) -> Action:
     await _prepare(job)
     modern = job.request.headers is not None
-    return answering(_held(job, "tools", job.runtime.supervisor.menus.tools(job.caller, modern)))
+    return answering(
+        _held(job, "tools", job.runtime.supervisor.views.encoded_tools(job.view, modern))
+    )
 
 
 async def prompts(job: Job) -> Action:
@@ -38,8 +39,8 @@ async def resources(job: Job) -> Action:
         pools = job.runtime.supervisor.pools
         with trio.move_on_after(SIDE_LIST_SECONDS):
             async with trio.open_nursery() as tasks:
-                for shelf in job.view.resource_shelves:
-                    if "resources" in shelf.offer.capabilities and shelf.backend in pools:
+                for shelf in job.view.resource_backends:
+                    if "resources" in shelf.advertised.capabilities and shelf.backend in pools:
                         tasks.start_soon(_relist, pools[shelf.backend].slot(job.caller))
         return _merged(job, "resources")
 
@@ -47,14 +48,7 @@ async def resources(job: Job) -> Action:
 
 
 async def discover(job: Job) -> Action:
-    return answering(Reply(discover_result(instructions(job.view))))
-
-
-def instructions(view: View) -> str | None:
-    texts = {s.backend: s.offer.instructions for s in view.shelves if s.offer.instructions}
-    if len(texts) == 1:
-        return texts.popitem()[1]
-    return "\n\n".join(f"# {backend}\n\n{text}" for backend, text in texts.items())
+    return answering(Reply(discover_result(job.view.instructions())))
 
 
 async def _prepare(job: Job) -> None:
@@ -71,9 +65,9 @@ async def _relist(slot: Slot) -> None:
 
 
 def _merged(job: Job, field: str) -> Reply:
-    listing, entries = LISTINGS[field], dict[str, Json]()
-    for shelf in job.view.resource_shelves:
-        for entry in getattr(shelf.offer, field):
+    listing, entries = LIST_KINDS[field], dict[str, Json]()
+    for shelf in job.view.resource_backends:
+        for entry in getattr(shelf.advertised, field):
             entries.setdefault(entry[listing.key], entry)
     return _held(job, listing.member, Raw(encode(list(entries.values()))))
 

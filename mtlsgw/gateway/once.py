@@ -9,16 +9,15 @@ import msgspec
 import trio
 from msgspec import Raw
 
-from mtlsgw.gateway import paths, runs
+from mtlsgw.gateway import runs, symlinks
 from mtlsgw.gateway.checked import Checked
 from mtlsgw.gateway.forward import hold_and_redact
 from mtlsgw.gateway.job import Action, Job
 from mtlsgw.gateway.runs import UNKNOWN, Run, RunBook, Stored
 from mtlsgw.gateway.vault import lock_of
 from mtlsgw.gateway.waiting import wait_until
-from mtlsgw.policy.decide import decide
-from mtlsgw.protocol.consequences import REPLAYED_KEY
-from mtlsgw.protocol.messages import Json, Reply, decoded, encode
+from mtlsgw.policy.calls import check_call
+from mtlsgw.protocol.messages import REPLAYED_KEY, Json, Reply, decoded, encode
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.store.records import Transaction
 
@@ -59,7 +58,7 @@ async def _attempt(job: Job, run: Run, forward: Action) -> Reply | Exception | N
         try:
             if run.approval:
                 await job.runtime.audit.sync()
-            await job.runtime.require_standing(job.caller)
+            await job.runtime.require_valid(job.caller)
             answer = await forward()
         except Exception as error:
             answer = error
@@ -143,7 +142,7 @@ async def replaying(call: Checked, run: Run, stored: Stored) -> Action:
     caller, tool = call.job.caller, call.tool
     if run.forwarded != call.forwarded:
         arguments = call.arguments | msgspec.json.decode(run.defaults)
-        decide(caller, tool, arguments, await paths.resolve(tool.paths(caller, arguments)))
+        check_call(caller, tool, arguments, await symlinks.resolve(tool.paths(caller, arguments)))
     if stored.reason:
         raise stored.refusal()
     call.job.note(replay_of=run.request)

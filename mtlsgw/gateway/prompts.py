@@ -2,7 +2,6 @@
 
 from mtlsgw.gateway.forward import forwarding
 from mtlsgw.gateway.job import Action, Job, answering
-from mtlsgw.gateway.resources import shelf_with
 from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -23,10 +22,10 @@ async def complete(job: Job) -> Action:
             ref = {"type": "ref/prompt", "name": own_name}
         case {"type": "ref/resource", "uri": str(uri)}:
             job.entry.tool = uri
-            shelf, ref = shelf_with(job.view, uri), {"type": "ref/resource", "uri": uri}
+            shelf, ref = job.view.resource(uri), {"type": "ref/resource", "uri": uri}
         case _:
             raise Refused(Reason.BAD_PARAMS, "params.ref must name a prompt or a resource.")
-    if "completions" not in shelf.offer.capabilities:
+    if "completions" not in shelf.advertised.capabilities:
         return answering(Reply({"completion": {"values": []}}))
     params = {"ref": ref, "argument": request.mapping("argument")}
     if context := request.mapping("context"):

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from mtlsgw.gateway.vault import lock_of
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.offer import quoted
 from mtlsgw.policy.tool import Tool
+from mtlsgw.policy.values import quoted
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.units import Rate
 from mtlsgw.store.records import Transaction

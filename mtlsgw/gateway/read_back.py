@@ -8,11 +8,10 @@ import trio
 
 from mtlsgw.audit.records import digest
 from mtlsgw.gateway.job import Action, Job
-from mtlsgw.policy.decide import Verdict
+from mtlsgw.policy.calls import CheckedCall
 from mtlsgw.policy.read_back import NothingThere, read_arguments
 from mtlsgw.policy.tool import Tool
-from mtlsgw.protocol.consequences import READ_BACK_KEY
-from mtlsgw.protocol.messages import Json, Reply, Request, decoded, encode
+from mtlsgw.protocol.messages import READ_BACK_KEY, Json, Reply, Request, decoded, encode
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.settings.rules import ReadBack
 
@@ -26,11 +25,11 @@ class Failed(Exception):
         self.reason, self.message = reason, message
 
 
-async def after(job: Job, tool: Tool, verdict: Verdict, write: Action, take: Take) -> Reply:
+async def after(job: Job, tool: Tool, verdict: CheckedCall, write: Action, take: Take) -> Reply:
     reply = await write()
     if reply.outcome != "ok" or reply.result is None:
         return reply
-    name = job.view.name_of(tool.backend, _rule(tool).tool)
+    name = job.view.merged.name_of(tool.backend, _rule(tool).tool)
     # Whatever ends the request from here on, the write is on record as done.
     job.outcome = reply.outcome
     job.note(read_back={"tool": name, "status": "failed", "reason": "cancelled"})
@@ -55,12 +54,12 @@ def _rule(tool: Tool) -> ReadBack:
 
 
 async def _observe(
-    job: Job, name: str, tool: Tool, verdict: Verdict, result: Json, take: Take
+    job: Job, name: str, tool: Tool, verdict: CheckedCall, result: Json, take: Take
 ) -> Json:
     rule = _rule(tool)
     try:
         arguments = read_arguments(rule, verdict.arguments, result)
-        await job.runtime.require_standing(job.caller)
+        await job.runtime.require_valid(job.caller)
         with trio.fail_after(rule.timeout):
             reply = await take(_reading(job, name, arguments))
         return _state(reply)

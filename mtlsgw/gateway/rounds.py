@@ -9,7 +9,7 @@ from mtlsgw.backends.pool import Pool
 from mtlsgw.gateway.job import Job, Round
 from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.protocol.sealed import BrokenSeal
+from mtlsgw.protocol.sealing import BrokenSeal
 from mtlsgw.store.records import Transaction
 
 TICKETS = "round"

@@ -13,7 +13,7 @@ import msgspec
 from mtlsgw.gateway.approvals import ApprovalBook
 from mtlsgw.gateway.vault import Vault
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.approvals import Idempotency
+from mtlsgw.settings.model import Idempotency
 from mtlsgw.store.records import Transaction
 
 KIND = "run"  # By id.

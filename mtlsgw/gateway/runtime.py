@@ -4,7 +4,7 @@ import ssl
 import time
 from dataclasses import dataclass, field
 
-from mtlsgw.audit.entry import Entry
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.gateway.accounts import Accounts
@@ -14,8 +14,7 @@ from mtlsgw.gateway.webhook import Webhook
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.settings.config import Config
-from mtlsgw.settings.model import Settings
+from mtlsgw.settings.model import Config, Settings
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
 
@@ -61,7 +60,7 @@ class Runtime:
         self.accounts.limits = self.settings.limits
         self.audit.settings, self.audit.config_digest = self.settings.audit, snapshot.config.digest
 
-    async def require_standing(self, caller: Caller) -> None:
+    async def require_valid(self, caller: Caller) -> None:
         """The clock, the CRLs as they lie on disk now, and blocks."""
         trust = self.snapshot.trust
         await trust.refresh()
@@ -74,7 +73,7 @@ class Runtime:
             return False
         return True
 
-    def record_refusal(self, entry: Entry, refusal: Refused) -> None:
+    def record_refusal(self, entry: AuditEntry, refusal: Refused) -> None:
         """For what is refused before it is a request that the gateway knows."""
         self.audit.refused(entry, refusal)
         self.metrics.refused(refusal.reason)

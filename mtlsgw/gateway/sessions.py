@@ -10,11 +10,11 @@ from mtlsgw.gateway.exchange import Exchange
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.gateway.streams import END
 from mtlsgw.identity.caller import Caller
-from mtlsgw.protocol import asks
-from mtlsgw.protocol.child_eras import LIST_CHANGES
+from mtlsgw.protocol import backend_side
+from mtlsgw.protocol.backend_side import LIST_CHANGES
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.protocol.sealed import BrokenSeal
+from mtlsgw.protocol.sealing import BrokenSeal
 
 MAX_PER_IDENTITY = 256
 ENDED_REMEMBERED = 10_000
@@ -44,7 +44,7 @@ class Sessions:
         self._unseal = lru_cache(maxsize=4096)(self._open)
 
     def begin(self, caller: Caller, capabilities: object) -> bytes:
-        content = [os.urandom(12), asks.essentials(capabilities)]
+        content = [os.urandom(12), backend_side.essentials(capabilities)]
         return self._runtime.sealer.seal_text(content, ["session", caller.key]).encode()
 
     def of(self, exchange: Exchange) -> Session | None:

@@ -8,10 +8,9 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw.gateway.checked import Checked
 from mtlsgw.gateway.rounds import start_again
-from mtlsgw.protocol.consequences import SIGNATURE_KEY
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.messages import SIGNATURE_KEY, Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.protocol.signatures import Proof, Signature, arguments_digest, is_signed
+from mtlsgw.protocol.sealing import Proof, Signature, arguments_digest, signature_matches
 from mtlsgw.store.records import Transaction
 
 NONCES = "nonce"
@@ -34,7 +33,7 @@ async def require_signature(call: Checked) -> Json:
         digest=digest,
         certificates=[each.public_bytes(Encoding.DER) for each in chain[:-1]],
     )
-    if not is_signed(chain[0].public_key(), proof.statement, proof.value):
+    if not signature_matches(chain[0].public_key(), proof.statement, proof.value):
         message = "The signature is not your key's, or not for this gateway, tool and arguments."
         raise Refused(Reason.BAD_SIGNATURE, message, data={"signed": {"gateway": gateway}})
     # By the signer: a delegate's signature must not serve once for each of its people.

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from mtlsgw.gateway import paths
+from mtlsgw.catalog.view import CallerView
+from mtlsgw.gateway import symlinks
 from mtlsgw.gateway.job import Job
-from mtlsgw.gateway.resources import shelf_with
-from mtlsgw.policy.decide import decide, within_ceilings
-from mtlsgw.policy.view import View
+from mtlsgw.policy.calls import check_call, within_ceilings
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Access
 
@@ -26,8 +25,8 @@ async def step_up(job: Job, refusal: Refused) -> Refused:
         return refusal
     own_view = job.view
 
-    def view_with(scopes: list[str]) -> View:
-        return own_view.seen_by(tokens.widened(job.caller, scopes))
+    def view_with(scopes: list[str]) -> CallerView:
+        return CallerView(tokens.widened(job.caller, scopes), own_view.merged)
 
     needed = [scope for scope in tokens.settings.scopes if scope not in token.scopes]
     widest = view_with(needed)
@@ -49,28 +48,28 @@ async def step_up(job: Job, refusal: Refused) -> Refused:
     return refusal
 
 
-async def _test_for(job: Job, reason: Reason, widest: View) -> Callable[[View], bool]:
+async def _test_for(job: Job, reason: Reason, widest: CallerView) -> Callable[[CallerView], bool]:
     subject = job.entry.tool or ""
     needs = await _class_of(job, widest, subject) if job.request.method == "tools/call" else None
 
-    def allows(view: View) -> bool:
+    def allows(view: CallerView) -> bool:
         with suppress(Refused):
             if needs is not None:
                 return within_ceilings(view.caller, view.tool(subject), needs)
             if reason is Reason.PROMPT_NOT_ALLOWED:
                 return bool(view.prompt(subject))
-            return bool(shelf_with(view, subject))
+            return bool(view.resource(subject))
         return False
 
     return allows
 
 
-async def _class_of(job: Job, widest: View, name: str) -> Access:
+async def _class_of(job: Job, widest: CallerView, name: str) -> Access:
     """A call's class can depend on its arguments. If those are at fault, any class will do."""
     arguments = job.request.mapping("arguments")
     try:
         tool = widest.tool(name)
-        resolved = await paths.resolve(tool.paths(widest.caller, arguments))
-        return decide(widest.caller, tool, arguments, resolved).access or ~Access(0)
+        resolved = await symlinks.resolve(tool.paths(widest.caller, arguments))
+        return check_call(widest.caller, tool, arguments, resolved).access or ~Access(0)
     except Refused as refusal:
         return ~Access(0) if refusal.reason in UNGRANTED else Access(0)

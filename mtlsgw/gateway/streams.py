@@ -8,7 +8,7 @@ from mtlsgw.backends.listeners import Listener
 from mtlsgw.gateway.exchange import Exchange
 from mtlsgw.gateway.job import Action, Job
 from mtlsgw.gateway.resources import subscribing
-from mtlsgw.protocol.child_eras import LIST_CHANGES
+from mtlsgw.protocol.backend_side import LIST_CHANGES
 from mtlsgw.protocol.messages import SUBSCRIPTION_KEY, Json, Reply, notification
 from mtlsgw.protocol.refusals import Reason, Refused
 

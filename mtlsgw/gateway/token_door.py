@@ -10,7 +10,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from mtlsgw.audit.entry import Entry
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.gateway.door import REFUSED_GRACE_SECONDS, Peer
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.identity.caller import Caller
@@ -75,7 +75,7 @@ class TokenDoor:
         peer.gone = True
 
     def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
-        self.record(Entry(None, address, "handshake"), refusal)
+        self.record(AuditEntry(None, address, "handshake"), refusal)
 
     def welcome(self, peer: Peer, caller: Caller) -> None:
         """The connection counts as that of the first caller to show a good token on it."""
@@ -101,7 +101,7 @@ class TokenDoor:
         self._strangers.pop(peer, None)
         peer.link.cut()
 
-    def record(self, entry: Entry, refusal: Refused) -> None:
+    def record(self, entry: AuditEntry, refusal: Refused) -> None:
         """Every client's first request has no token, so those are only counted."""
         if refusal.reason is not Reason.TOKEN_REQUIRED and self._records.take():
             self._runtime.record_refusal(entry, refusal)

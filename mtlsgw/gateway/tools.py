@@ -4,17 +4,17 @@ from functools import partial
 
 import trio
 
-from mtlsgw.backends.shelves import Menu
-from mtlsgw.gateway import gate, paths, read_back
+from mtlsgw.catalog.backend import AdvertisedLists
+from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.catalog.view import CallerView
+from mtlsgw.gateway import gate, read_back, symlinks
 from mtlsgw.gateway.checked import Checked
 from mtlsgw.gateway.forward import forwarding
 from mtlsgw.gateway.job import Action, Job
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.catalogue import Catalogue
-from mtlsgw.policy.decide import Verdict, decide
-from mtlsgw.policy.offer import Offer
+from mtlsgw.policy.calls import CheckedCall, check_call
 from mtlsgw.policy.tool import Tool
-from mtlsgw.protocol import headers
+from mtlsgw.protocol.client_side import check_mirrors
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -33,10 +33,12 @@ async def call(job: Job, take: read_back.Take) -> Action:
         if _effort(job, tool) > DECIDED_ON_THE_LOOP:
             verdict = await _decide_aside(caller, tool, arguments)
         else:
-            found = await paths.resolve(tool.paths(caller, arguments)) if tool.has_paths else None
-            verdict = decide(caller, tool, arguments, found)
+            found = (
+                await symlinks.resolve(tool.paths(caller, arguments)) if tool.has_paths else None
+            )
+            verdict = check_call(caller, tool, arguments, found)
         if runtime.settings is not settings:  # A reload came meanwhile.
-            await runtime.require_standing(caller)
+            await runtime.require_valid(caller)
             continue
         entry.access = verdict.access
         if entry.values is not None and verdict.arguments is not arguments:
@@ -45,7 +47,7 @@ async def call(job: Job, take: read_back.Take) -> Action:
         action = forwarding(job, tool.backend, params, tool.redact)
         if verdict.hold or tool.stateful or job.has_history:
             if not (admitted := await gate.admit(Checked(job, tool, arguments, verdict), action)):
-                await runtime.require_standing(caller)
+                await runtime.require_valid(caller)
                 continue
             action = admitted
         if tool.read_back and not job.reads_back:
@@ -58,26 +60,26 @@ def _effort(job: Job, tool: Tool) -> int:
     return job.exchange.held - (0 if tool.has_rules else job.exchange.body_size)
 
 
-async def _decide_aside(caller: Caller, tool: Tool, arguments: Json) -> Verdict:
+async def _decide_aside(caller: Caller, tool: Tool, arguments: Json) -> CheckedCall:
     aside = partial(trio.to_thread.run_sync, limiter=_threads, abandon_on_cancel=True)
-    found = await paths.resolve(await aside(tool.paths, caller, arguments))
-    verdict: Verdict = await aside(decide, caller, tool, arguments, found)
+    found = await symlinks.resolve(await aside(tool.paths, caller, arguments))
+    verdict: CheckedCall = await aside(check_call, caller, tool, arguments, found)
     return verdict
 
 
 def _find(job: Job, arguments: Json) -> Tool:
-    name, menu = job.request.text("name"), job.runtime.supervisor.menus.of(job.caller)
+    name, view = job.request.text("name"), job.view
     try:
-        tool = menu.view.tool(name)
+        tool = view.tool(name)
     except Refused as refusal:
-        if forbidden := menu.view.behind(name):
+        if isinstance(forbidden := view.merged.find(name), Tool):
             _note(job, forbidden, arguments)
         if refusal.reason is Reason.TOOL_NOT_ALLOWED:
             _refuse_if_unlisted_backend(job, name)
         raise
     _note(job, tool, arguments)
     if job.request.headers is not None:
-        _check_mirrors(job.request.headers, menu, tool, arguments)
+        check_mirrors(job.request.headers, tool.mirrors, arguments)
     return tool
 
 
@@ -90,19 +92,11 @@ def _refuse_if_unlisted_backend(job: Job, name: str) -> None:
     for pool in job.runtime.supervisor.pools.values():
         if pool.base.shelf is None and name.startswith(pool.settings.prefix):
             own = {"name": name.removeprefix(pool.settings.prefix), "inputSchema": {}}
-            shelf = pool.shelve(Offer(tools=[own]))
+            shelf = pool.shelve(AdvertisedLists(tools=[own]))
             try:
-                Catalogue(job.runtime.settings, [shelf]).view(job.caller).tool(name)
+                CallerView(job.caller, MergedCatalog(job.runtime.settings, [shelf])).tool(name)
             except Refused:
                 continue
             message = f"Backend {pool.name}, which may offer {name}, has not started yet."
-            detail = pool.trouble.why if pool.trouble else None
+            detail = pool.last_error.why if pool.last_error else None
             raise Refused(Reason.BACKEND_UNAVAILABLE, message, detail=detail)
-
-
-def _check_mirrors(sent: dict[bytes, bytes], menu: Menu, tool: Tool, arguments: Json) -> None:
-    if (mirrors := menu.mirrors.get(tool.name)) is None:
-        schema = tool.definition.get("inputSchema")
-        mirrors = menu.mirrors[tool.name] = headers.mirrored_arguments(schema)
-    if mirrors:
-        headers.check_mirrors(sent, mirrors, arguments)

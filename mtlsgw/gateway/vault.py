@@ -6,7 +6,7 @@ import msgspec
 
 from mtlsgw.audit.records import digest
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.protocol.sealed import BrokenSeal
+from mtlsgw.protocol.sealing import BrokenSeal
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 

@@ -8,8 +8,8 @@ import trio
 from mtlsgw.identity.download import client_for
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.settings.config import Config
-from mtlsgw.settings.secrets import WEBHOOK, Secrets
+from mtlsgw.secrets.broker import WEBHOOK, Secrets
+from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import expand, references
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
@@ -38,10 +38,10 @@ class Webhook:
         async for event in self._queued:
             for pause in PAUSES:
                 await trio.sleep(pause)
-                if not (trouble := await self._attempt(event)):
+                if not (last_error := await self._attempt(event)):
                     break
             else:
-                log.warning("the webhook was not told of request %s: %s", event["id"], trouble)
+                log.warning("the webhook was not told of request %s: %s", event["id"], last_error)
 
     async def _attempt(self, event: Json) -> str | None:
         """What went wrong, in words that never hold the URL, which is often a secret."""

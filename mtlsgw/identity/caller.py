@@ -1,14 +1,31 @@
 """Who is calling. Only verification builds a Caller, so holding one means it was checked."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from mtlsgw.identity.subjects import subject_name
-from mtlsgw.protocol.sealed import canonical
+from mtlsgw.protocol.sealing import canonical
 from pki.grant import Grant, Role
+
+# The names of tokens' subjects. Each has a slash, so none can pass for a certificate's.
+
+PREFIX = "token/"
+MOST_CHARACTERS = 255  # OpenID Connect Core, 2.
+
+
+def subject_name(subject: str) -> str:
+    return PREFIX + subject.replace("%", "%25").replace("/", "%2F")
+
+
+def is_subject_name(name: str) -> bool:
+    """Alone, or behind a delegate."""
+    return bool(re.fullmatch(rf"([^/]{{1,64}}/)?{PREFIX}[^/]{{1,{3 * MOST_CHARACTERS}}}", name))
+
+
+# Who is calling. Only verification builds a Caller, so holding one means it was checked.
 
 if TYPE_CHECKING:
     from cryptography import x509
@@ -85,13 +102,13 @@ class Caller:
         return {**(self.delegate.values if self.delegate else {}), **claims}
 
     @cached_property
-    def card(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What a backend is told about its caller."""
-        card = {"name": self.name, "serial": self.serial, "attributes": dict(self.attributes)}
+        metadata = {"name": self.name, "serial": self.serial, "attributes": dict(self.attributes)}
         if token := self.token:
             person = {"name": token.person, "subject": token.subject, "issuer": token.issuer}
-            return card | {"person": person, "delegate": self.delegate and self.delegate.name}
-        return card
+            return metadata | {"person": person, "delegate": self.delegate and self.delegate.name}
+        return metadata
 
     def has_role(self, role: Role) -> bool:
         return all(role in grant.roles for grant in self.grants)

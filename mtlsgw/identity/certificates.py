@@ -13,9 +13,8 @@ from mtlsgw.settings.model import Settings
 from pki import verify
 from pki.chains import Authorities, key_bytes, validity
 from pki.errors import UserError
-from pki.extension import read_grant
+from pki.extension import check_delegate, read_grant
 from pki.grant import Grant
-from pki.grant_rules import check_delegate
 from pki.names import check_name
 from pki.pem import read_certificates
 

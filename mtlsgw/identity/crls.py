@@ -1,22 +1,194 @@
 """Keeping the CRLs in force up to date with their files, their URLs and the store."""
 
+import dataclasses
 import hashlib
+import math
+import os
+import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from io import BytesIO
+from typing import IO, Any
+from urllib.parse import urlsplit
 
 import trio
 from cryptography import x509
 
-from mtlsgw.identity.crl_memory import PUBLISHED, CrlMemory
-from mtlsgw.identity.crl_reader import Reading, read_crls
-from mtlsgw.identity.crl_sources import FETCH_SECONDS, CrlFile, CrlUrl, Findings, is_url
+from mtlsgw.identity.crl_reader import MAX_BYTES, Reading, read_crls
+from mtlsgw.identity.download import download
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.chains import holder_id, title
 from pki.errors import UserError
 from pki.revocation import CLOCK_SKEW_SECONDS, REPLACE_CRL, Revocations
 from pki.verify import moment
+
+# The places that `trust.crl` lists. Each can tell cheaply whether it has changed.
+
+FETCH_SECONDS = 120
+# File times move in ticks of up to 10 ms, so a second write within one tick can look like none.
+SETTLE_SECONDS = 0.02
+
+
+@dataclass
+class SourceStatus:
+    """What a source held when it was last looked at."""
+
+    unreadable: str | None = None
+    problems: list[str] = field(default_factory=list)
+    digests: set[bytes] = field(default_factory=set)
+    earliest: float = math.inf  # When a CRL that is dated in the future can be taken.
+
+
+class CrlFile:
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self.findings: SourceStatus | None = None
+        self.seen: tuple[int, ...] | None = None  # The stamp that `findings` belong to.
+
+    def stamp(self) -> tuple[int, ...]:
+        """Differs after any write, rename, removal or change of rights. One system call."""
+        try:
+            status = os.stat(self.name)
+        except OSError:
+            return ()
+        return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
+
+    def open(self) -> IO[bytes]:
+        """Blocks. Any write that the reader may miss comes late enough to change the stamp."""
+        status = os.stat(self.name)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is not a file")
+        if abs(time.time() - status.st_ctime) < SETTLE_SECONDS:
+            time.sleep(SETTLE_SECONDS)
+        return open(self.name, "rb")
+
+
+class CrlUrl:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            if not parts.hostname or parts.port == 0:  # Reading the port checks its range.
+                raise ValueError("it has no host, or port 0")
+        except ValueError as error:
+            raise UserError(f"trust.crl: a URL is malformed ({error}); correct it") from None
+        # A password or a signed query stays out of logs and the store.
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self.findings: SourceStatus | None = None
+        self.etag: bytes | None = None
+        self._url = url
+
+    async def fetch(self, seconds: float = FETCH_SECONDS) -> tuple[BytesIO, bytes | None] | None:
+        """The content and its ETag, or None if `etag` still holds. Raises OSError."""
+        return await download(self._url, MAX_BYTES, seconds, etag=self.etag)
+
+
+def is_url(place: str) -> bool:
+    return place.lower().startswith(("http://", "https://"))
+
+
+# The newest good CRL of each CA, in memory and in the store. It only ever moves forward.
+
+# Apart, so that seeing whether a CRL has changed does not mean reading its entries.
+HEADS, SERIALS = "crl", "crl_serials"
+FORMAT = 1
+PART_BYTES = 2**18  # The store copies each value several times over.
+PUBLISHED = "mtlsgw publish"
+
+Head = dict[str, Any]
+
+
+class CrlMemory:
+    def __init__(self, store: Store, issuers: Iterable[str], changed: Callable[[], None]) -> None:
+        self.newest: dict[str, Revocations] = {}
+        self.origins: dict[str, str] = {}  # Where each came from: a path, a URL or PUBLISHED.
+        self.unsaved = False
+        self.store_changed = trio.Event()
+        self._store = store
+        self._issuers = frozenset(issuers)
+        self._changed = changed
+        self._lock = trio.Lock()
+
+    def inherit(self, previous: "CrlMemory") -> None:
+        for issuer in self._issuers & previous.newest.keys():
+            self._keep(previous.newest[issuer], previous.origins[issuer])
+
+    async def offer(self, crl: Revocations, origin: str) -> bool:
+        """Put `crl` in force unless it is older, and say whether it is. `sync` then saves it."""
+        async with self._lock:
+            held = self.newest.get(crl.issuer)
+            if held and held.digest == crl.digest:
+                if origin != PUBLISHED:
+                    return True
+            elif held and not await trio.to_thread.run_sync(crl.supersedes, held):
+                return False
+            self._keep(crl, origin)
+            self.unsaved = True
+            return True
+
+    async def sync(self) -> None:
+        """Save what is newer here, and take what is newer in the store."""
+        async with self._lock:
+            next_change = self._store.next_change(HEADS)
+            for crl, origin in await self._store.transact(self._exchange, lock=HEADS):
+                self._keep(crl, origin)
+            self.store_changed, self.unsaved = next_change, False
+
+    def _keep(self, crl: Revocations, origin: str) -> None:
+        self.newest[crl.issuer], self.origins[crl.issuer] = crl, origin
+        self._changed()
+
+    def _exchange(self, records: Transaction) -> list[tuple[Revocations, str]]:
+        return [taken for issuer in self._issuers if (taken := self._settle(records, issuer))]
+
+    def _settle(self, records: Transaction, issuer: str) -> tuple[Revocations, str] | None:
+        """Save our CRL of this issuer, or return the store's with its origin, or neither."""
+        head, ours = records.get(HEADS, issuer), self.newest.get(issuer)
+        if ours and (not head or ours.lead_over(_outline(head)) > 0):
+            _save(records, ours, self.origins[issuer], head)
+        elif ours and ours.digest == _outline(head).digest:
+            if head["origin"] == PUBLISHED:
+                return ours, PUBLISHED
+            if self.origins[issuer] == PUBLISHED:
+                records.put(HEADS, issuer, {**head, "origin": PUBLISHED})
+        elif head:
+            theirs = _load(records, head)
+            if not ours or theirs.supersedes(ours):
+                return theirs, head["origin"]
+            if ours.supersedes(theirs):
+                _save(records, ours, self.origins[issuer], head)
+        return None
+
+
+def _save(records: Transaction, crl: Revocations, origin: str, before: Head | None) -> None:
+    starts = range(0, len(crl.serials), PART_BYTES)
+    for part, start in enumerate(starts):
+        records.put(SERIALS, f"{crl.issuer}/{part}", crl.serials[start : start + PART_BYTES])
+    for part in range(len(starts), before["parts"] if before else 0):
+        records.delete(SERIALS, f"{crl.issuer}/{part}")
+    outline = dataclasses.asdict(crl) | {"serials": b""}
+    head = {"format": FORMAT, "origin": origin, "parts": len(starts), "crl": outline}
+    records.put(HEADS, crl.issuer, head)
+
+
+def _outline(head: Head) -> Revocations:
+    """The stored CRL without its entries: fit to be compared, never to be put in force."""
+    if head["format"] != FORMAT:
+        detail = "a newer mtlsgw wrote the CRL there; upgrade this gateway"
+        raise Refused(Reason.STORE_UNAVAILABLE, "The gateway cannot read its store.", detail=detail)
+    return Revocations(**head["crl"])
+
+
+def _load(records: Transaction, head: Head) -> Revocations:
+    crl, table = _outline(head), BytesIO()
+    table.writelines(records.get(SERIALS, f"{crl.issuer}/{part}") for part in range(head["parts"]))
+    return dataclasses.replace(crl, serials=table.getvalue())
+
+
+# Keeping the CRLs in force up to date with their files, their URLs and the store.
 
 FIRST_FETCH_SECONDS = 10
 FETCH_AGAIN_SECONDS = 30
@@ -123,7 +295,7 @@ class Crls:
             f"({_edition(held)}), and is ignored; {REPLACE_CRL}"
         )
 
-    def _findings(self) -> list[tuple[str, Findings]]:
+    def _findings(self) -> list[tuple[str, SourceStatus]]:
         sources: list[CrlFile | CrlUrl] = [*self.files.values(), *self.urls]
         return [(source.name, source.findings) for source in sources if source.findings]
 
@@ -133,7 +305,7 @@ class Crls:
             with await trio.to_thread.run_sync(file.open) as source:
                 await self._take(file, await read_crls(source, self.authorities))
         except OSError as error:
-            self._note(file, Findings(unreadable=error.strerror or str(error)))
+            self._note(file, SourceStatus(unreadable=error.strerror or str(error)))
         file.seen = stamp
 
     async def _fetch(self, url: CrlUrl, seconds: float, before: bytes = b"") -> bytes:
@@ -148,12 +320,12 @@ class Crls:
             if digest != before:
                 await self._take(url, await read_crls(body, self.authorities))
         except OSError as error:
-            self._note(url, Findings(unreadable=str(error)))
+            self._note(url, SourceStatus(unreadable=str(error)))
             return b""
         return digest
 
     async def _take(self, source: CrlFile | CrlUrl, reading: Reading) -> None:
-        findings = Findings(problems=reading.problems)
+        findings = SourceStatus(problems=reading.problems)
         for crl in reading.verified:
             try:
                 crl.check_date(time.time())
@@ -169,7 +341,7 @@ class Crls:
         self._note(source, findings)
         await self._save()
 
-    def _note(self, source: CrlFile | CrlUrl, findings: Findings) -> None:
+    def _note(self, source: CrlFile | CrlUrl, findings: SourceStatus) -> None:
         if findings != source.findings:
             source.findings = findings
             self._changed()
@@ -181,7 +353,7 @@ class Crls:
                 await self.memory.sync()
 
 
-def _may_have_mended(findings: Findings | None, now: float) -> bool:
+def _may_have_mended(findings: SourceStatus | None, now: float) -> bool:
     return bool(findings and (findings.unreadable or now >= findings.earliest))
 
 

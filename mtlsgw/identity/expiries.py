@@ -7,7 +7,7 @@ from typing import Literal
 from cryptography import x509
 
 from pki.chains import REPLACE_CA, holder_id, validity
-from pki.lifetimes import DAY
+from pki.durations import DAY
 from pki.revocation import RENEW_CRL, Revocations
 from pki.verify import label, moment
 

@@ -10,11 +10,10 @@ from typing import Any
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from mtlsgw.identity.blocklist import record_renewal
+from mtlsgw.identity.blocks import record_renewal
 from mtlsgw.identity.caller import Caller
-from mtlsgw.identity.crl_memory import PUBLISHED
 from mtlsgw.identity.crl_reader import read_crls
-from mtlsgw.identity.crls import Crls
+from mtlsgw.identity.crls import PUBLISHED, Crls
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store.records import Transaction
 from pki import verify
@@ -26,7 +25,7 @@ RENEWALS = "renewal_v1"  # "KEY/SERIAL": the certificate's DER, until it expires
 
 
 @dataclass
-class Report:
+class PublishReport:
     crls: list[dict[str, Any]] = field(default_factory=list)
     renewals: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # Sound, but of no use here.
@@ -59,7 +58,7 @@ class Report:
         (self.errors if is_foreign else self.skipped).append(text)
 
 
-async def publish_crls(data: bytes, crls: Crls, report: Report) -> None:
+async def publish_crls(data: bytes, crls: Crls, report: PublishReport) -> None:
     try:
         verified, problems = await read_crls(BytesIO(data), crls.authorities)
     except OSError as error:
@@ -82,7 +81,7 @@ async def publish_crls(data: bytes, crls: Crls, report: Report) -> None:
     await crls.memory.sync()
 
 
-def read_leaves(data: bytes, report: Report) -> list[x509.Certificate]:
+def read_leaves(data: bytes, report: PublishReport) -> list[x509.Certificate]:
     try:
         with verify.parsing("one of them"):
             certificates = dict.fromkeys(load_certificates(data))

@@ -12,7 +12,7 @@ import trio
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw.identity import expiries, publishing
-from mtlsgw.identity.blocklist import SEEN, Blocklist
+from mtlsgw.identity.blocks import SEEN, Blocklist
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.certificates import check_gateway, load_authorities, read_caller, refusing
 from mtlsgw.identity.crls import Crls
@@ -20,13 +20,13 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Settings
 from mtlsgw.store.store import Store
 from pki import chains, revocation
+from pki.durations import DAY
 from pki.errors import UserError
-from pki.lifetimes import DAY
 from pki.pem import read_certificates
 from pki.verify import moment
 
 if TYPE_CHECKING:
-    from mtlsgw.identity.tokens import Tokens
+    from mtlsgw.identity.oauth import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Trust:
             trust._blocklist.unrecorded |= previous._blocklist.unrecorded
             trust._logged = dict(previous._logged)
         if settings.oauth:
-            from mtlsgw.identity.tokens import Tokens  # Others need no JOSE library in memory.
+            from mtlsgw.identity.oauth import Tokens  # Others need no JOSE library in memory.
 
             trust.tokens = Tokens(settings.oauth, previous.tokens if previous else None)
         try:
@@ -134,7 +134,7 @@ class Trust:
             return revocation.check_crls_current(chain, self._crls.memory.newest, now)
 
     async def publish(self, crls: bytes, certificates: bytes) -> dict[str, Any]:
-        report = publishing.Report()
+        report = publishing.PublishReport()
         if not (crls or certificates):
             report.errors.append("the upload is empty; give `mtlsgw publish` the CA's folder")
         if crls:
@@ -143,7 +143,7 @@ class Trust:
             await self._publish_renewals(certificates, report)
         return report.conclude()
 
-    async def _publish_renewals(self, data: bytes, report: publishing.Report) -> None:
+    async def _publish_renewals(self, data: bytes, report: publishing.PublishReport) -> None:
         renewals = []
         for leaf in await trio.to_thread.run_sync(publishing.read_leaves, data, report):
             await trio.lowlevel.checkpoint()

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from mtlsgw.settings.rules import AccessName, Case, ToolRule
-from pki.describe import flag_names, parse_flags
-from pki.grant import Access
+from pki.grant import Access, flag_names, parse_flags
 
 EVERYTHING = ~Access(0)
 HELD = Access.OPERATE | Access.DESTRUCTIVE

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.access import classes, spell_access
 from mtlsgw.policy.arguments import Resolved
-from mtlsgw.policy.decide import Verdict
-from mtlsgw.policy.offer import Json, quoted
+from mtlsgw.policy.calls import CheckedCall
 from mtlsgw.policy.redact import redactions
 from mtlsgw.policy.tool import Tool
+from mtlsgw.policy.values import quoted
+from mtlsgw.protocol.messages import Json
 from mtlsgw.settings.rules import Flow, ToolRule
 
 Fact = tuple[str, str]
@@ -55,7 +56,7 @@ def _parts(rule: ToolRule) -> Iterator[str]:
     yield from (f"{label} {', '.join(names)}" for label, names in lists.items() if names)
 
 
-def about_verdict(sent: Json, verdict: Verdict) -> Iterator[Fact]:
+def about_verdict(sent: Json, verdict: CheckedCall) -> Iterator[Fact]:
     yield "Class", spell_access(verdict.access)
     if filled := {name: value for name, value in verdict.arguments.items() if name not in sent}:
         yield "Defaults", quoted(filled)

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.naming import qualified
-from mtlsgw.policy.selectors import Selection, Target
+from mtlsgw.policy.selectors import Selection, SelectorTarget, qualified
 from mtlsgw.policy.tool import Tool
 from mtlsgw.settings.backend import Backend
-from pki.describe import selector_as_text
-from pki.grant import Access, Kind
+from pki.grant import Access, Kind, selector_as_text
 
 
 class Grants:
@@ -19,8 +17,8 @@ class Grants:
     def judge(self, tool: Tool) -> tuple[bool, str]:
         """Whether the tool is granted, and why, in words for the operator."""
         bare = () if tool.contested else (tool.name,)
-        wanted = Target(tool.backend, tool.own_name, bare, tool.tags)
-        unwanted = Target(tool.backend, tool.own_name, _every_name(tool), tool.tags)
+        wanted = SelectorTarget(tool.backend, tool.own_name, bare, tool.tags)
+        unwanted = SelectorTarget(tool.backend, tool.own_name, _every_name(tool), tool.tags)
         allowing = []
         for allow, deny in self._grants:
             if selector := deny.tool(unwanted):
@@ -41,7 +39,9 @@ class Grants:
 @lru_cache(maxsize=4096)
 def scoped_access(caller: Caller, tool: Tool) -> Access | None:
     """A token's ceiling for one tool: a scope's `access` goes only with that scope's tools."""
-    target = Target(tool.backend, tool.own_name, () if tool.contested else (tool.name,), tool.tags)
+    target = SelectorTarget(
+        tool.backend, tool.own_name, () if tool.contested else (tool.name,), tool.tags
+    )
     ceiling = Access(0)
     for part in caller.token.parts if caller.token else ():
         if Selection(part.allow).tool(target):
@@ -66,14 +66,9 @@ def _ungranted(tool: Tool) -> str:
     return "no selector of the grant matches it"
 
 
-def tags_of(settings: Backend) -> frozenset[str]:
-    """Every tag that the configuration gives to a backend or to any of its tools."""
-    return frozenset(settings.tags).union(*(rule.tags for rule in settings.tools.values()))
-
-
 def may_reach(caller: Caller, backend: str, settings: Backend) -> bool:
     """Whether the grants could match anything of a backend whose offer is not known."""
-    prefixes, tags = (settings.prefix, qualified(backend, "")), tags_of(settings)
+    prefixes, tags = (settings.prefix, qualified(backend, "")), settings.defined_tags()
     return all(Selection(g.allow).may_match(backend, prefixes, tags) for g in caller.grants)
 
 
@@ -85,5 +80,5 @@ def approves(
     tags: Iterable[str],
     contested: bool = False,
 ) -> bool:
-    target = Target(backend, own_name, () if contested else (shown_name,), frozenset(tags))
+    target = SelectorTarget(backend, own_name, () if contested else (shown_name,), frozenset(tags))
     return all(Selection(grant.approves).tool(target) for grant in approver.grants)

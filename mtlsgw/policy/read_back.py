@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
-from mtlsgw.policy.binding import map_strings, referenced
-from mtlsgw.policy.offer import Json
-from mtlsgw.protocol.messages import decoded, encode
+from mtlsgw.policy.arguments import map_strings, referenced
+from mtlsgw.protocol.messages import Json, decoded, encode
 from mtlsgw.settings.rules import ReadBack
 from mtlsgw.settings.templates import PLACEHOLDER, expand
 

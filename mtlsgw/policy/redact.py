@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from mtlsgw.policy.offer import Json, quoted
+from mtlsgw.policy.values import quoted
+from mtlsgw.protocol.messages import Json
 from mtlsgw.settings.rules import Redact, ToolRule
 
 BLANK = "[redacted]"

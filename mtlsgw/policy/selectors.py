@@ -22,7 +22,7 @@ def glob_matches(pattern: str, text: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class SelectorTarget:
     """A tool, as selectors see it."""
 
     backend: str
@@ -53,7 +53,7 @@ class Selection:
         else:
             self._bare[selector.value] = selector
 
-    def tool(self, target: Target) -> Selector | None:
+    def tool(self, target: SelectorTarget) -> Selector | None:
         for name in target.names:
             if name in self._bare:
                 return self._bare[name]
@@ -76,3 +76,8 @@ class Selection:
             or any(glob_matches(pattern, backend) for pattern, _, _ in self._qualified)
             or any(glob_matches(selector.value, backend) for selector in self._whole)
         )
+
+
+def qualified(backend: str, name: str) -> str:
+    """The name that clients see for a tool or prompt whose own name another backend has taken."""
+    return f"{backend}_{name}"

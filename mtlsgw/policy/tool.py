@@ -1,22 +1,70 @@
 """One tool with the rules that match it. What is costly is compiled on first use."""
 
 import itertools
-from collections.abc import Callable, Set
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator, Set
+from functools import cache, cached_property, lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.access import Choice, Consequence, classes, consequence, hinted
-from mtlsgw.policy.arguments import ArgumentRules
-from mtlsgw.policy.offer import Json, quoted, same
+from mtlsgw.policy.arguments import ArgumentRules, referenced
 from mtlsgw.policy.redact import Redactor, redactions
-from mtlsgw.policy.rulebook import conditions_of, rulebook
-from mtlsgw.policy.schemas import input_validator
+from mtlsgw.policy.schema import Validator, declared_arguments, first_line, input_validator
 from mtlsgw.policy.selectors import glob_matches
-from mtlsgw.policy.subschemas import declared_arguments
-from mtlsgw.policy.validation import Validator
+from mtlsgw.policy.values import quoted, same
+from mtlsgw.protocol.client_side import Mirrors, mirrored_arguments
+from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.rules import Case, ToolRule
+from mtlsgw.settings.templates import CREDENTIALS
+
+# Compiling argument rules once for all the tools and callers that would get the same.
+
+REMEMBERED_BINDINGS = 1024
+
+
+def conditions_of(rule: ToolRule) -> Iterator[tuple[str, Json]]:
+    yield from rule.arguments.items()
+    for case in rule.cases:
+        yield from case.when.items()
+
+
+class Rulebook:
+    def __init__(self, entries: dict[str, ToolRule]) -> None:
+        self._entries = entries
+        written = [each for rule in entries.values() for _, each in conditions_of(rule)]
+        self._references = sorted(referenced(written))
+        self._compiled = lru_cache(REMEMBERED_BINDINGS)(self._compile)
+
+    def for_caller(self, caller: Caller) -> ArgumentRules:
+        return self._compiled(*map(caller.values.get, self._references))
+
+    def _compile(self, *values: Any) -> ArgumentRules:
+        if None in values:
+            source, name = self._references[values.index(None)]
+            credential, part = CREDENTIALS[source]
+            message = f"This tool's rules need the {part} {name}, which your {credential} lacks."
+            detail = f"a rule names {{{{{source}:{name}}}}}"
+            raise Refused(Reason.ARGUMENT_NOT_ALLOWED, message, detail=detail)
+        try:
+            return ArgumentRules(self._entries, dict(zip(self._references, values, strict=True)))
+        except ValueError as error:
+            message = "Your certificate's values do not fit this tool's rules; tell the operator."
+            raise Refused(Reason.ATTRIBUTE_UNUSABLE, message, detail=first_line(error)) from None
+
+
+# A rulebook keeps its entries alive, so their ids are not reused while it is here.
+_rulebooks: WeakValueDictionary[tuple[tuple[str, int], ...], Rulebook] = WeakValueDictionary()
+
+
+def rulebook(entries: dict[str, ToolRule]) -> Rulebook:
+    key = tuple((source, id(rule)) for source, rule in entries.items())
+    return _rulebooks.get(key) or _rulebooks.setdefault(key, Rulebook(entries))
+
+
+# One tool with the rules that match it. What is costly is compiled on first use.
 
 PER_ARGUMENT = {"properties", "$schema", "$id", "$defs", "definitions"}
 
@@ -57,6 +105,11 @@ class Tool:
     @cached_property
     def validator(self) -> Validator:
         return input_validator(self.definition.get("inputSchema"))[0]
+
+    @cached_property
+    def mirrors(self) -> Mirrors:
+        """The arguments that a modern request must repeat in headers."""
+        return mirrored_arguments(self.definition.get("inputSchema"))
 
     @cached_property
     def declared(self) -> frozenset[str]:

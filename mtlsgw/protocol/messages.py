@@ -6,7 +6,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
 
+from mtlsgw import __version__
 from mtlsgw.protocol.refusals import NOT_NOW, Reason, Refused
+
+# JSON-RPC messages, and the one form in which the rest of the gateway sees them.
 
 Json = dict[str, Any]
 RequestId = int | str
@@ -26,7 +29,7 @@ SUBSCRIPTION_KEY = MCP_PREFIX + "subscriptionId"
 OWN_PREFIX = "mtlsgw/"
 CALLER_KEY = OWN_PREFIX + "caller"
 
-GATEWAY_INFO = {"name": "mtlsgw", "version": "0.1.0"}
+GATEWAY_INFO = {"name": "mtlsgw", "version": __version__}
 
 encode = msgspec.json.Encoder().encode
 
@@ -173,3 +176,16 @@ def notification(method: str, params: Json) -> Json:
 def hears(wanted: str | None, level: object) -> bool:
     """Whether someone who asked for logs at `wanted` gets a message at `level`."""
     return wanted is not None and level in LOG_LEVELS[LOG_LEVELS.index(wanted) :]
+
+
+# The gateway's own members of `_meta`, for calls with consequences.
+
+# In a request.
+IDEMPOTENCY_KEY = OWN_PREFIX + "idempotencyKey"
+KEY_HEADER = b"idempotency-key"  # The same, for a client that cannot set `_meta`.
+SIGNATURE_KEY = OWN_PREFIX + "signature"
+# In a result.
+REPLAYED_KEY = OWN_PREFIX + "replayed"
+READ_BACK_KEY = OWN_PREFIX + "readBack"
+# In a tool's definition, and in a refusal for want of a signature: `{"gateway": NAME}`.
+SIGNED_KEY = OWN_PREFIX + "signed"

@@ -8,9 +8,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from mtlsgw.settings.rules import AccessName, ToolRule
-from mtlsgw.settings.section import Section
 from mtlsgw.settings.templates import CREDENTIALS, SECRET_NAME, SECRET_SOURCES, references
-from mtlsgw.settings.units import Duration
+from mtlsgw.settings.units import Duration, Section
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
@@ -56,6 +55,10 @@ class Backend(Section, frozen=True):
     def entries(self) -> Iterator[tuple[str, str, ToolRule]]:
         """Each tool rule, after the key that holds it and the pattern of names that it is for."""
         return ((f"tools.{pattern}", pattern, rule) for pattern, rule in self.tools.items())
+
+    def defined_tags(self) -> frozenset[str]:
+        """Every tag of the backend, or of any of its tools."""
+        return frozenset(self.tags).union(*(rule.tags for rule in self.tools.values()))
 
     def templates(self) -> list[tuple[str, str]]:
         """Each text that is expanded at launch, after the key that holds it."""

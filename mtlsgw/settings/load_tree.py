@@ -55,7 +55,7 @@ class Sequence:
     items: list["Node"]
 
 
-class Entry(NamedTuple):
+class MappingEntry(NamedTuple):
     line: int  # The key's.
     value: "Node"
 
@@ -63,7 +63,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Mapping:
     line: int
-    entries: dict[str, Entry]
+    entries: dict[str, MappingEntry]
 
 
 Node = Scalar | Sequence | Mapping
@@ -214,7 +214,7 @@ class _Builder:
         return self.parser.masked[event.start_mark.index : event.end_mark.index]
 
     def mapping(self, line: int, children: list[Node]) -> Mapping:
-        entries: dict[str, Entry] = {}
+        entries: dict[str, MappingEntry] = {}
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
                 advice = "if this is text with braces or brackets, put quotes around it"
@@ -223,10 +223,10 @@ class _Builder:
                 first = entries[key.text].line
                 self.faults.append(Fault(key.line, f"{key.text!r} is already set on line {first}"))
             else:
-                entries[key.text] = Entry(key.line, value)
+                entries[key.text] = MappingEntry(key.line, value)
         return Mapping(line, self.merged(entries))
 
-    def merged(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+    def merged(self, entries: dict[str, MappingEntry]) -> dict[str, MappingEntry]:
         """Apply `<<: *anchor`. The mapping's own keys win, then those of earlier anchors."""
         if merge := entries.pop("<<", None):
             for base in merge.value.items if isinstance(merge.value, Sequence) else [merge.value]:

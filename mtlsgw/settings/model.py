@@ -1,18 +1,55 @@
 """The configuration file, as types. Paths are absolute once it is loaded."""
 
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
 
-from mtlsgw.settings.approvals import Approvals, Idempotency
 from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.fleet import Balancer, Outage, SecretReference, StoreUrl
 from mtlsgw.settings.oauth import OAuth
 from mtlsgw.settings.rules import Flow
-from mtlsgw.settings.section import Section
-from mtlsgw.settings.units import GIB, MIB, Address, Duration, Rate, Size
+from mtlsgw.settings.templates import references
+from mtlsgw.settings.units import GIB, KIB, MIB, Address, Duration, Rate, Section, Size
 from pki.grant import DEFAULT_OID
+
+# Settings for calls with consequences: approvals, and calls that run at most once.
+
+
+class Approvals(Section, frozen=True):
+    wait: Duration = Duration(45)  # Under the minute after which many clients give up.
+    expire: Duration = Duration(3600)  # From the request, for deciding it and for using it.
+    pending: Annotated[int, Meta(gt=0)] = 20  # Per identity.
+    arguments_size: Size = Size(256 * KIB)
+    webhook: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.expire <= 0:
+            raise ValueError("expire is zero, so nothing could be approved in time")
+        if self.webhook is None:
+            return
+        if any(source != "secret" or not name for source, name in references(self.webhook)):
+            raise ValueError("webhook takes no placeholder but {{secret:NAME}}")
+        if not self.webhook.lower().startswith(("http://", "https://", "{{")):
+            raise ValueError("webhook must be an http or https URL, or {{secret:NAME}}")
+
+
+class Idempotency(Section, frozen=True):
+    keep: Duration = Duration(24 * 3600)  # From the end of the call.
+    result_size: Size = Size(MIB)
+    # What one identity may have in the store.
+    calls: Annotated[int, Meta(gt=0)] = 100_000
+    stored: Size = Size(256 * MIB)
+
+    def __post_init__(self) -> None:
+        if self.keep <= 0:
+            raise ValueError("keep is zero, so a repeat would run again")
+
+
+# The configuration file, as types. Paths are absolute once it is loaded.
 
 Count = Annotated[int, Meta(gt=0)]
 
@@ -22,7 +59,7 @@ class Tls(Section, frozen=True):
     key: Path
 
 
-class Trust(Section, frozen=True):
+class TrustSettings(Section, frozen=True):
     ca: tuple[Path, ...]
     crl: tuple[str, ...]  # Absolute paths, or http(s) URLs.
     oid: str = DEFAULT_OID
@@ -68,7 +105,7 @@ class Audit(Section, frozen=True):
 
 class Settings(Section, frozen=True):
     tls: Tls
-    trust: Trust
+    trust: TrustSettings
     name: str | None = None
     listen: Address = Address("127.0.0.1", 8443)
     monitor: Address | None = None
@@ -85,3 +122,31 @@ class Settings(Section, frozen=True):
     idempotency: Idempotency = Idempotency()
     backends: dict[str, Backend] = {}  # noqa: RUF012
     flows: tuple[Flow, ...] = ()
+
+    def defined_tags(self) -> frozenset[str]:
+        """Every tag of any backend or tool."""
+        return frozenset[str]().union(*(each.defined_tags() for each in self.backends.values()))
+
+
+# A loaded configuration.
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path  # Absolute.
+    source: bytes
+    settings: Settings
+    included: dict[str, bytes] = field(default_factory=dict)  # Files it names, by their keys.
+    notes: tuple[str, ...] = ()  # What in it or in them has no effect.
+
+    @cached_property
+    def whole(self) -> bytes:
+        """The file, then each included one as a further YAML document."""
+        return self.source + b"".join(
+            f"\n--- # {key}, {len(source)} bytes\n".encode() + source
+            for key, source in self.included.items()
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.whole).hexdigest()[:16]

@@ -10,11 +10,10 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from mtlsgw.settings.rules import AccessName
-from mtlsgw.settings.section import Section
-from mtlsgw.settings.units import Address, Duration
+from mtlsgw.settings.units import Address, Duration, Section
 from pki.errors import UserError
+from pki.extension import check_grant
 from pki.grant import Access, Grant, Kind, Selector
-from pki.grant_rules import check_grant
 
 # Never `none`, and no HMAC, whose key is as good for forging as for checking.
 Algorithm = Literal[

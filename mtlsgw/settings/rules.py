@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from mtlsgw.settings.section import Section
-from mtlsgw.settings.units import Duration, Rate
+from mtlsgw.settings.units import Duration, Rate, Section
 
 AccessName = Literal["read", "write", "operate", "destructive"]
 Approval = Literal["always", "never"]

@@ -4,7 +4,16 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
+
 from pki.durations import UNIT_SECONDS, parse_duration
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A part of the configuration file. `__post_init__` raises ValueError for what cannot be."""
+
+
+# Settings that carry a unit. Each `parse` raises ValueError with words for the operator.
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 UNIT_BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": KIB, "MiB": MIB, "GiB": GIB}

@@ -2,16 +2,23 @@
 
 import math
 import re
+import sys
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import yaml
 
+from mtlsgw.sandbox import rules
+from mtlsgw.sandbox.advice import propose
+from mtlsgw.settings.backend import Backend
 from pki.names import printable
+
+# A backend on its way into a new configuration.
 
 
 @dataclass
-class Draft:
+class BackendDraft:
     name: str
     command: list[str] = field(default_factory=list)  # Empty: nothing could be carried over.
     env: dict[str, str] = field(default_factory=dict)
@@ -71,3 +78,47 @@ class _Dumper(yaml.SafeDumper):
 
 _Dumper.add_representer(list, _Dumper.as_list)
 _Dumper.add_representer(str, _Dumper.as_text)
+
+
+# The sandbox that a new backend starts out with.
+
+
+def runs_container(command: list[str]) -> bool:
+    return PurePath(command[0]).name in rules.ENGINES
+
+
+def contain(drafts: list[BackendDraft]) -> None:
+    obstacle = rules.why_unavailable()
+    for draft in (draft for draft in drafts if draft.command):
+        if runs_container(draft.command):
+            _turn_off(draft, "it needs a container engine, so only its container confines it")
+        elif obstacle:
+            _turn_off(draft, f"{obstacle}. It can read the gateway's keys, so keep this to a trial")
+        else:
+            _propose_paths(draft)
+
+
+def _turn_off(draft: BackendDraft, why: str) -> None:
+    draft.sandbox = "off"
+    draft.notes.append(f"has `sandbox: off`: {why}")
+
+
+def _propose_paths(draft: BackendDraft) -> None:
+    proposal = propose(Backend(command=tuple(draft.command), env=draft.env))
+    wanted = {"read": list(proposal.read), "write": list(proposal.write)}
+    draft.sandbox = {right: paths for right, paths in wanted.items() if paths}
+    for right, paths in draft.sandbox.items():
+        draft.notes.append(
+            f"its sandbox lets it {right} {', '.join(paths)}; remove what it should not"
+        )
+
+
+# The bundled backend, as the demo and a new gateway run it.
+
+# -P keeps the working folder off the import path.
+SAMPLE_COMMAND = [sys.executable, "-P", "-m", "mtlsgw.demo.backend"]
+
+
+def sample_draft() -> BackendDraft:
+    note = "four tools on made-up data; put your own servers in its place"
+    return BackendDraft("sample", [*SAMPLE_COMMAND], notes=[note])

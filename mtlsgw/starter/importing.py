@@ -1,19 +1,143 @@
 """From a client's entry for a server to a backend, with a note for whatever changes on the way."""
 
+import json
 import os
 import re
 import shlex
 import shutil
+import tomllib
+from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mtlsgw.backends.environment import search_path
-from mtlsgw.backends.reach import split_option
+from mtlsgw.client.onboarding.jsonc import as_strict
+from mtlsgw.sandbox.paths import search_path, split_option
+from mtlsgw.secrets.values import clean_value
 from mtlsgw.settings.templates import PLACEHOLDER, is_mistyped
-from mtlsgw.starter import tokens
-from mtlsgw.starter.client_files import read_servers
-from mtlsgw.starter.containment import runs_container
-from mtlsgw.starter.draft import Draft, as_name, unique
+from mtlsgw.starter.draft import BackendDraft, as_name, runs_container, unique
+from pki.errors import UserError
+
+# The servers in an MCP client's file: `mcpServers`, VS Code's `servers` or Codex's TOML.
+
+SECTIONS = ("mcpServers", "servers", "mcp_servers")
+
+
+def read_servers(path: Path) -> list[tuple[str, Any]]:
+    """Each server's name and entry. Claude Code's projects may repeat a name."""
+    document = _parse(path)
+    projects = _object(document.get("projects")).values()
+    scopes = [document, _object(document.get("mcp")), *map(_object, projects)]
+    servers: list[tuple[str, Any]] = []
+    for section in (_object(scope.get(key)) for scope in scopes for key in SECTIONS):
+        servers += [server for server in section.items() if server not in servers]
+    if not servers:
+        raise UserError(f"{path} has no servers; it needs an object named {' or '.join(SECTIONS)}")
+    return servers
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    is_toml = path.suffix.lower() == ".toml"
+    try:
+        text = path.read_text("utf-8-sig")
+        return tomllib.loads(text) if is_toml else _object(_json(text))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8; save it with that encoding") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid {'TOML' if is_toml else 'JSON'}: {error}") from None
+
+
+def _json(text: str) -> Any:
+    # Numbers become arguments and variables, so they stay as they were typed.
+    return json.loads(
+        as_strict(text).rstrip() or "{}",
+        object_pairs_hook=_without_repeats,
+        parse_int=str,
+        parse_float=str,
+    )
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if members.setdefault(key, value) != value:
+            raise ValueError(f"{key!r} appears twice in one object; keep one")
+    return members
+
+
+# Finding tokens in an imported server, so that none is written into the configuration.
+
+REMOVED = "TOKEN_REMOVED"
+
+_SECRET_NAME = re.compile(
+    r"(token|secret|passw(or)?d|passphrase|credential|cookie|authorization|webhook)(?!s_)"
+    r"|(api|access|private|license|signing|encryption|master|app)key"
+    r"|(^|_)(keys?|pass|pwd?|pat|auth|bearer|jwt|dsn|headers?)(_|$)"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"(file|path|dir|mode|type|method|name|limit|tokens|enabled|stdin)$"
+    r"|(token|auth|authorization)_(url|uri|endpoint)$"
+)
+_SECRET_VALUE = re.compile(
+    r"://[^/\s:@]*:(?!\$\{)[^\s]+@"  # A password in a URL
+    r"|(?i:(token|key|secret|sig|password|pwd)\"?\s*[=:]\s*\"?|bearer\s+|basic\s+)[\w+%.-]{6}"
+    r"|(?<![\w/.-])(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|[sr]k[-_]|AKIA|AIza|eyJ)[\w-]{12}"
+    r"|PRIVATE KEY-----"
+)
+# Twenty letters and digits in a row, unless they pin a commit or an image.
+_RANDOM = re.compile(r"(?<![A-Za-z0-9@:#])[A-Za-z0-9]{20,}")
+_SWITCHES = ("", "true", "false", "yes", "no", "on", "off", "none", "0", "1")
+
+
+def is_token(name: str, value: str) -> bool:
+    if value.lower() in _SWITCHES or _is_file(value):
+        return False
+    words = name.lower().replace("-", "_")
+    if _SECRET_NAME.search(words) and not _ABOUT_A_SECRET.search(words):
+        return True
+    runs = [] if value.startswith(("/", "~/")) else _RANDOM.findall(value)
+    return bool(_SECRET_VALUE.search(value)) or any(not (r.isalpha() or r.isdigit()) for r in runs)
+
+
+def _is_file(value: str) -> bool:
+    """Base64 can start with a slash too."""
+    is_path = re.match(r"/|~/|\.\.?/|[A-Za-z]:\\", value)
+    return bool(is_path and (re.search(r"\.\w{2,5}$", value) or os.path.exists(value)))
+
+
+def as_secret(draft: BackendDraft, label: str, value: str | None) -> str:
+    """The template that takes a value's place."""
+    try:
+        is_blank_to_fill = value is None or re.fullmatch(r"<[^<>]*>", value)
+        value = None if is_blank_to_fill else clean_value(value or "", f"the value of {label}")
+    except UserError as error:
+        draft.notes.append(str(error))
+        value = None
+    return f"{{{{secret:{draft.add_secret(label, value)}}}}}"
+
+
+def clear_command(draft: BackendDraft) -> None:
+    """Every user of a host can read a command line, so the gateway puts no secret in one."""
+    for index, (before, word) in enumerate(pairwise(["", *draft.command])):
+        if assignment := re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL):
+            label, value = assignment.groups()
+        elif not word.startswith("-"):
+            label, value = (before if re.fullmatch(r"-(?!-no-)[\w-]+", before) else ""), word
+        else:
+            continue
+        if is_token("" if "${" in value else label, value):
+            secret = as_secret(draft, label or "argument", value)
+            draft.command[index] = word.removesuffix(value) + REMOVED
+            draft.disable(
+                f"argument {index} looks like a token, and anyone on this host can read a command"
+                f" line. See whether the server takes it from env, as {secret}"
+            )
+
+
+# From a client's entry for a server to a backend, with a note for whatever changes on the way.
 
 CLIENT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex")
 URL_KEYS = {"url", "serverUrl", "httpUrl"}
@@ -31,23 +155,23 @@ class Unfit(Exception):
     """An entry of which nothing can be carried over."""
 
 
-def import_servers(file: Path) -> list[Draft]:
+def import_servers(file: Path) -> list[BackendDraft]:
     folder = file.absolute().parent
     workspace = folder.parent if folder.name in CLIENT_FOLDERS else folder
-    drafts: list[Draft] = []
+    drafts: list[BackendDraft] = []
     for title, entry in read_servers(file):
-        draft = Draft(unique(as_name(title), [other.name for other in drafts]))
+        draft = BackendDraft(unique(as_name(title), [other.name for other in drafts]))
         if draft.name != title:
             draft.notes.append(f"was named {title!r}")
         try:
             _fill(draft, entry, workspace)
         except Unfit as why:
-            draft = Draft(draft.name, notes=[f"not imported: {why}"], enabled=False)
+            draft = BackendDraft(draft.name, notes=[f"not imported: {why}"], enabled=False)
         drafts.append(draft)
     return drafts
 
 
-def _fill(draft: Draft, entry: Any, workspace: Path) -> None:
+def _fill(draft: BackendDraft, entry: Any, workspace: Path) -> None:
     if not isinstance(entry, dict) or not entry.get("command"):
         is_remote = isinstance(entry, dict) and entry.keys() & URL_KEYS
         raise Unfit("it is remote, and a backend is a stdio program" if is_remote else "no command")
@@ -63,7 +187,7 @@ def _fill(draft: Draft, entry: Any, workspace: Path) -> None:
     _note_host(draft)
 
 
-def _copy(draft: Draft, entry: dict[str, Any]) -> None:
+def _copy(draft: BackendDraft, entry: dict[str, Any]) -> None:
     arguments, env = entry.get("args") or [], entry.get("env") or {}
     if not (isinstance(arguments, list) and isinstance(env, dict)):
         raise Unfit("its args must be a list, and its env an object")
@@ -99,7 +223,7 @@ def _text(value: object) -> str:
     return text
 
 
-def _note_other_keys(draft: Draft, keys: set[str]) -> None:
+def _note_other_keys(draft: BackendDraft, keys: set[str]) -> None:
     if keys:
         draft.notes.append(f"not carried over: {', '.join(sorted(keys))}")
     if keys & FILTER_KEYS:
@@ -107,16 +231,16 @@ def _note_other_keys(draft: Draft, keys: set[str]) -> None:
         draft.notes.append(f"its tag grants all of its tools; withhold some with {advice}")
 
 
-def _lift_container_variables(draft: Draft) -> None:
+def _lift_container_variables(draft: BackendDraft) -> None:
     """`-e NAME` hands a variable on from the environment, where a secret can be."""
     for index, before in enumerate(draft.command[:-1], start=1):
         name, _, value = draft.command[index].partition("=")
         is_variable = before in ("-e", "--env") and name and name not in draft.env
-        if is_variable and (VARIABLE.search(value) or tokens.is_token(name, value)):
+        if is_variable and (VARIABLE.search(value) or is_token(name, value)):
             draft.command[index], draft.env[name] = name, value
 
 
-def _fill_in_variables(draft: Draft, workspace: Path) -> None:
+def _fill_in_variables(draft: BackendDraft, workspace: Path) -> None:
     home = str(Path.home())
     known = {"userHome": home, "HOME": home, "pathSeparator": "/", "/": "/"}
     known |= dict.fromkeys(["workspaceFolder", "workspaceRoot"], str(workspace))
@@ -136,25 +260,23 @@ def _fill_in_variables(draft: Draft, workspace: Path) -> None:
             )
 
 
-def _move_tokens(draft: Draft) -> None:
+def _move_tokens(draft: BackendDraft) -> None:
     for name, value in draft.env.items():
-        if VARIABLE.search(value) and not tokens.is_token("", VARIABLE.sub("${}", value)):
-            draft.env[name] = VARIABLE.sub(lambda v: tokens.as_secret(draft, v[1], None), value)
-        elif tokens.is_token(name, value):
-            draft.env[name] = tokens.as_secret(
-                draft, name, None if VARIABLE.search(value) else value
-            )
+        if VARIABLE.search(value) and not is_token("", VARIABLE.sub("${}", value)):
+            draft.env[name] = VARIABLE.sub(lambda v: as_secret(draft, v[1], None), value)
+        elif is_token(name, value):
+            draft.env[name] = as_secret(draft, name, None if VARIABLE.search(value) else value)
         _note_loopback(draft, value)
     _note_loopback(draft, " ".join(draft.command))
-    tokens.clear_command(draft)
+    clear_command(draft)
 
 
-def _note_loopback(draft: Draft, text: str) -> None:
+def _note_loopback(draft: BackendDraft, text: str) -> None:
     for address in dict.fromkeys(LOOPBACK.findall(text)):
         draft.notes.append(f"{address} now means the gateway's host")
 
 
-def _anchor_paths(draft: Draft, workspace: Path) -> None:
+def _anchor_paths(draft: BackendDraft, workspace: Path) -> None:
     """A backend has a home and a working folder of its own, so `~` and `.` would move."""
     base = workspace / os.path.expanduser(draft.cwd or "")
     draft.cwd = draft.cwd and os.path.normpath(base)
@@ -175,7 +297,7 @@ def _anchor_paths(draft: Draft, workspace: Path) -> None:
     draft.env = {name: anchor(value) for name, value in draft.env.items()}
 
 
-def _note_host(draft: Draft) -> None:
+def _note_host(draft: BackendDraft) -> None:
     program, *arguments = draft.command
     if not shutil.which(program, path=search_path()):
         draft.notes.append(f"{program} is not installed on this host")

@@ -4,25 +4,29 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import trio
 
-from mtlsgw.settings.config import Config
-from mtlsgw.settings.load import parse_config
-from mtlsgw.settings.secrets import Secrets
-from mtlsgw.settings.storage import load_keys, open_store
+from mtlsgw.config import parse_config
+from mtlsgw.secrets.broker import Secrets
+from mtlsgw.secrets.storage import load_keys, open_store
+from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Address
-from mtlsgw.starter.draft import Draft
+from mtlsgw.starter.draft import BackendDraft
 from pki.authority import Authority
 from pki.ca.addresses import parse_host
+from pki.ca.outlook import quoted
 from pki.errors import UserError
 from pki.files import replace_file
 from pki.grant import Grant, Kind, Role, Selector
-from pki.names import check_text
+from pki.names import check_text, printable
+
+# A new gateway's folder: all of it, or nothing.
 
 CONFIG_FILE = "gateway.yaml"
 FOLDERS = ("ca", "server", "admin", "state")
@@ -37,7 +41,7 @@ class Site:
     name: str | None
     listen: Address
     hosts: list[str]  # As clients dial them; the usual one first.
-    drafts: list[Draft]
+    drafts: list[BackendDraft]
 
     @property
     def url(self) -> str:
@@ -55,7 +59,11 @@ class Site:
 
 
 def plan_site(
-    folder: Path, name: str | None, listen: str | None, hosts: Sequence[str], drafts: list[Draft]
+    folder: Path,
+    name: str | None,
+    listen: str | None,
+    hosts: Sequence[str],
+    drafts: list[BackendDraft],
 ) -> Site:
     """Whatever can be refused is refused here, before a passphrase is asked for."""
     if folder.exists() and not folder.is_dir():
@@ -122,7 +130,7 @@ def _admin_grant(site: Site) -> Grant:
     return Grant(allow=allow, roles=Role.ADMIN | Role.AUDITOR)
 
 
-async def _store_secrets(config: Config, drafts: list[Draft]) -> None:
+async def _store_secrets(config: Config, drafts: list[BackendDraft]) -> None:
     store, keys = open_store(config), load_keys(config)
     try:
         secrets = Secrets(config, store, keys)
@@ -133,3 +141,71 @@ async def _store_secrets(config: Config, drafts: list[Draft]) -> None:
                 await secrets.grant(name, draft.name)
     finally:
         store.close()
+
+
+# What `mtlsgw init` made, and what to do next. No secret's value appears here.
+
+CONTENTS = """\
+  gateway.yaml  the configuration, with comments
+  ca/           the CA. The gateway needs only ca.pem and crl.pem; keep the rest offline
+  server/       the gateway's certificate, for {hosts}
+  admin/        an identity with the admin and auditor roles, and today's backends"""
+
+
+def site_as_json(site: Site) -> dict[str, Any]:
+    backends = {
+        draft.name: {
+            "enabled": draft.enabled,
+            "secrets": {
+                name: "stored" if value else "unset" for name, value in draft.secrets.items()
+            },
+            "notes": draft.notes,
+        }
+        for draft in site.drafts
+    }
+    folder = str(site.folder.absolute())
+    return {"folder": folder, "url": site.url, "backends": backends, "next": next_commands(site)}
+
+
+def describe_site(site: Site) -> str:
+    lines = [f"Set up a gateway in {site.folder.absolute()}:"]
+    lines += CONTENTS.format(hosts=", ".join(site.hosts)).splitlines()
+    lines += ["", "Backends, each tagged with its name:"]
+    for draft in site.drafts:
+        lines += [f"  {draft.name}", *(f"    - {note}" for note in _notes(draft))]
+    if any(any(draft.secrets.values()) for draft in site.drafts):
+        lines += [
+            "",
+            "Everyone who is granted a backend now acts with its tokens. For each person to bring",
+            "their own, write {{user-secret:NAME}} in place of {{secret:NAME}}.",
+            "The imported file still holds the tokens, and backends may read it: take them out.",
+        ]
+    if site.listen.host in LOOPBACK:
+        lines += [
+            "",
+            "Only this machine can connect. To let others in, change `listen`, and name the",
+            "address that they dial in a new certificate: mtlsgw-ca issue-server HOST",
+        ]
+    lines += ["", "Next:", *(f"  {command}" for command in next_commands(site))]
+    return "\n".join(map(printable, lines))
+
+
+def _notes(draft: BackendDraft) -> Iterator[str]:
+    for name, value in draft.secrets.items():
+        yield (
+            f"a token moved into the secret {name}" if value else f"the secret {name} needs a value"
+        )
+    yield from draft.notes
+
+
+def next_commands(site: Site) -> list[str]:
+    unset = [name for draft in site.drafts for name, value in draft.secrets.items() if not value]
+    tag = site.backends[0] if site.backends else "TAG"
+    return [
+        *([] if site.folder.absolute() == Path.cwd() else [f"cd {quoted(site.folder)}"]),
+        *(f"mtlsgw secrets set {name}" for name in unset),
+        "mtlsgw check",
+        "mtlsgw serve",
+        "mtlsgw tools --identity admin",
+        f"mtlsgw-ca issue alice --tags {tag} --url {quoted(site.url)} --zip",
+    ]

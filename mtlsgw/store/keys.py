@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from mtlsgw.protocol.sealed import Sealer
+from mtlsgw.protocol.sealing import Sealer
 from pki.errors import UserError
 from pki.files import write_new_key
 

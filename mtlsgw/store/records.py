@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import cbor2
 
-from mtlsgw.protocol.sealed import canonical
+from mtlsgw.protocol.sealing import canonical
 
 NEVER = 1e18
 AFTER_ALL_KEYS = "\U0010ffff"

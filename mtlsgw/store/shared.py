@@ -8,8 +8,7 @@ import psycopg
 import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.store.connections import Silent
-from mtlsgw.store.postgres import Ear, Postgres
+from mtlsgw.store.postgres import Ear, Postgres, Silent
 from mtlsgw.store.records import PATIENCE_SECONDS, describe
 from mtlsgw.store.store import Store
 
@@ -37,11 +36,11 @@ class SharedStore(Store):
                 "This gateway has lost touch with its store, so it cannot tell who has been"
                 " blocked. Try again later."
             )
-            raise Refused(Reason.STORE_UNAVAILABLE, message, detail=self.trouble)
+            raise Refused(Reason.STORE_UNAVAILABLE, message, detail=self.last_error)
         return left
 
     def warnings(self) -> list[str]:
-        found = [f"the store cannot be reached: {self.trouble}"] if self.trouble else []
+        found = [f"the store cannot be reached: {self.last_error}"] if self.last_error else []
         if abs(self._clock_lead) > CLOCK_TOLERANCE_SECONDS:
             found.append(f"this node's clock is {self._clock_lead:+.0f} s from the store's; set it")
         return found
@@ -56,7 +55,7 @@ class SharedStore(Store):
                     await self._lose(describe(error))
 
     async def _lose(self, why: str) -> None:
-        before, self.trouble = self.trouble, why
+        before, self.last_error = self.last_error, why
         self._postgres.close()  # The idle connections have most likely gone the same way.
         if before is None:
             log.error("calls that need the store are refused: %s", why)
@@ -68,9 +67,9 @@ class SharedStore(Store):
             ear = await trio.to_thread.run_sync(held.enter_context, self._postgres.listen())
             asked = await self._await_echo(ear)
             self.announce(list(self._changes))  # Anything may have changed while we did not listen.
-            if self.trouble:
+            if self.last_error:
                 log.warning("the store can be reached again")
-            self.trouble = None
+            self.last_error = None
             while True:
                 self._heard = asked
                 with trio.move_on_after(ECHO_SECONDS):

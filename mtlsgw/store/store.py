@@ -26,13 +26,19 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
+class _RollBack(Exception):
+    """Leaves a transaction without a commit."""
+
+
 class Store:
     shared = False  # Whether other gateways use it too.
     threads = 4
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.trouble: str | None = None  # While the database is known to be away, why.
+        self.last_error: str | None = None  # While the database is known to be away, why.
+        # If set, every transaction is rolled back. For commands that must change nothing.
+        self.dry_run = False
         self._changes: dict[str, trio.Event] = defaultdict(trio.Event)
         self._turns = trio.Semaphore(self.threads)
         # Its own threads, so that a slow database holds up nothing else.
@@ -66,22 +72,30 @@ class Store:
 
     def transact_here(self, work: Callable[[Transaction], T], lock: str | None = None) -> T:
         """For code that has a thread of its own. It blocks, and wakes nobody in this process."""
-        if self.trouble:
-            raise _unavailable(self.trouble)
+        if self.last_error:
+            raise _unavailable(self.last_error)
         try:
             for _ in range(CONFLICT_RETRIES):
-                with suppress(*self.database.conflicts), self.database.transaction(lock) as records:
-                    return work(records)
+                with suppress(*self.database.conflicts):
+                    return self._attempt(work, lock)
         except self.database.errors as error:
             raise _unavailable(describe(error)) from None
         raise _unavailable("other transactions kept writing the same records")
 
+    def _attempt(self, work: Callable[[Transaction], T], lock: str | None) -> T:
+        with suppress(_RollBack), self.database.transaction(lock) as records:
+            result = work(records)
+            if self.dry_run:
+                records.changed.clear()
+                raise _RollBack
+        return result
+
     async def _take_turn(self) -> None:
-        if not self.trouble:
+        if not self.last_error:
             with trio.move_on_after(PATIENCE_SECONDS):
                 return await self._turns.acquire()
         await trio.lowlevel.checkpoint()
-        raise _unavailable(self.trouble or f"it has been busy for {PATIENCE_SECONDS} seconds")
+        raise _unavailable(self.last_error or f"it has been busy for {PATIENCE_SECONDS} seconds")
 
     def next_change(self, kind: str) -> trio.Event:
         """Set when records of this kind next change. Take it before reading, then wait on it."""

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from pki.ca.entries import Entry
 from pki.ca.folder import CaFolder
 from pki.ca.keys import key_id
-from pki.ca.ledger import Ledger
+from pki.ca.ledger import Entry, Ledger
 from pki.ca.outlook import succession
 from pki.ca.signer import Profile, Signer
+from pki.durations import BACKDATE_SECONDS
 from pki.errors import UserError
-from pki.lifetimes import BACKDATE_SECONDS
 
 
 @dataclass

@@ -11,14 +11,14 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 
 from pki.ca.delivery import zipped_certificate
-from pki.ca.entries import Entry, Holder
 from pki.ca.folder import CHAIN_FILE, CRL_FILE, LEDGER_FILE, CaFolder
 from pki.ca.keys import key_id
+from pki.ca.ledger import Entry, Holder
 from pki.ca.requests import read_request
 from pki.ca.revoking import reason_of
-from pki.describe import grant_as_json
 from pki.errors import UserError
 from pki.extension import MalformedGrant, read_grant
+from pki.grant import grant_as_json
 from pki.identity_folder import CERT_FILE
 from pki.names import common_name
 from pki.pem import load_certificates, load_crls, read_certificates, read_crls

@@ -1,23 +1,85 @@
 """Issuing, and the two questions that come before it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from pki.ca.change import Change
-from pki.ca.compare import losses
-from pki.ca.delivery import Delivery
-from pki.ca.entries import Entry, Holder
+from pki.ca.delivery import Delivery, folder_key
 from pki.ca.keys import key_id, new_key
-from pki.ca.ledger import Ledger
+from pki.ca.ledger import Entry, Holder, Ledger
 from pki.ca.reasons import SUPERSEDED
-from pki.ca.revoking import revoke_entries
-from pki.ca.signer import Profile, identity_profile, subject_named
+from pki.ca.revoking import find_named, revoke_entries
+from pki.ca.signer import Profile, identity_profile, profile_of, subject_named
 from pki.errors import UserError
 from pki.extension import encode, read_grant
-from pki.grant import Grant
+from pki.grant import Access, Grant, Kind, Selector, flag_names, selector_as_text
 from pki.names import check_name
+
+# Whether one grant allows all that another does. When in doubt, it does not.
+
+
+def losses(old: Grant, new: Grant) -> list[str]:
+    """What a holder of `old` could do that a holder of `new` could not, in words."""
+    lost = _uncovered(old.allow, new.allow)
+    lost += [f"{text} (now denied)" for text in _uncovered(new.deny, old.deny)]
+    lost += [f"approving {text}" for text in _uncovered(old.approves, new.approves)]
+    lost += [f"role {name}" for name in flag_names(old.roles & ~new.roles)]
+    lost += _access_lost(old.access, new.access)
+    # An attribute may confine as well as entitle, so any difference counts.
+    lost += [
+        f"{name}={value}" for name, value in old.attributes if (name, value) not in new.attributes
+    ]
+    had = dict(old.attributes)
+    lost += [f"calls without {name}={value}" for name, value in new.attributes if name not in had]
+    if new.gateways:
+        others = [name for name in old.gateways if name not in new.gateways]
+        lost += [f"gateway {name}" for name in others] if old.gateways else ["other gateways"]
+    return lost
+
+
+def is_same(one: Grant, other: Grant) -> bool:
+    return not losses(one, other) and not losses(other, one)
+
+
+def _access_lost(old: Access | None, new: Access | None) -> list[str]:
+    if new is None:
+        return []
+    if old is None:
+        return ["access without a ceiling"]
+    return [f"{name} access" for name in flag_names(old & ~new)]
+
+
+def _uncovered(selectors: Iterable[Selector], by: tuple[Selector, ...]) -> list[str]:
+    exact = set(by)
+    patterns = [selector for selector in by if "*" in selector.value]
+    return [
+        selector_as_text(selector)
+        for selector in selectors
+        if selector not in exact and not any(_covers(each, selector) for each in patterns)
+    ]
+
+
+def _covers(pattern: Selector, selector: Selector) -> bool:
+    if pattern.kind is not Kind.TOOL:
+        return selector.kind is pattern.kind  # Its only pattern is `*`.
+    if pattern.value == "*/*":
+        return selector.kind in (Kind.TOOL, Kind.TAG)
+    if selector.kind is not Kind.TOOL or "/" not in selector.value:
+        return False
+    parts = zip(selector.value.split("/", 1), pattern.value.split("/", 1), strict=True)
+    return all(fnmatchcase(text, _only_stars(glob)) for text, glob in parts)
+
+
+def _only_stars(glob: str) -> str:
+    return glob.replace("[", "[[]").replace("?", "[?]")
+
+
+# Issuing, and the two questions that come before it.
 
 
 class NameWasRevoked(UserError):
@@ -158,3 +220,64 @@ def wider_than(grant: Grant, entries: list[Entry], oid: str, now: float) -> list
 
 def grant_of(entry: Entry, oid: str) -> Grant:
     return read_grant(entry.certificate, oid) or Grant()
+
+
+# Renewal: the same name, grant and key, with new dates.
+
+
+def current_of(entries: list[Entry], now: float) -> list[Entry]:
+    """Of one name's certificates, the newest for each key in use.
+
+    A key whose certificate ran out counts only if it is the last that the name was given: any
+    other belongs to a machine that has been left behind.
+    """
+    live = [entry for entry in entries if entry.is_renewable and entry.is_live(now)]
+    return live or [entry for entry in entries[-1:] if entry.is_renewable]
+
+
+def renewable_of(ledger: Ledger, name: str, now: float) -> list[Entry]:
+    entries = find_named(ledger, name)
+    if entries[0].holder == Holder.CA:
+        raise UserError(
+            f"{name} is a CA, which is replaced rather than renewed; run"
+            " `mtlsgw-ca init --dir NEW --parent DIR --replaces OLD`"
+        )
+    if current := current_of(entries, now):
+        return current
+    raise UserError(
+        f"{name} is revoked, and a revoked certificate is never renewed; give it a new key with"
+        " `mtlsgw-ca issue`"
+    )
+
+
+def due(ledger: Ledger, before: float, now: float) -> list[Entry]:
+    """Only live ones: access that has lapsed comes back by name or not at all."""
+    return [
+        entry
+        for entry in ledger.entries()
+        if entry.holder != Holder.CA and entry.is_renewable and now <= entry.not_after <= before
+    ]
+
+
+def renew(
+    change: Change, entry: Entry, lifetime: float | None = None, delivery: Delivery | None = None
+) -> Issued:
+    """For as long as the last time, unless told: eight hours must not turn into ninety days."""
+    old = entry.certificate
+    if delivery:
+        delivery.check(old.subject, old.public_key())
+    holder, lifetime = Holder(entry.holder), lifetime or entry.lifetime
+    return issue_leaf(
+        change, holder, entry.name, profile_of(old), lifetime, delivery, old.public_key()
+    )
+
+
+def held_in(folder: Path, entries: list[Entry]) -> Entry:
+    """Which of a name's certificates is for the key in that folder."""
+    if len(entries) == 1:
+        return entries[0]
+    key = folder_key(folder)
+    for entry in entries:
+        if entry.certificate.public_key() == key:
+            return entry
+    raise UserError(f"{entries[0].name} has several keys; name the folder of one with --out")

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pki.ca.entries import Entry, Holder
 from pki.ca.folder import CRL_FILE, CaFolder
+from pki.ca.ledger import Entry, Holder
 from pki.errors import UserError
 from pki.pem import read_crls
 

@@ -7,13 +7,11 @@ from collections.abc import Iterable
 from cryptography import x509
 
 from pki.ca.change import Change
-from pki.ca.entries import Entry, Revocation
 from pki.ca.folder import crl_number
-from pki.ca.ledger import Ledger
+from pki.ca.ledger import Entry, Ledger, Revocation
 from pki.ca.reasons import KEY_IN_DOUBT, REASONS, SUPERSEDED, UNSPECIFIED
 from pki.errors import UserError
-from pki.names import check_text
-from pki.serials import MIN_START_DIGITS
+from pki.names import MIN_START_DIGITS, check_text
 
 REASON_OF_CODE = {code: reason for reason, code in REASONS.items()}
 

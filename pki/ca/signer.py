@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from pki import extension
-from pki.ca.entries import Revocation
+from pki.ca.ledger import Revocation
 from pki.ca.reasons import REASONS, UNSPECIFIED
+from pki.durations import BACKDATE_SECONDS
 from pki.grant import Grant
-from pki.lifetimes import BACKDATE_SECONDS
 from pki.names import MAX_NAME_BYTES
 
 CRITICAL = (x509.BasicConstraints, x509.KeyUsage)

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from pki.describe import parse_flags, parse_selector
 from pki.errors import UserError
-from pki.grant import Access, Grant, Kind, Role, Selector
-from pki.grant_rules import ATTRIBUTE_NAME, check_delegate, check_grant
+from pki.extension import ATTRIBUTE_NAME, check_delegate, check_grant
+from pki.grant import Access, Grant, Kind, Role, Selector, parse_flags, parse_selector
 
 GRANT_WORDS = (
     "tools",

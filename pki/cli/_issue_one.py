@@ -10,14 +10,21 @@ import click
 from pki.ca.addresses import check_url
 from pki.ca.delivery import Delivery, folder_key
 from pki.ca.folder import CaFolder
-from pki.ca.issuing import Issued, NameWasRevoked, Order, WiderIsLive, check_order
+from pki.ca.issuing import (
+    Issued,
+    NameWasRevoked,
+    Order,
+    WiderIsLive,
+    check_order,
+    held_in,
+    renewable_of,
+)
 from pki.ca.outlook import quoted
-from pki.ca.renewing import held_in, renewable_of
-from pki.ca.team_file import Person
-from pki.cli import _telling as tell
-from pki.cli._asking import ask_replace_or_keep, can_ask, unlock
+from pki.ca.team import Person
+from pki.cli import _output as tell
+from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
+from pki.durations import LEAF_SECONDS
 from pki.errors import UserError
-from pki.lifetimes import LEAF_SECONDS
 from pki.names import as_file_name
 
 

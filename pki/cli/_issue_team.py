@@ -7,10 +7,10 @@ import click
 
 from pki.ca import team
 from pki.ca.issuing import Issued, Order
-from pki.ca.team_file import Person
-from pki.cli import _telling as tell
-from pki.cli._asking import ask_replace_or_keep, can_ask, unlock
+from pki.ca.team import Person
+from pki.cli import _output as tell
 from pki.cli._issue_one import Terms
+from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
 from pki.errors import UserError
 from pki.names import as_file_name
 

@@ -33,9 +33,9 @@ def command(
     from pki.ca.facts import facts_of
     from pki.ca.folder import CRL_FILE
     from pki.ca.revoking import adopt
-    from pki.cli import _telling as tell
-    from pki.cli._asking import unlock
-    from pki.lifetimes import parse_lifetime
+    from pki.cli import _output as tell
+    from pki.cli._prompts import unlock
+    from pki.durations import parse_lifetime
     from pki.pem import read_crls
 
     lifetime, usual = parse_lifetime(days, valid_for), parse_lifetime(crl_days, None)

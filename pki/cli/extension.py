@@ -24,13 +24,11 @@ def command(
     """
     import base64
 
-    from pki.ca.folder import LEDGER_FILE, CaFolder
-    from pki.ca.founding import parse_oid
+    from pki.ca.folder import LEDGER_FILE, CaFolder, parse_oid
     from pki.ca.wording import parse_grant
-    from pki.cli._telling import print_json, print_rows
-    from pki.describe import grant_as_lines
+    from pki.cli._output import print_json, print_rows
     from pki.extension import encode
-    from pki.grant import DEFAULT_OID
+    from pki.grant import DEFAULT_OID, grant_as_lines
 
     grant = parse_grant(words)
     der = encode(grant)

@@ -38,10 +38,9 @@ def command(
     Writes ca.pem and crl.pem, which the gateway needs, and a key and a ledger, which it never does.
     """
     from pki.authority import Authority
-    from pki.ca.folder import CaFolder
-    from pki.ca.founding import check_vacant
-    from pki.cli._asking import new_passphrase, unlock
-    from pki.lifetimes import CRL_SECONDS, parse_lifetime
+    from pki.ca.folder import CaFolder, check_vacant
+    from pki.cli._prompts import new_passphrase, unlock
+    from pki.durations import CRL_SECONDS, parse_lifetime
 
     check_vacant(folder)
     lifetime, crl_lifetime = parse_lifetime(days, valid_for), parse_lifetime(crl_days, None)
@@ -68,7 +67,7 @@ def _report(ca: "CaFolder", predecessor: "CaFolder | None", as_json: bool) -> No
 
     from pki.ca.facts import iso
     from pki.ca.outlook import dir_flag, quoted
-    from pki.cli._telling import expiry, print_json
+    from pki.cli._output import expiry, print_json
 
     trust = _trust_settings([ca, predecessor] if predecessor else [ca])
     if as_json:

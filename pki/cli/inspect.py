@@ -41,9 +41,8 @@ def command(file: Path, oid: str | None, folder: Path, as_json: bool) -> None:
     import time
 
     from pki.ca.facts import facts_of, read_signed
-    from pki.ca.folder import LEDGER_FILE, CaFolder
-    from pki.ca.founding import parse_oid
-    from pki.cli._telling import print_json, print_rows
+    from pki.ca.folder import LEDGER_FILE, CaFolder, parse_oid
+    from pki.cli._output import print_json, print_rows
     from pki.grant import DEFAULT_OID
 
     ca = CaFolder(folder) if (folder / LEDGER_FILE).exists() else None
@@ -61,8 +60,8 @@ def command(file: Path, oid: str | None, folder: Path, as_json: bool) -> None:
 def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     from datetime import datetime
 
-    from pki.cli._telling import expiry
-    from pki.describe import grant_as_lines, grant_from_json
+    from pki.cli._output import expiry
+    from pki.grant import grant_as_lines, grant_from_json
     from pki.verify import moment
 
     for key, label in LABELS.items():

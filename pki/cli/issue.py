@@ -62,13 +62,13 @@ def command(
     """
     from pki.ca.folder import CaFolder
     from pki.ca.requests import requested_key
-    from pki.ca.team_file import Person, read_team
+    from pki.ca.team import Person, read_team
     from pki.ca.wording import parse_grant
-    from pki.cli._asking import replace_or_keep
     from pki.cli._issue_one import Terms, issue_one
     from pki.cli._issue_team import issue_team
-    from pki.lifetimes import parse_lifetime
-    from pki.names import tidy_name
+    from pki.cli._prompts import replace_or_keep
+    from pki.durations import parse_lifetime
+    from pki.names import normalize_name
 
     terms = Terms(
         ca=CaFolder(folder),
@@ -90,5 +90,5 @@ def command(
         raise UserError("--dry-run goes with --from; `mtlsgw-ca extension` shows a single grant")
     else:
         public_key = requested_key(csr) if csr else None
-        person = Person(tidy_name(name), parse_grant(words), public_key=public_key)
+        person = Person(normalize_name(name), parse_grant(words), public_key=public_key)
         issue_one(terms, person, out, p12=p12, same_key=same_key)

@@ -33,9 +33,9 @@ def command(
     Give every host name and IP address that clients will dial. The ledger knows it by the first.
     """
     from pki.ca.requests import requested_key
-    from pki.cli import _telling as tell
-    from pki.cli._asking import unlock
-    from pki.lifetimes import LEAF_SECONDS, parse_lifetime
+    from pki.cli import _output as tell
+    from pki.cli._prompts import unlock
+    from pki.durations import LEAF_SECONDS, parse_lifetime
 
     names = [name.strip() for host in hosts for name in host.split(",") if name.strip()]
     lifetime = parse_lifetime(days, valid_for) or LEAF_SECONDS

@@ -7,8 +7,8 @@ import click
 from pki.cli._options import dir_option, json_option
 
 if TYPE_CHECKING:
-    from pki.ca.entries import Entry
     from pki.ca.folder import CaFolder
+    from pki.ca.ledger import Entry
     from pki.ca.outlook import Deadline
 
 GRANT_WIDTH = 60
@@ -33,14 +33,14 @@ def command(
     from pki.ca import outlook
     from pki.ca.folder import CaFolder
     from pki.ca.revoking import find_named
-    from pki.cli._telling import warn_if_revoked
-    from pki.lifetimes import parse_span
-    from pki.names import tidy_name
+    from pki.cli._output import warn_if_revoked
+    from pki.durations import parse_span
+    from pki.names import normalize_name
 
     ca, now = CaFolder(folder), time.time()
     warn_if_revoked(ca)
     with ca.reading() as ledger:
-        entries = find_named(ledger, tidy_name(name)) if name else ledger.entries()
+        entries = find_named(ledger, normalize_name(name)) if name else ledger.entries()
     if expiring is None:
         shown = [e for e in entries if everything or e.is_renewable or now <= e.not_after]
         _print_all(ca, sorted(shown, key=lambda entry: entry.name.casefold()), now, as_json)
@@ -54,7 +54,7 @@ def command(
 def _print_all(ca: "CaFolder", entries: "Sequence[Entry]", now: float, as_json: bool) -> None:
     from pki.ca.facts import entry_facts
     from pki.ca.outlook import own_deadlines
-    from pki.cli import _telling as tell
+    from pki.cli import _output as tell
 
     own = own_deadlines(ca)
     if as_json:
@@ -73,9 +73,9 @@ def _print_all(ca: "CaFolder", entries: "Sequence[Entry]", now: float, as_json: 
 
 def _row(entry: "Entry", oid: str, now: float) -> Sequence[str]:
     from pki.ca.reasons import UNSPECIFIED
-    from pki.cli._telling import SHORT_SERIAL, time_left
-    from pki.describe import grant_as_text
+    from pki.cli._output import SHORT_SERIAL, time_left
     from pki.extension import read_grant
+    from pki.grant import grant_as_text
 
     grant = read_grant(entry.certificate, oid)
     text = grant_as_text(grant) if grant else ""
@@ -88,7 +88,7 @@ def _row(entry: "Entry", oid: str, now: float) -> Sequence[str]:
 def _print_due(due: "Sequence[Deadline]", as_json: bool) -> None:
     import sys
 
-    from pki.cli import _telling as tell
+    from pki.cli import _output as tell
 
     if as_json:
         tell.print_json({"expiring": [*map(_deadline_as_json, due)]})

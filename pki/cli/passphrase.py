@@ -17,7 +17,7 @@ def command(
     passphrase_file: Path | None,
 ) -> None:
     """Set, change or remove the CA key's passphrase."""
-    from pki.cli._asking import new_passphrase, unlock
+    from pki.cli._prompts import new_passphrase, unlock
 
     authority = unlock(folder, passphrase_file)
     passphrase = new_passphrase(new_passphrase_file, no_passphrase, "--new-passphrase-file")

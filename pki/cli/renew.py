@@ -32,11 +32,11 @@ def command(
     Renewals are public. They gather in the CA's renewed/ folder, `mtlsgw publish` uploads them,
     and each holder's `mtlsgw connect` installs its own.
     """
-    from pki.ca import renewing
+    from pki.ca import issuing
     from pki.ca.delivery import Delivery
-    from pki.cli._asking import unlock
-    from pki.lifetimes import parse_lifetime, parse_span
-    from pki.names import tidy_name
+    from pki.cli._prompts import unlock
+    from pki.durations import parse_lifetime, parse_span
+    from pki.names import normalize_name
 
     if bool(names) == (expiring is not None):
         raise UserError("give either a NAME or --expiring, as in --expiring 30d")
@@ -47,18 +47,20 @@ def command(
     authority = unlock(folder, passphrase_file)
     with authority.change() as change:
         ledger, now = change.ledger, change.now
-        named = (e for name in names for e in renewing.renewable_of(ledger, tidy_name(name), now))
-        entries = renewing.due(ledger, now + window, now) if window else [*dict.fromkeys(named)]
+        named = (
+            e for name in names for e in issuing.renewable_of(ledger, normalize_name(name), now)
+        )
+        entries = issuing.due(ledger, now + window, now) if window else [*dict.fromkeys(named)]
         if out:
-            entries = [renewing.held_in(out, entries)]
+            entries = [issuing.held_in(out, entries)]
         delivery = Delivery(out) if out else None
-        renewed = [renewing.renew(change, entry, lifetime, delivery) for entry in entries]
+        renewed = [issuing.renew(change, entry, lifetime, delivery) for entry in entries]
     _report(authority.folder, renewed, as_json)
 
 
 def _report(ca: "CaFolder", renewed: "list[Issued]", as_json: bool) -> None:
-    from pki.ca.entries import Holder
-    from pki.cli import _telling as tell
+    from pki.ca.ledger import Holder
+    from pki.cli import _output as tell
 
     tell.warn_if_cut_short(ca, renewed)
     if as_json:

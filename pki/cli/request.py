@@ -21,12 +21,12 @@ def command(
     from pki.ca.keys import key_id
     from pki.ca.outlook import quoted
     from pki.ca.requests import make_request
-    from pki.cli._asking import new_passphrase
-    from pki.cli._telling import print_json
+    from pki.cli._output import print_json
+    from pki.cli._prompts import new_passphrase
     from pki.identity_folder import KEY_FILE, REQUEST_FILE
-    from pki.names import as_file_name, tidy_name
+    from pki.names import as_file_name, normalize_name
 
-    name = tidy_name(name)
+    name = normalize_name(name)
     out = out or Path(as_file_name(name))
     passphrase = new_passphrase(passphrase_file, refused=not (encrypt or passphrase_file))
     identifier = key_id(make_request(name, out, passphrase).public_key())

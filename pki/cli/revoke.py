@@ -34,10 +34,9 @@ def command(
     This cannot be undone.
     """
     from pki.ca import revoking
-    from pki.cli import _telling as tell
-    from pki.cli._asking import unlock
-    from pki.names import tidy_name
-    from pki.serials import parse_serial
+    from pki.cli import _output as tell
+    from pki.cli._prompts import unlock
+    from pki.names import normalize_name, parse_serial
 
     if (name is None) == (serial is None) or (unlisted and serial is None):
         raise UserError("give either a NAME or a --serial; `mtlsgw-ca list` shows both")
@@ -45,14 +44,14 @@ def command(
     authority = unlock(folder, passphrase_file)
     with authority.change() as change:
         if name is not None:
-            entries = revoking.revoke_name(change, tidy_name(name), reason)
+            entries = revoking.revoke_name(change, normalize_name(name), reason)
         elif unlisted:
             entries = []
             revoking.revoke_unlisted(change, digits, reason)
         else:
             entries = revoking.revoke_serial(change, digits, reason)
     if name is not None:
-        tell.warn_if_served_elsewhere(authority.folder, tidy_name(name))
+        tell.warn_if_served_elsewhere(authority.folder, normalize_name(name))
     if as_json:
         serials = [digits] if unlisted else [entry.serial for entry in entries]
         tell.print_json({"revoked": serials, "publish": tell.publish_command(authority.folder)})

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mtlsgw.audit import appender, backlog, writer
+from mtlsgw import ratelimit
+from mtlsgw.audit import appender, writer
 from tests.audit.logs import open_log
 
 
@@ -14,7 +15,7 @@ def clock(monkeypatch):
     """The log's clock, which moves only when a test sets `now`."""
     fake = SimpleNamespace(now=float(int(time.time())))
     fake.time = fake.monotonic = lambda: fake.now
-    for module in (appender, backlog, writer):
+    for module in (appender, writer, ratelimit):
         monkeypatch.setattr(module, "time", fake)
     return fake
 

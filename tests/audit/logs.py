@@ -2,9 +2,9 @@
 
 import json
 
-from mtlsgw.audit.entry import Entry
 from mtlsgw.audit.reader import Reader
-from mtlsgw.audit.verifier import verify
+from mtlsgw.audit.records import AuditEntry
+from mtlsgw.audit.verify import verify
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -20,7 +20,7 @@ def open_log(state_dir, **settings):
 
 def entry(name="alice", tool="search", **fields):
     caller = name and Caller(name=name, grants=(Grant(),), serial="0a", attributes={"agent": "bot"})
-    return Entry(caller, "127.0.0.1", "tools/call", tool, "demo", **fields)
+    return AuditEntry(caller, "127.0.0.1", "tools/call", tool, "demo", **fields)
 
 
 def call(log, name="alice", tool="search", outcome="ok", **fields):

@@ -13,7 +13,7 @@ from contextlib import suppress
 import pytest
 from click.testing import CliRunner
 
-from mtlsgw.audit.chain import stamp
+from mtlsgw.audit.format import stamp
 from mtlsgw.cli import main
 from mtlsgw.settings.model import Audit
 from tests.audit.logs import NO, call, entry, lines

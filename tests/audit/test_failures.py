@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mtlsgw.audit import appender, backlog
+from mtlsgw.audit import appender, writer
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.errors import UserError
 from tests.audit.logs import NO, call, entry, events, lines, open_log, records, verified
@@ -46,7 +46,7 @@ async def test_a_full_disk_refuses_calls_until_there_is_room(log, disk, room):
 
 
 def test_what_memory_cannot_hold_is_counted(log, disk, monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_BYTES", 500)
+    monkeypatch.setattr(writer, "MOST_BYTES", 500)
     disk.room = 0
     for _ in range(50):
         log.event("reload")

@@ -6,13 +6,11 @@ from itertools import islice, pairwise
 
 import pytest
 
-from mtlsgw.audit import follow, reader, rows, segment
-from mtlsgw.audit.chain import place_of, stamp
-from mtlsgw.audit.follow import followed_rows, present_lines, start_of_last
-from mtlsgw.audit.reader import Reader
-from mtlsgw.audit.rows import Joiner, page_of
-from mtlsgw.audit.selection import Filter
-from mtlsgw.audit.verifier import verify
+from mtlsgw.audit import format, query, reader
+from mtlsgw.audit.format import place_of, stamp
+from mtlsgw.audit.query import Filter, Joiner, page_of
+from mtlsgw.audit.reader import Reader, followed_rows, present_lines, start_of_last
+from mtlsgw.audit.verify import verify
 from mtlsgw.settings.model import Audit
 from tests.audit.logs import NO, call, entry, events, lines, records, verified
 
@@ -22,12 +20,12 @@ NAMES = ["alice", "alicia", 'zoë "z"']
 
 @pytest.fixture(autouse=True)
 def small_bounds(monkeypatch):
-    for module in (rows, reader, follow):
+    for module in (query, reader, reader):
         monkeypatch.setattr(module, "WINDOW", WINDOW)
-    monkeypatch.setattr(rows, "MOST_DECODED", 40)
-    monkeypatch.setattr(rows, "MOST_PASSED", 100)
-    monkeypatch.setattr(segment, "BLOCK", 1000)
-    monkeypatch.setattr(follow, "POLL", 0)
+    monkeypatch.setattr(query, "MOST_DECODED", 40)
+    monkeypatch.setattr(query, "MOST_PASSED", 100)
+    monkeypatch.setattr(format, "BLOCK", 1000)
+    monkeypatch.setattr(reader, "POLL", 0)
 
 
 @pytest.fixture

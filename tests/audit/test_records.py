@@ -11,9 +11,9 @@ import trio
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.audit.chain import Head, stamp
+from mtlsgw.audit.format import Head, stamp
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.config import Config
+from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Duration
 from pki.errors import UserError
 from pki.grant import Access

@@ -1,4 +1,4 @@
-from mtlsgw.audit.render import as_text
+from mtlsgw.audit.query import as_text
 
 CALL = {"time": "t", "type": "decision", "method": "tools/call", "tool": "pay", "outcome": "ok"}
 

@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.audit.chain import MOST_UNSIGNED
-from mtlsgw.audit.verifier import verify
+from mtlsgw.audit.format import MOST_UNSIGNED
+from mtlsgw.audit.verify import verify
 from tests.audit.logs import call, events, lines, open_log, records, verified
 
 DAY = 86400

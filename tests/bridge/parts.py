@@ -10,9 +10,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 import trio
 
-from mtlsgw.settings.bridge.load import parse_bridge
-from mtlsgw.settings.load import load_config
-from mtlsgw.settings.secrets import Secrets
+from mtlsgw.bridge.load import parse_bridge
+from mtlsgw.config import load_config
+from mtlsgw.secrets.broker import Secrets
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 import pytest
 import trustme
 
-from mtlsgw.bridge.sending import open_transport
+from mtlsgw.bridge.responses import open_transport
 from mtlsgw.bridge.server import Tools
 from tests.bridge.parts import document, parsed, serving
 

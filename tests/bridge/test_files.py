@@ -8,16 +8,14 @@ import subprocess
 import pytest
 from mcp import Client, StdioServerParameters
 
-from mtlsgw.policy.catalogue import Catalogue
-from mtlsgw.policy.offer import Offer
-from mtlsgw.policy.rules import check_rules
-from mtlsgw.policy.shelf import Shelf
-from mtlsgw.settings.bridge.load import load_bridge
+from mtlsgw.bridge.load import load_bridge
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.config import parse_config
+from mtlsgw.policy.lint import check_rules
 from mtlsgw.settings.documents import ConfigError
-from mtlsgw.settings.load import parse_config
 from pki.grant import Access
 from tests.bridge.parts import PROMETHEUS, ROOT, document, parsed
-from tests.policy.parts import call, caller, outcome
+from tests.policy.parts import Catalog, call, caller, outcome
 from tests.support.gateway import BIN, PATIENCE
 
 URL = "http://api.invalid"  # Nothing here sends a request to it.
@@ -46,8 +44,8 @@ def catalogue(configure):
         settings = configure(text, **backend).settings
         assert check_rules(settings) == []
         [tool] = parsed(text).agent.exposes
-        offer = Offer(tools=[{"name": "t", "inputSchema": tool.input_schema()}])
-        return Catalogue(settings, [Shelf("b", settings.backends["b"], offer)])
+        offer = AdvertisedLists(tools=[{"name": "t", "inputSchema": tool.input_schema()}])
+        return Catalog(settings, [BackendCatalog("b", settings.backends["b"], offer)])
 
     return catalogue
 

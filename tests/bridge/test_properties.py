@@ -7,8 +7,7 @@ from urllib.parse import parse_qsl, unquote
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.bridge.escaping import CallFailed
-from mtlsgw.bridge.requests import Draft
+from mtlsgw.bridge.requests import CallFailed, RequestBuilder
 from tests.bridge.parts import document, parsed
 
 PIECES = [*"./\\%?#&=@:;+ \t\r\n\"'aé", "..", "%2e", "%2F", "%25", "{{secret:key}}", "{{v}}"]
@@ -19,7 +18,9 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None, database=No
 def drafter(url, parameter, **endpoint):
     headers = {"X-Key": "{{secret:key}}"} | endpoint.pop("headers", {})
     [route] = parsed(document(url, {"v": parameter}, headers=headers, **endpoint)).agent.routes()
-    return lambda value: Draft(route, {"v": value}, {"MTLSGW_SECRET_KEY": "hidden"}).request()
+    return lambda value: RequestBuilder(
+        route, {"v": value}, {"MTLSGW_SECRET_KEY": "hidden"}
+    ).request()
 
 
 IN_PATH = {

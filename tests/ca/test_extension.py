@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pki.ca.compare import losses
-from pki.describe import grant_as_json, grant_from_json
+from pki.ca.issuing import losses
 from pki.errors import UserError
 from pki.extension import MalformedGrant, decode, encode
-from pki.grant import Access, Grant, Kind, Role, Selector
+from pki.grant import Access, Grant, Kind, Role, Selector, grant_as_json, grant_from_json
 from pki.names import check_name
 from tests.ca import oracle
 

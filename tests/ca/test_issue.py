@@ -7,8 +7,8 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import pkcs12
 
+from pki.durations import BACKDATE_SECONDS, DAY
 from pki.identity_folder import load_private_key
-from pki.lifetimes import BACKDATE_SECONDS, DAY
 
 
 def test_an_identity_folder(ca):

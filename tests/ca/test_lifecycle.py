@@ -6,9 +6,9 @@ from cryptography import x509
 
 from pki.ca.folder import crl_number
 from pki.ca.reasons import REASONS
+from pki.durations import BACKDATE_SECONDS, DAY
 from pki.extension import read_grant
 from pki.grant import DEFAULT_OID
-from pki.lifetimes import BACKDATE_SECONDS, DAY
 
 pytestmark = pytest.mark.usefixtures("pass_days")
 

@@ -4,8 +4,8 @@ import pytest
 import trio
 
 from mtlsgw.client.credentials import Credentials
-from mtlsgw.client.dial import dial
 from mtlsgw.client.failures import Failure
+from mtlsgw.client.pool import dial
 from mtlsgw.client.target import Target
 from tests.client.stdio_client import enrol, legacy, text_of
 from tests.support.gateway import eventually, free_port

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcp.shared.inbound import encode_header_value
 
-from mtlsgw.client.bodies import EventParser
+from mtlsgw.client.exchange import EventParser
+from mtlsgw.client.messages import header_text
 from mtlsgw.client.onboarding import jsonc
-from mtlsgw.client.routing import header_text
-from mtlsgw.client.target import Address
+from mtlsgw.client.target import GatewayAddress
 from pki.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -47,13 +47,13 @@ def test_header_values_are_written_as_the_official_sdk_writes_them(value):
     ],
 )
 def test_urls_as_people_type_them(url, expected):
-    assert str(Address.parse(url)) == expected
+    assert str(GatewayAddress.parse(url)) == expected
 
 
 @pytest.mark.parametrize("url", ["http://a:1", "https://a:x", "https://", "a/b", "u:p@a", "a b"])
 def test_other_urls_are_refused(url):
     with pytest.raises(UserError, match="https://"):
-        Address.parse(url)
+        GatewayAddress.parse(url)
 
 
 GAPS = st.sampled_from(["", " ", "\n  ", '/* }, " */', " // a, }\n", "\r\n\t"])

@@ -8,8 +8,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from mtlsgw.audit.signatures import SignedCalls
-from mtlsgw.protocol import signatures
+from mtlsgw.audit.verify import SignedCalls
+from mtlsgw.protocol import sealing
 from pki.authority import Authority
 from pki.ca.delivery import Delivery
 from pki.ca.issuing import Order
@@ -29,9 +29,9 @@ NEW_KEYS = {
 def signature(client, tool="echo", gateway="prod", age=0, **arguments):
     key = serialization.load_pem_private_key((client.identity / "key.pem").read_bytes(), None)
     when, nonce = int(time.time()) - age, os.urandom(16)
-    digest = signatures.arguments_digest(nonce, arguments)
-    value = signatures.sign(key, signatures.statement(gateway, tool, when, nonce, digest))
-    return {"mtlsgw/signature": msgspec.to_builtins(signatures.Signature(1, when, nonce, value))}
+    digest = sealing.arguments_digest(nonce, arguments)
+    value = sealing.sign(key, sealing.statement(gateway, tool, when, nonce, digest))
+    return {"mtlsgw/signature": msgspec.to_builtins(sealing.Signature(1, when, nonce, value))}
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import trio
 
-from mtlsgw.settings.load import load_config
-from mtlsgw.settings.secrets import WEBHOOK, Secrets
+from mtlsgw.config import load_config
+from mtlsgw.secrets.broker import WEBHOOK, Secrets
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
 from tests.consequences.office import HELD, held

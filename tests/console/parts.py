@@ -2,8 +2,7 @@
 
 from html.parser import HTMLParser
 
-from pki.describe import parse_selector
-from pki.grant import Role
+from pki.grant import Role, parse_selector
 
 MARKUP = "<img src=x onerror=alert(1) id=planted>\"'&amp;{{7*7}}"
 MARKED_NAME = "<b id=planted>eve&amp;\"'"  # A name has no slash.

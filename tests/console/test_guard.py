@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from mtlsgw.admin.console import guard
-from mtlsgw.protocol.sealed import Sealer
+from mtlsgw.protocol.sealing import Sealer
 from tests.console.parts import Page, Visitor, hold
 
 

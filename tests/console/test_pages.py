@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pki.describe import parse_selector
+from pki.grant import parse_selector
 from tests.console.parts import GRANTS, MARKED_NAME, MARKED_TOOL, MARKUP, PAGES, Visitor, hold
 from tests.support.gateway import eventually
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.admin.console import chart, wording
+from mtlsgw.admin.console import chart, render
 from tests.console.parts import MARKUP, Visitor
 
 AUDIT, API = "/console/audit", "/api/v1/audit"
@@ -129,14 +129,14 @@ def test_every_count_shows_and_no_bar_leaves_the_chart(pairs):
 @settings(derandomize=True, deadline=None)
 @given(st.text())
 def test_text_is_made_visible_once(text):
-    shown = wording.as_text(text)
+    shown = render.as_text(text)
     assert shown.replace("\n", "").isprintable()
-    assert wording.as_text(shown) == shown
+    assert render.as_text(shown) == shown
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.text("<>&\"'a\u202e\n").map(wording.as_text))
+@given(st.text("<>&\"'a\u202e\n").map(render.as_text))
 def test_picking_out_hidden_characters_adds_only_marks(text):
-    bare = str(wording.marked(text)).replace("<mark>", "").replace("</mark>", "")
+    bare = str(render.marked(text)).replace("<mark>", "").replace("</mark>", "")
     assert "<" not in bare
     assert html.unescape(bare) == text

@@ -1,6 +1,6 @@
 import pytest
 
-from mtlsgw.backends import landlock, process
+from mtlsgw.sandbox import kernel, process
 from tests.contain.site import Site
 
 
@@ -15,11 +15,11 @@ def site(tmp_path, monkeypatch):
 @pytest.fixture
 def use_abi(monkeypatch):
     """Act as on a kernel that offers only that version of Landlock."""
-    offered = landlock.abi()
+    offered = kernel.abi()
 
     def use(version):
         if version > offered:
             pytest.skip(f"this kernel offers Landlock ABI {offered}")
-        monkeypatch.setattr(landlock, "abi", lambda: version)
+        monkeypatch.setattr(kernel, "abi", lambda: version)
 
     return use

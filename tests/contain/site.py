@@ -10,10 +10,10 @@ import psutil
 import trio
 import yaml
 
-from mtlsgw.backends.launch import Launcher
+from mtlsgw.config import load_config
 from mtlsgw.identity.caller import Caller
-from mtlsgw.settings.load import load_config
-from mtlsgw.settings.secrets import Secrets
+from mtlsgw.sandbox.launch import Launcher
+from mtlsgw.secrets.broker import Secrets
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
 from pki.grant import Grant

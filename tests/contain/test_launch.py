@@ -5,9 +5,10 @@ import subprocess
 import pytest
 import trio
 
-from mtlsgw.backends import homes, proposals, reaper
-from mtlsgw.backends.launch import check_backend
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.sandbox import advice, homes
+from mtlsgw.sandbox.advice import check_backend
+from mtlsgw.sandbox.process import watch
 from pki.errors import UserError
 from tests.contain.site import PROBE, alive, put, read_line
 from tests.support.gateway import eventually
@@ -36,7 +37,7 @@ async def test_nothing_survives_a_stop(site, cancelled):
 def test_the_watcher_for_other_systems_kills_the_group():
     with subprocess.Popen(["sleep", "60"], start_new_session=True) as child:
         read_end, write_end = os.pipe()
-        reaper.watch(child.pid, read_end)
+        watch(child.pid, read_end)
         os.close(read_end)
         assert child.poll() is None
         os.close(write_end)
@@ -113,7 +114,7 @@ async def test_a_leavers_homes_go_and_no_others(site):
 def test_the_drop_in_opens_what_the_unit_closes(site):
     box = {"write": ["/srv/my docs/{{cert:name}}", "{{home}}/x"], "read": ["/home/a/b"]}
     site.configure(command=["server"], sandbox=box)
-    assert proposals.drop_in(site.config, site.config.settings.backends["b"]) == [
+    assert advice.drop_in(site.config, site.config.settings.backends["b"]) == [
         "ProtectHome=tmpfs",
         'ReadWritePaths="/srv/my docs"',
         "BindReadOnlyPaths=/home/a/b",

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from mtlsgw.backends import programs, sandbox
-from mtlsgw.backends.launch import check_backend
 from mtlsgw.protocol.refusals import Refused
+from mtlsgw.sandbox import paths, rules
+from mtlsgw.sandbox.advice import check_backend
 from tests.contain.site import DENIED, PROBE, put, reading
 
 
@@ -89,7 +89,7 @@ async def test_what_cannot_be_enforced_does_not_start(site, use_abi, version, bo
 def test_check_fails_when_a_container_engine_is_in_reach(site, use_abi, monkeypatch, version):
     use_abi(version)
     engine = put(site.root / "run" / "engine.sock")
-    monkeypatch.setattr(sandbox, "ENGINE_SOCKETS", (str(engine),))
+    monkeypatch.setattr(rules, "ENGINE_SOCKETS", (str(engine),))
     for box, fatal in [
         ({}, False),
         ({"unix_sockets": True}, version < 9),
@@ -174,7 +174,7 @@ async def test_a_program_installed_beside_the_configuration_runs(site):
 
 async def test_bundled_backends_run_from_a_hidden_checkout(site):
     code = "import mtlsgw.protocol.refusals, pki.errors; print('found')"
-    site.configure(ca=programs.SOURCE_ROOT / "ca.pem", command=[sys.executable, "-c", code])
+    site.configure(ca=paths.SOURCE_ROOT / "ca.pem", command=[sys.executable, "-c", code])
     assert await site.output() == "found"
 
 

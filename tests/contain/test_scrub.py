@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.backends import scrub as scrubbing
-from mtlsgw.backends.scrub import BLANK, Scrubber
+from mtlsgw.secrets import scrub as scrubbing
+from mtlsgw.secrets.scrub import BLANK, Scrubber
 
 SECRETS = st.text('kKqQ79 "\\/+%é😀&=\n', min_size=8, max_size=30).map(lambda s: f"z{s}z")
 ENCODINGS = [

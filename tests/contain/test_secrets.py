@@ -1,10 +1,10 @@
 import pytest
 import trio
 
+from mtlsgw.config import parse_config
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.load import parse_config
-from mtlsgw.settings.secret_values import decode_value
-from mtlsgw.settings.secrets import WEBHOOK, Secrets
+from mtlsgw.secrets.broker import WEBHOOK, Secrets
+from mtlsgw.secrets.values import decode_value
 from pki.errors import UserError
 from tests.contain.site import DENIED, PROBE, caller, put, reading
 

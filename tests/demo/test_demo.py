@@ -9,7 +9,7 @@ import psutil
 import pytest
 from mcp.server.mcpserver.exceptions import ToolError
 
-from mtlsgw.demo import backend, run
+from mtlsgw.demo import backend, tour
 from tests.support.gateway import BIN, eventually
 
 
@@ -67,8 +67,8 @@ def is_running(process):
 
 
 async def test_without_landlock_it_runs_and_says_so(monkeypatch, capsys):
-    monkeypatch.setattr("mtlsgw.backends.landlock.abi", lambda: 0)
-    await run.run_demo(keep_serving=False)
+    monkeypatch.setattr("mtlsgw.sandbox.kernel.abi", lambda: 0)
+    await tour.run_demo(keep_serving=False)
     output = " ".join(capsys.readouterr().out.split())
     assert "`sandbox: off`: this system offers no Landlock" in output
     assert "verify: OK" in output

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mtlsgw.protocol.child_eras import parse_line
+from mtlsgw.protocol.backend_side import parse_line
 from mtlsgw.protocol.messages import decoded
 from tests.endurance.fuzz import targets
 

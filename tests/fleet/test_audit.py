@@ -8,14 +8,13 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from mtlsgw.audit import segment
-from mtlsgw.audit.chain import Totals, seconds_of
+from mtlsgw.audit import format
 from mtlsgw.audit.fleet import trail
+from mtlsgw.audit.format import Totals, seconds_of
+from mtlsgw.audit.query import Filter, Joiner
 from mtlsgw.audit.reader import Reader
-from mtlsgw.audit.rows import Joiner
-from mtlsgw.audit.selection import Filter
-from mtlsgw.audit.shipper import Shipper
-from mtlsgw.audit.verifier import verify
+from mtlsgw.audit.shipping import Shipper
+from mtlsgw.audit.verify import verify
 from mtlsgw.store.keys import Keys
 from pki.errors import UserError
 from tests.audit.conftest import clock
@@ -47,7 +46,7 @@ def new_log(tmp_path, store, clock):
 async def ship(log, **options):
     await log.sync()
     await log.shipper.ship(**options)
-    assert log.shipper.trouble is None and log.unshipped == 0
+    assert log.shipper.last_error is None and log.unshipped == 0
 
 
 def stored(store, log):
@@ -94,7 +93,7 @@ def by_place(rows):
 async def test_the_fleets_rows_are_its_nodes_rows_in_the_order_of_time(
     new_log, store, clock, seed, monkeypatch
 ):
-    monkeypatch.setattr(segment, "BLOCK", 2048)
+    monkeypatch.setattr(format, "BLOCK", 2048)
     monkeypatch.setattr("mtlsgw.audit.fleet.MOST_PASSED", 25)
     logs, begun = [new_log(name) for name in "abc"], clock.now
     await fill(logs, clock, seed)
@@ -175,7 +174,7 @@ async def test_a_copied_state_is_noticed_and_spoils_nothing(new_log, store, tmp_
 async def test_nothing_is_pruned_unshipped_and_the_store_is_pruned_too(
     new_log, store, clock, monkeypatch
 ):
-    monkeypatch.setattr("mtlsgw.audit.shipper.time", clock)
+    monkeypatch.setattr("mtlsgw.audit.shipping.time", clock)
     log, retired = new_log("a", keep=100), new_log("retired")
     await ship(retired)
     for _ in range(4):

@@ -14,7 +14,7 @@ from mtlsgw.daemon.loading import read_config
 from mtlsgw.identity import blocks
 from mtlsgw.identity.trust import Trust
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.store import connections
+from mtlsgw.store import postgres
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 from pki.pem import read_certificates
@@ -42,20 +42,20 @@ def impostor(kind, body):
 def test_an_unverified_server_is_not_sent_the_password():
     address, heard = impostor(b"R", struct.pack(">I", 3))  # Asks for it in clear.
     with pytest.raises(psycopg.OperationalError):
-        connections.connect(connections.read_url(f"postgresql://me:{SECRET}@{address}"))
+        postgres.connect(postgres.read_url(f"postgresql://me:{SECRET}@{address}"))
     assert SECRET.encode() not in heard.result()
 
 
 def test_a_full_server_is_no_proof_that_it_demands_a_certificate():
     address, _ = impostor(b"E", b"SFATAL\0C53300\0Msorry, too many clients already\0\0")
-    parameters = connections.read_url(f"postgresql://me@{address}") | {"sslcert": "client.pem"}
+    parameters = postgres.read_url(f"postgresql://me@{address}") | {"sslcert": "client.pem"}
     with pytest.raises(psycopg.OperationalError, match="too many clients"):
-        connections._demands_certificate(parameters)
+        postgres._demands_certificate(parameters)
 
 
 def test_a_password_that_reads_as_a_port_is_not_quoted():
     with pytest.raises(UserError) as refused:
-        connections.read_url(f"postgresql://me:{SECRET}/x")
+        postgres.read_url(f"postgresql://me:{SECRET}/x")
     assert SECRET not in str(refused.value)
 
 

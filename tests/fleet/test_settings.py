@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from mtlsgw.config import load_config
+from mtlsgw.secrets.storage import load_keys, open_store
 from mtlsgw.settings.documents import ConfigError
-from mtlsgw.settings.load import load_config
-from mtlsgw.settings.storage import load_keys, open_store
 from pki.errors import UserError
 from tests.fleet.rig import FLEET, give_secrets
 
@@ -67,7 +67,7 @@ def test_a_broken_url_in_a_secret_is_not_quoted(gateway, url):
 
 
 def test_a_remote_server_must_prove_who_it_is_unless_the_url_says_otherwise():
-    from mtlsgw.store.connections import read_url
+    from mtlsgw.store.postgres import read_url
 
     ends = ["db/x", "127.0.0.1,db/x", "db/x?sslmode=require", "127.0.0.1/x"]
     modes = [read_url(f"postgresql://{end}")["sslmode"] for end in ends]
@@ -82,7 +82,7 @@ def test_a_missing_secret_a_shared_one_and_a_missing_library_are_explained(gatew
     with pytest.raises(UserError, match="b may not have it"):
         open_store(load_config(gateway.config))
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "mtlsgw.store.connections", raising=False)
+    monkeypatch.delitem(sys.modules, "mtlsgw.store.postgres", raising=False)
     with pytest.raises(UserError, match="needs psycopg; install"):
         open_store(load_config(gateway.config))
 

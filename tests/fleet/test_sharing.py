@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mtlsgw.protocol.signatures import Signature
+from mtlsgw.protocol.sealing import Signature
 from tests.client.stdio_client import Connect, enrol, modern, text_of
 from tests.consequences.office import EVERY_TOOL, HELD, KEY, held, replayed
 from tests.gateway.helpers import in_flight

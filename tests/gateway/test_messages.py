@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.protocol.client_eras import LEGACY_METHODS
+from mtlsgw.protocol.client_side import LEGACY_METHODS
 from tests.support.gateway import LEGACY, META, MODERN, Gateway
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from mcp_types import ListPromptsResult, ListResourcesResult, ListResourceTemplatesResult
 
-from mtlsgw.protocol.child_eras import MOST_VALUES, parse_line
+from mtlsgw.protocol.backend_side import MOST_VALUES, parse_line
 from tests.gateway.helpers import pid_of
 from tests.support.gateway import LEGACY, META, PATIENCE, eventually
 

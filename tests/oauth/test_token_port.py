@@ -47,8 +47,8 @@ def test_it_serves_mcp_only_and_passes_no_token_on(site, gateway):
     for path in ("/api/v1/whoami", "/api/v1/status", "/"):
         assert client.http.get(path, headers=client.headers).status_code == 404
     seen = client.call("inspect")
-    card = seen.json["params"]["_meta"]["mtlsgw/caller"]
-    assert card["name"] == "token/alice" and card["person"]["subject"] == "alice"
+    metadata = seen.json["params"]["_meta"]["mtlsgw/caller"]
+    assert metadata["name"] == "token/alice" and metadata["person"]["subject"] == "alice"
     site.client(expired).call("echo")
     [record] = gateway.audit(decision="allowed", tool="inspect")
     assert (record["identity"], record["person"], record["client"]) == (

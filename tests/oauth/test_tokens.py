@@ -16,12 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from joserfc import jwk
 
-from mtlsgw.identity import issuer as issuers
+from mtlsgw.identity import jwks as issuers
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.download import client_for
-from mtlsgw.identity.people import read_person
+from mtlsgw.identity.oauth import Tokens, read_person
 from mtlsgw.identity.resource import UnknownKey
-from mtlsgw.identity.tokens import Tokens
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.oauth import OAuth, Scope
 from mtlsgw.settings.units import Address

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from mtlsgw.catalog import lint
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.catalog.view import CallerView
+from mtlsgw.config import parse_config
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.catalogue import Catalogue
-from mtlsgw.policy.decide import decide
-from mtlsgw.policy.offer import Offer
-from mtlsgw.policy.rules import check_rules
-from mtlsgw.policy.shelf import Shelf
+from mtlsgw.policy.calls import check_call
+from mtlsgw.policy.lint import check_rules
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.settings.load import parse_config
-from pki.describe import parse_selector
-from pki.grant import Grant
+from pki.grant import Grant, parse_selector
 
 
 def selectors(texts):
@@ -51,6 +51,14 @@ def definition(name, *arguments, **schemas):
     return {"name": name, "inputSchema": {"type": "object", "properties": properties}}
 
 
+class Catalog(MergedCatalog):
+    def view(self, caller):
+        return CallerView(caller, self)
+
+    def problems(self):
+        return lint.problems(self)
+
+
 def catalogue(flows=(), **backends):
     """Each backend is its settings, plus `offers` (names or definitions), `prompts`, `locked`."""
     ours = ("offers", "prompts", "locked")
@@ -58,15 +66,17 @@ def catalogue(flows=(), **backends):
     loaded = settings(own, flows)
     assert check_rules(loaded) == []
     shelves = [
-        Shelf(name, loaded.backends[name], _offer(each), each.get("locked"))
+        BackendCatalog(name, loaded.backends[name], _offer(each), each.get("locked"))
         for name, each in backends.items()
     ]
-    return Catalogue(loaded, shelves)
+    return Catalog(loaded, shelves)
 
 
 def _offer(backend):
     tools = [definition(t) if isinstance(t, str) else t for t in backend.get("offers", [])]
-    return Offer(tools=tools, prompts=[{"name": name} for name in backend.get("prompts", [])])
+    return AdvertisedLists(
+        tools=tools, prompts=[{"name": name} for name in backend.get("prompts", [])]
+    )
 
 
 def one_tool(rule, *arguments, **schemas):
@@ -81,7 +91,7 @@ def call(catalogue, arguments, who=None, name="t"):
     """The verdict, in a file system without links."""
     who = who or caller()
     tool = catalogue.view(who).tool(name)
-    return decide(who, tool, arguments, {path: path for path in tool.paths(who, arguments)})
+    return check_call(who, tool, arguments, {path: path for path in tool.paths(who, arguments)})
 
 
 def outcome(*args, **kwargs):

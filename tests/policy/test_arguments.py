@@ -1,7 +1,7 @@
 import pytest
 
-from mtlsgw.policy.rules import check_rules
-from mtlsgw.policy.validation import Validator
+from mtlsgw.policy.lint import check_rules
+from mtlsgw.policy.schema import Validator
 from tests.policy.parts import (
     call,
     caller,
@@ -86,7 +86,7 @@ def test_a_misspelt_argument_withholds_the_tool(rule):
     found = one_tool({"arguments": {"pth": rule}}, "path")
     assert names(found, caller()) == []
     assert outcome(found, {"pth": 1, "path": "/"}) == "tool_not_allowed"
-    assert 'needs the argument "pth"' in found.shelves[0].problems()[0]
+    assert 'needs the argument "pth"' in found.problems()[0]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_an_entry_under_the_clients_name_for_a_tool_withholds_it(pattern):
     tools = {pattern: {"approval": "always"}}
     found = catalogue(b={"offers": ["read", "write"], "prefix": "b_", "tools": tools})
     assert names(found, caller()) == ["b_read"]
-    assert "own names" in found.shelves[0].problems()[0]
+    assert "own names" in found.problems()[0]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_misspelt_entry_withholds_the_tool_that_it_would_have_held(entry):
     offers, tools = ["drop_table", "list_tables"], {entry: {"access": "destructive"}}
     found = catalogue(b={"offers": offers, "tools": tools})
     assert names(found, caller()) == ["list_tables"]
-    assert f"tools.{entry} names no tool" in found.shelves[0].problems()[0]
+    assert f"tools.{entry} names no tool" in found.problems()[0]
     ruled = catalogue(b={"offers": offers, "tools": tools | {"drop_table": {"access": "read"}}})
     assert names(ruled, caller()) == offers
 
@@ -145,19 +145,19 @@ def test_an_argument_that_the_schema_only_requires_is_declared():
 def test_a_tool_whose_schema_refuses_all_that_its_rule_allows_is_unlisted(rule, schema, words):
     found = ruled(rule, schema)
     assert names(found, holder("42")) == []
-    [problem] = found.shelves[0].problems()
+    [problem] = found.problems()
     assert words in problem
 
 
 def test_a_forbidden_value_of_the_wrong_type_is_reported():
-    [problem] = ruled({"not": {"enum": [42, "7"]}}, {"type": "string"}).shelves[0].problems()
+    [problem] = ruled({"not": {"enum": [42, "7"]}}, {"type": "string"}).problems()
     assert 'names 42 for "x"' in problem
 
 
 def test_a_case_for_the_wrong_type_is_reported():
     rule = {"cases": [{"when": {"x": {"minimum": 1000}}, "approval": "always"}]}
-    assert one_tool(rule, x={"type": "integer"}).shelves[0].problems() == []
-    [problem] = one_tool(rule, x={"type": "string"}).shelves[0].problems()
+    assert one_tool(rule, x={"type": "integer"}).problems() == []
+    [problem] = one_tool(rule, x={"type": "string"}).problems()
     assert "is no number" in problem
 
 
@@ -165,12 +165,12 @@ def test_defaults_that_conflict_on_an_offered_tool_withhold_it():
     tools = {p: {"arguments": {"x": {"default": d}}} for p, d in (("a*", 1), ("*b", True))}
     found = catalogue(b={"offers": [definition("ab", "x"), definition("a", "x")], "tools": tools})
     assert names(found, caller()) == ["a"]
-    assert "different defaults" in found.shelves[0].problems()[0]
+    assert "different defaults" in found.problems()[0]
 
 
 def test_rules_that_match_nothing_are_reported():
     tools = {"gone": {}, "t": {"audit": ["y"]}}
-    problems = catalogue(b={"offers": ["t"], "tools": tools}).shelves[0].problems()
+    problems = catalogue(b={"offers": ["t"], "tools": tools}).problems()
     assert "tools.gone matches no tool" in problems[0]
     assert 'names the argument "y"' in problems[1]
 
@@ -186,7 +186,7 @@ def test_a_value_is_bound_to_the_certificate():
 def test_tools_under_the_same_entries_share_their_compiled_rules():
     tools = {"*": {"arguments": {"x": {"const": "{{cert:v}}"}}}}
     found = catalogue(b={"offers": [definition(name, "x") for name in "tu"], "tools": tools})
-    one, other = found.index.served()
+    one, other = found.served()
     assert one.rules_for(holder("acme")) is other.rules_for(holder("acme"))
     assert one.rules_for(holder("acme")) is not other.rules_for(holder("rival"))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mtlsgw.policy import lock
+from mtlsgw.catalog import lock
 from pki.errors import UserError
 from tests.policy.parts import caller, catalogue, definition, names, refusal
 
@@ -12,7 +12,7 @@ def test_new_and_changed_tools_are_withheld():
     found = catalogue(b={"offers": OFFERED, "locked": REVIEWED})
     assert names(found, caller()) == ["same"]
     assert "has changed since" in refusal(found, {}, name="changed").detail
-    assert len(found.shelves[0].problems()) == 2
+    assert len(found.problems()) == 2
     assert names(catalogue(b={"offers": OFFERED, "locked": {}}), caller()) == []
 
 

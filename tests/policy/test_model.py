@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.decide import decide
-from mtlsgw.policy.validation import Validator
+from mtlsgw.policy.calls import check_call
+from mtlsgw.policy.schema import Validator
 from mtlsgw.protocol.refusals import Refused
-from pki.describe import parse_flags
-from pki.grant import Access
+from pki.grant import Access, parse_flags
 from tests.policy import reference
 from tests.policy.parts import backend, catalogue, definition, grant, issue
 
@@ -29,7 +28,7 @@ def offers(plain):
 def attempt(view, name, arguments):
     try:
         tool = view.tool(name)
-        verdict = decide(view.caller, tool, arguments)
+        verdict = check_call(view.caller, tool, arguments)
     except Refused:
         return None
     return tool.backend, tool.own_name, verdict.arguments, verdict.hold

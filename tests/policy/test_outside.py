@@ -88,7 +88,7 @@ def test_alice_cannot_leave_her_folder_by_any_tool_of_server_filesystem(gateway)
 def test_real_definitions_load_and_validate(gateway):
     offers = json.loads(Path(os.environ["DEFINITIONS"]).read_bytes())
     found = catalogue(b={"offers": offers})
-    assert found.shelves[0].problems() == []
+    assert found.problems() == []
     assert found.view(caller()).tools() == offers
     gateway.start(backends={"b": backend(gateway, offers)}, limits={"rate": "100000/s"})
     alice = gateway.client("alice")

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.gateway import paths
-from mtlsgw.policy.decide import decide
-from mtlsgw.policy.hosts import Hosts
+from mtlsgw.gateway import symlinks
+from mtlsgw.policy.calls import check_call
+from mtlsgw.policy.locations import Hosts
 from mtlsgw.protocol.refusals import Refused
 from tests.policy.parts import caller, one_tool, outcome
 
@@ -43,7 +43,9 @@ async def admits(root, value):
     tool = one_tool({"arguments": {"p": {"under": root}}}, "p").view(who).tool("t")
     try:
         return bool(
-            decide(who, tool, {"p": value}, await paths.resolve(tool.paths(who, {"p": value})))
+            check_call(
+                who, tool, {"p": value}, await symlinks.resolve(tool.paths(who, {"p": value}))
+            )
         )
     except Refused:
         return False
@@ -103,7 +105,7 @@ async def test_a_link_made_later_is_seen(docs):
 def test_a_path_that_was_not_resolved_is_outside():
     tool = one_tool({"arguments": {"p": {"under": "/srv"}}}, "p").view(caller()).tool("t")
     with pytest.raises(Refused, match="inside /srv"):
-        decide(caller(), tool, {"p": "/srv/a"})
+        check_call(caller(), tool, {"p": "/srv/a"})
 
 
 @pytest.mark.parametrize("value", ["..", ".", "", "a/b", "-a", "a\\b"])

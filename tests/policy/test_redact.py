@@ -55,12 +55,19 @@ def test_what_does_not_match_is_left_as_it_was():
 
 
 def test_patterns_reach_strings_keys_numbers_resources_and_errors():
-    card, redact = "4111111111111111", tool({"patterns": [CARD]}).redact
-    resource = {"type": "resource", "resource": {"uri": f"x://{card}", "text": f"é {card} ü"}}
-    reply = {"content": [resource], "structuredContent": {card: [int(card)]}, "_meta": {"a": card}}
-    assert card not in json.dumps(redact(reply))
+    metadata, redact = "4111111111111111", tool({"patterns": [CARD]}).redact
+    resource = {
+        "type": "resource",
+        "resource": {"uri": f"x://{metadata}", "text": f"é {metadata} ü"},
+    }
+    reply = {
+        "content": [resource],
+        "structuredContent": {metadata: [int(metadata)]},
+        "_meta": {"a": metadata},
+    }
+    assert metadata not in json.dumps(redact(reply))
     assert redact(reply)["content"][0]["resource"]["text"] == f"é {BLANK} ü"
-    error = {"code": 1, "message": f"bad {card}", "data": [card]}
+    error = {"code": 1, "message": f"bad {metadata}", "data": [metadata]}
     assert redact(error) == {"code": 1, "message": f"bad {BLANK}", "data": [BLANK]}
 
 

@@ -57,7 +57,7 @@ def test_a_sloppy_part_is_skipped_and_reported(sloppy):
     found = one_tool({}, bad=sloppy, good={"type": "integer"})
     assert outcome(found, {"bad": "text", "good": 1}) == "allowed"
     assert outcome(found, {"good": "1"}) == "invalid_arguments"
-    [problem] = found.shelves[0].problems()
+    [problem] = found.problems()
     assert "properties/bad" in problem
 
 
@@ -113,7 +113,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(by_anchor):
     chain["d999"] = {"$anchor": "d999", "type": "object", "properties": {"a": {"$ref": "#"}}}
     found = offering({"$defs": chain, "$ref": "#/$defs/d0"})
     assert outcome(found, nested(64, 1)) == "allowed"
-    assert "nest too deeply" in found.shelves[0].problems()[0]
+    assert "nest too deeply" in found.problems()[0]
 
 
 @pytest.mark.parametrize("value", [None, 5, True, "a", [1], {"a": 1}, {"readOnlyHint": "so"}])
@@ -128,7 +128,7 @@ def test_no_sloppy_field_makes_a_client_reject_the_list(value):
 def test_a_definition_too_deep_for_clients_is_withheld():
     found = catalogue(b={"offers": [{**definition("t"), "x": nested(500, 1)}, "u"]})
     assert [tool["name"] for tool in found.view(caller()).tools()] == ["u"]
-    assert "nests too deeply" in found.shelves[0].problems()[0]
+    assert "nests too deeply" in found.problems()[0]
 
 
 WORDS = "a type enum const properties required anyOf oneOf allOf not items $ref $defs $id $schema"
@@ -153,8 +153,8 @@ def test_nothing_that_a_backend_sends_raises(schema, own, value):
     beside = {**(schema if isinstance(schema, dict) else {}), "properties": {"a": own}}
     offers = [{"name": "t", "inputSchema": schema}, {**definition("u"), "inputSchema": beside}]
     found = catalogue(b={"offers": offers, "tools": {"u": rule}})
-    found.shelves[0].problems()
+    found.problems()
     listed = [tool["name"] for tool in found.view(caller()).tools()]
-    assert listed == ["t", "u"] or (listed == ["t"] and not found.index.find("u").takes("a", 1))
+    assert listed == ["t", "u"] or (listed == ["t"] and not found.find("u").takes("a", 1))
     assert outcome(found, {"a": value}) in ("allowed", "invalid_arguments")
     assert outcome(found, {"a": 2}, name="u") not in ("allowed", "held")

@@ -76,16 +76,16 @@ def test_denying_an_undefined_tag_refuses_the_certificate(two):
 def test_prompts_and_resources_go_by_backend(two):
     view = two.view(caller("prompts:*", "resources:web", deny=["prompts:web"]))
     assert view.prompts() == [{"name": "f_tidy"}]
-    assert view.prompt("f_tidy") == (two.shelves[0], "tidy")
-    assert view.resource_shelves == [two.shelves[1]]
+    assert view.prompt("f_tidy") == (two.backends["files"], "tidy")
+    assert view.resource_backends == [two.backends["web"]]
     for name in ("brief", "tidy"):
         with pytest.raises(Refused, match="no prompt"):
             view.prompt(name)
 
 
 def test_only_backends_in_use_are_known_to_a_caller(two):
-    assert two.view(caller("search")).shelves == [two.shelves[1]]
-    assert two.view(caller("prompts:files")).shelves == [two.shelves[0]]
+    assert two.view(caller("search")).backends == [two.backends["web"]]
+    assert two.view(caller("prompts:files")).backends == [two.backends["files"]]
 
 
 def test_colliding_names_stay_reachable(colliding):

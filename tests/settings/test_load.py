@@ -10,12 +10,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtlsgw.config import load_config, parse_config
 from mtlsgw.settings.backend import Sandbox
 from mtlsgw.settings.documents import MAX_FILE_SIZE, ConfigError, parse_document
-from mtlsgw.settings.load import load_config, parse_config
 from mtlsgw.settings.rules import Redact
-from mtlsgw.settings.section import Section
-from mtlsgw.settings.units import Address, Rate
+from mtlsgw.settings.units import Address, Rate, Section
 
 HEAD = "tls: {cert: server/cert.pem, key: server/key.pem}\ntrust: {ca: ca.pem, crl: crl.pem}\n"
 FULL = (

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.backends import sandbox
-from mtlsgw.settings.load import parse_config
-from mtlsgw.starter.containment import contain
+from mtlsgw.config import parse_config
+from mtlsgw.sandbox import rules
+from mtlsgw.starter.draft import contain
 from mtlsgw.starter.importing import import_servers
 from mtlsgw.starter.site import config_text, plan_site
 from pki.errors import UserError
@@ -148,7 +148,7 @@ def test_a_token_before_the_program_is_never_written(imported):
     assert not draft.enabled and TOKEN not in draft.as_yaml()
 
 
-@pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="there is no sandbox to propose")
+@pytest.mark.skipif(bool(rules.why_unavailable()), reason="there is no sandbox to propose")
 def test_a_database_can_be_written_but_never_opens_the_whole_home(imported, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "settings.ini").touch()

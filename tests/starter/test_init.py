@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from mtlsgw.cli import main
-from mtlsgw.settings.load import load_config, parse_config
+from mtlsgw.config import load_config, parse_config
 from mtlsgw.settings.model import Limits
 from pki.authority import Authority
 from pki.identity_folder import PassphraseNeeded
@@ -98,7 +98,7 @@ def test_a_container_runs_without_the_sandbox(tmp_path):
 
 
 def test_without_landlock_it_writes_sandbox_off_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("mtlsgw.backends.landlock.abi", lambda: 0)
+    monkeypatch.setattr("mtlsgw.sandbox.kernel.abi", lambda: 0)
     assert "no Landlock" in init(tmp_path, "--no-passphrase").output
     assert load_config(tmp_path / "gateway.yaml").settings.backends["sample"].sandbox == "off"
 

@@ -20,8 +20,7 @@ def database(postgres):
 @pytest.fixture
 def node(postgres, database):
     """Opens the same database anew at each call, as another node would."""
-    from mtlsgw.store.connections import read_url
-    from mtlsgw.store.postgres import Postgres
+    from mtlsgw.store.postgres import Postgres, read_url
     from mtlsgw.store.shared import SharedStore
 
     def open_one():

@@ -19,8 +19,7 @@ pytestmark = pytest.mark.outside
 
 
 def open_database(url):
-    from mtlsgw.store.connections import read_url
-    from mtlsgw.store.postgres import Postgres
+    from mtlsgw.store.postgres import Postgres, read_url
 
     return Postgres(read_url(url))
 
@@ -103,11 +102,11 @@ async def test_a_frozen_server_gives_refusals_and_frees_every_thread(node, nurse
             async with trio.open_nursery() as tasks:
                 for _ in range(100):
                     tasks.start_soon(attempt)
-        await until(lambda: store.trouble and is_deaf(store, 3))
+        await until(lambda: store.last_error and is_deaf(store, 3))
         assert "cannot be reached" in store.warnings()[0]
     assert reasons == [Reason.STORE_UNAVAILABLE] * 100
     assert threading.active_count() <= threads + store.threads + 1
-    await until(lambda: not store.trouble)
+    await until(lambda: not store.last_error)
     assert not is_deaf(store, PATIENCE)
     assert await store.transact(lambda records: records.scan("block")) == {}
 

@@ -34,7 +34,7 @@ class Site:
         places = tuple(map(str, [self.crl_file] if crl is None else crl))
         settings = model.Settings(
             tls=model.Tls(self.server / "cert.pem", self.server / "key.pem"),
-            trust=model.Trust(**{"ca": (self.ca_file,), "crl": places, **trust}),
+            trust=model.TrustSettings(**{"ca": (self.ca_file,), "crl": places, **trust}),
             name=name,
         )
         self.trust = await Trust.load(settings, self.store, previous)

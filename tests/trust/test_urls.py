@@ -6,7 +6,7 @@ import pytest
 import trio.testing
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from mtlsgw.identity import crl_sources, crls
+from mtlsgw.identity import crls
 from mtlsgw.protocol.refusals import Reason
 from pki.errors import UserError
 
@@ -62,7 +62,7 @@ async def test_a_url_is_polled_and_what_it_said_outlives_it(site, web):
 
 @pytest.mark.parametrize("report", ["older than", "holds no CRL", "over 1 MiB", "status 302"])
 async def test_a_bad_answer_is_reported_until_it_mends(site, web, monkeypatch, report):
-    monkeypatch.setattr(crl_sources, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(crls, "MAX_BYTES", 2**20)
     bob, older = site.ca.issue("bob"), web.body
     good = web.body = site.ca.crl(bob)
     await site.start(crl=[web.url], poll=0.02)
@@ -91,4 +91,4 @@ async def test_a_silent_server_holds_up_neither_the_start_nor_a_request(site, we
 @pytest.mark.parametrize("url", ["http://", "http://127.0.0.1:port/", "http://127.0.0.1:99999/"])
 def test_a_malformed_url_is_an_error_in_the_configuration(url):
     with pytest.raises(UserError, match="a URL is malformed"):
-        crl_sources.CrlUrl(url)
+        crls.CrlUrl(url)

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from mtlsgw.admin.console import guard, pages
-from mtlsgw.admin.console.render import Page, Redirect, show
-from mtlsgw.admin.visit import Visit
+from mtlsgw.admin.console.render import HtmlPage, Redirect, show
+from mtlsgw.admin.request import AdminRequest
 from mtlsgw.gateway.exchange import Exchange
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.protocol.refusals import Reason, Refused
 
 ID = r"([0-9A-Za-z_-]{1,64})"
-ROUTES: dict[str, Callable[..., Awaitable[Page | Redirect]]] = {
+ROUTES: dict[str, Callable[..., Awaitable[HtmlPage | Redirect]]] = {
     "GET /console": pages.home,
     "GET /console/me": pages.me,
     "GET /console/approvals": pages.queue,
@@ -38,7 +38,7 @@ HEADINGS = {
 }
 
 
-async def serve(visit: Visit) -> None:
+async def serve(visit: AdminRequest) -> None:
     guard.require_own_page(visit)
     scope = visit.exchange.scope
     if scope["method"] == "GET":  # A change, once begun, is seen through.
@@ -54,11 +54,11 @@ async def serve(visit: Visit) -> None:
 async def show_refusal(runtime: Runtime, exchange: Exchange, refusal: Refused) -> None:
     heading = HEADINGS.get(refusal.reason, "The gateway refused")
     values = {"heading": heading, "message": refusal.message, "reason": refusal.reason.value}
-    page = Page("refusal", values, exchange.status_for(refusal))
-    await show(exchange, page, **_frame(Visit(runtime, exchange)))
+    page = HtmlPage("refusal", values, exchange.status_for(refusal))
+    await show(exchange, page, **_frame(AdminRequest(runtime, exchange)))
 
 
-def _frame(visit: Visit) -> dict[str, object]:
+def _frame(visit: AdminRequest) -> dict[str, object]:
     """One who was turned away at the door learns nothing of the gateway, not even its name."""
     if not hasattr(visit.exchange, "account"):
         return {"viewer": None, "gateway": None, "tabs": [], "path": ""}

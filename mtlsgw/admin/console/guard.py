@@ -7,9 +7,9 @@ and the form carries a token that only a page of the console could have given it
 import time
 from typing import TypeVar
 
-from mtlsgw.admin.visit import Visit, as_struct, fields_of
+from mtlsgw.admin.request import AdminRequest, as_struct, fields_of
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.protocol.sealed import BrokenSeal
+from mtlsgw.protocol.sealing import BrokenSeal
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ FORM_LIMIT = 2**16
 TOKEN_SECONDS = 12 * 3600
 
 
-def require_own_page(visit: Visit) -> None:
+def require_own_page(visit: AdminRequest) -> None:
     """Another site may link to a page, and do nothing else. Another port is another site."""
     headers = visit.exchange.headers
     own = b"https://" + headers.get(b"host", b"")
@@ -31,24 +31,24 @@ def require_own_page(visit: Visit) -> None:
         raise Refused(Reason.ORIGIN_NOT_ALLOWED, message)
 
 
-def token_for(visit: Visit, action: str) -> str:
+def token_for(visit: AdminRequest, action: str) -> str:
     return visit.runtime.sealer.seal_text(int(time.time()), _binding(visit, action))
 
 
-async def read_form(visit: Visit, kind: type[T]) -> T:
+async def read_form(visit: AdminRequest, kind: type[T]) -> T:
     exchange = visit.exchange
     if not exchange.headers.get(b"content-type", b"").lower().startswith(FORM_TYPE):
         raise Refused(Reason.WRONG_CONTENT_TYPE, "The console takes only its own forms.")
     fields = fields_of(await exchange.read_body(FORM_LIMIT))
     if exchange.waited:  # The certificate may have been revoked while the body arrived.
-        await visit.runtime.require_standing(visit.caller)
+        await visit.runtime.require_valid(visit.caller)
     if not _is_good(visit, fields.pop("token", "")):
         message = "This form is too old, or is not yours, so nothing was done. Open it again."
         raise Refused(Reason.ORIGIN_NOT_ALLOWED, message)
     return as_struct(fields, kind)
 
 
-def _is_good(visit: Visit, token: str) -> bool:
+def _is_good(visit: AdminRequest, token: str) -> bool:
     binding = _binding(visit, visit.exchange.scope["path"])
     try:
         return bool(time.time() < visit.runtime.sealer.open_text(token, binding) + TOKEN_SECONDS)
@@ -56,5 +56,5 @@ def _is_good(visit: Visit, token: str) -> bool:
         return False
 
 
-def _binding(visit: Visit, action: str) -> list[str | None]:
+def _binding(visit: AdminRequest, action: str) -> list[str | None]:
     return ["console form", visit.caller.key, visit.caller.serial, action]

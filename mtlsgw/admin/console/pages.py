@@ -5,15 +5,15 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from mtlsgw.admin import approvals, identities, operations, trail
+from mtlsgw.admin import approvals, identities, operations
+from mtlsgw.admin import audit as audit_api
 from mtlsgw.admin.console import chart
 from mtlsgw.admin.console.guard import read_form
-from mtlsgw.admin.console.render import Page, Redirect
-from mtlsgw.admin.visit import Visit, as_struct, fields_of
+from mtlsgw.admin.console.render import HtmlPage, Redirect
+from mtlsgw.admin.request import AdminRequest, as_struct, fields_of
 from mtlsgw.gateway.approvers import is_approver
 from mtlsgw.identity.caller import Caller
-from pki.describe import grant_as_lines, grant_from_json
-from pki.grant import Role
+from pki.grant import Role, grant_as_lines, grant_from_json
 
 APPROVALS, AUDIT, STATUS = "/console/approvals", "/console/audit", "/console/status"
 
@@ -22,7 +22,7 @@ class Watching(msgspec.Struct):
     paused: bool = False
 
 
-class Ruling(msgspec.Struct, forbid_unknown_fields=True):
+class DecisionForm(msgspec.Struct, forbid_unknown_fields=True):
     approve: bool
     note: str = ""
 
@@ -41,68 +41,68 @@ def tabs_of(caller: Caller) -> list[tuple[str, str]]:
     return [tab for tab, is_theirs in offered.items() if is_theirs]
 
 
-async def home(visit: Visit) -> Redirect:
+async def home(visit: AdminRequest) -> Redirect:
     tabs = tabs_of(visit.caller)
     return Redirect(tabs[0][1] if tabs else "/console/me")
 
 
-async def me(visit: Visit) -> Page:
+async def me(visit: AdminRequest) -> HtmlPage:
     who = await identities.whoami(visit)
-    return Page("me", {"who": who, "grant": grant_as_lines(grant_from_json(who["grant"]))})
+    return HtmlPage("me", {"who": who, "grant": grant_as_lines(grant_from_json(who["grant"]))})
 
 
-async def queue(visit: Visit) -> Page:
+async def queue(visit: AdminRequest) -> HtmlPage:
     waiting = await approvals.pending(visit)
     values = {"waiting": waiting, "most": approvals.MOST_LISTED}
-    return Page("queue", {**values, "paused": visit.query(Watching).paused})
+    return HtmlPage("queue", {**values, "paused": visit.query(Watching).paused})
 
 
-async def preview(visit: Visit, id: str) -> Page:
+async def preview(visit: AdminRequest, id: str) -> HtmlPage:
     call = await approvals.preview(visit, id)
-    return Page("preview", {"call": call, "paused": visit.query(Watching).paused})
+    return HtmlPage("preview", {"call": call, "paused": visit.query(Watching).paused})
 
 
-async def decide(visit: Visit, id: str) -> Redirect:
-    ruling = await read_form(visit, Ruling)
+async def decide(visit: AdminRequest, id: str) -> Redirect:
+    ruling = await read_form(visit, DecisionForm)
     await approvals.decide(visit, id, ruling.approve, " ".join(ruling.note.split()))
     return Redirect(f"{APPROVALS}/{id}")
 
 
-async def audit(visit: Visit) -> Page:
+async def audit(visit: AdminRequest) -> HtmlPage:
     asked = fields_of(visit.exchange.scope["query_string"])
-    period = as_struct({k: v for k, v in asked.items() if k == "span"}, trail.Period)
+    period = as_struct({k: v for k, v in asked.items() if k == "span"}, audit_api.Period)
     search = {k: v for k, v in asked.items() if k != "span"}
 
     def link(**changes: object) -> str:
         fields = {**asked, "before": None, **changes}
         return f"{AUDIT}?" + urlencode({k: v for k, v in fields.items() if v is not None})
 
-    values = {"asked": asked, "link": link, "spans": trail.STEPS, "span": period.span}
-    return Page(
+    values = {"asked": asked, "link": link, "spans": audit_api.STEPS, "span": period.span}
+    return HtmlPage(
         "audit",
         {
             **values,
-            "page": await trail.search(visit, search),
-            "chart": chart.draw(await trail.counts(visit, period)),
-            "chain": await trail.chain(visit),
+            "page": await audit_api.search(visit, search),
+            "chart": chart.draw(await audit_api.counts(visit, period)),
+            "chain": await audit_api.chain(visit),
         },
     )
 
 
-async def status(visit: Visit) -> Page:
-    return Page("status", {**await operations.status(visit), "done": visit.query(Done).done})
+async def status(visit: AdminRequest) -> HtmlPage:
+    return HtmlPage("status", {**await operations.status(visit), "done": visit.query(Done).done})
 
 
-async def restart(visit: Visit) -> Redirect:
+async def restart(visit: AdminRequest) -> Redirect:
     await operations.restart(visit, await read_form(visit, operations.Restart))
     return Redirect(f"{STATUS}?done=restart")
 
 
-async def block(visit: Visit) -> Redirect:
-    await identities.block(visit, await read_form(visit, identities.BlockOrder))
+async def block(visit: AdminRequest) -> Redirect:
+    await identities.block(visit, await read_form(visit, identities.BlockBody))
     return Redirect(f"{STATUS}?done=block")
 
 
-async def unblock(visit: Visit) -> Redirect:
-    await identities.unblock(visit, await read_form(visit, identities.Target))
+async def unblock(visit: AdminRequest) -> Redirect:
+    await identities.unblock(visit, await read_form(visit, identities.BlockTarget))
     return Redirect(f"{STATUS}?done=unblock")

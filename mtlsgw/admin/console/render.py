@@ -2,19 +2,83 @@
 
 import base64
 import hashlib
+import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache
 from importlib import resources
 from itertools import islice
 from typing import Any
 
 import jinja2
+import msgspec
 import trio
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
-from mtlsgw.admin.console import wording
+from mtlsgw.audit.format import seconds_of
 from mtlsgw.gateway.exchange import Exchange, Headers
+from mtlsgw.protocol.visible import CLOSE, OPEN, visible
+from pki.durations import describe_moment
+
+# Values as people read them. Times are in UTC, as in the audit log.
+
+MARK = re.compile(rf"{OPEN}U\+[0-9A-F]+{CLOSE}")
+UNMARKED = re.compile(f"[^{OPEN}{CLOSE}]+")  # A preview comes with its marks already made.
+
+
+def as_text(value: object) -> str:
+    """With no character that hides, or that turns the text around it. Lines stay lines."""
+    if not isinstance(value, str):
+        value = "" if value is None else msgspec.json.encode(value).decode()
+    if value.isascii() and value.isprintable():
+        return value
+    return UNMARKED.sub(lambda run: visible(run[0], lines=True), value)
+
+
+def marked(text: str) -> Markup:
+    """A preview's text, with the numbers that stand for invisible characters picked out."""
+    return Markup(MARK.sub(r"<mark>\g<0></mark>", str(escape(text))))
+
+
+def utc(moment: float | str, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    try:
+        return datetime.fromtimestamp(_seconds(moment), UTC).strftime(form)
+    except ValueError:  # A damaged record is still worth showing.
+        return str(moment)
+
+
+def relative(moment: float | str) -> str:
+    seconds, now = _seconds(moment), time.time()
+    return "just now" if 0 <= now - seconds < 2 else describe_moment(seconds, now)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    units = (("GiB", 2**30), ("MiB", 2**20))
+    unit, worth = next((each for each in units if count >= each[1]), ("KiB", 2**10))
+    return f"{count / worth:,.1f} {unit}"
+
+
+def _seconds(moment: float | str) -> float:
+    return seconds_of(moment) if isinstance(moment, str) else moment
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "marked": marked,
+    "utc": utc,
+    "relative": relative,
+    "counted": counted,
+    "size": size,
+    "number": "{:,}".format,
+}
+
+
+# Pages as bytes, and the headers that fence them in.
 
 # In the page itself, because a refused certificate could not fetch it.
 STYLE = resources.files(__package__).joinpath("style.css").read_text("utf-8")
@@ -40,7 +104,7 @@ _turn = trio.Lock()
 
 
 @dataclass(frozen=True)
-class Page:
+class HtmlPage:
     template: str
     values: dict[str, Any] = field(default_factory=dict)
     status: int = 200
@@ -51,7 +115,7 @@ class Redirect:
     location: str
 
 
-async def show(exchange: Exchange, page: Page | Redirect, **shared: Any) -> None:
+async def show(exchange: Exchange, page: HtmlPage | Redirect, **shared: Any) -> None:
     if isinstance(page, Redirect):
         return await _send(exchange, 303, b"", [(b"location", page.location.encode())])
     async with _turn:
@@ -87,11 +151,11 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= wording.FILTERS
+    environment.filters |= FILTERS
     environment.globals["style"] = Markup(STYLE)
     return environment
 
 
 def _as_text(value: object) -> object:
     """Every value on every page comes through here, and is then escaped."""
-    return value if isinstance(value, Markup) else wording.as_text(value)
+    return value if isinstance(value, Markup) else as_text(value)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class App:
+class ClientApp:
     title: str
     locate: Callable[[], Path]
     section: str = "mcpServers"
@@ -41,19 +41,19 @@ def _claude_desktop() -> Path:
 
 
 APPS = {
-    "claude-desktop": App("Claude Desktop", _claude_desktop),
-    "claude-code": App(
+    "claude-desktop": ClientApp("Claude Desktop", _claude_desktop),
+    "claude-code": ClientApp(
         "Claude Code", lambda: _folder("CLAUDE_CONFIG_DIR") / ".claude.json", states_type=True
     ),
-    "cursor": App("Cursor", lambda: Path.home() / ".cursor/mcp.json"),
-    "vscode": App(
+    "cursor": ClientApp("Cursor", lambda: Path.home() / ".cursor/mcp.json"),
+    "vscode": ClientApp(
         "VS Code", lambda: _app_data() / "Code/User/mcp.json", "servers", states_type=True
     ),
-    "codex": App(
+    "codex": ClientApp(
         "Codex",
         lambda: _folder("CODEX_HOME", ".codex") / "config.toml",
         "mcp_servers",
         is_toml=True,
     ),
-    "gemini": App("Gemini CLI", lambda: _folder("GEMINI_CLI_HOME") / ".gemini/settings.json"),
+    "gemini": ClientApp("Gemini CLI", lambda: _folder("GEMINI_CLI_HOME") / ".gemini/settings.json"),
 }

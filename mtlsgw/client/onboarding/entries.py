@@ -15,14 +15,14 @@ from tomlkit.items import InlineTable
 
 from mtlsgw.client.messages import member
 from mtlsgw.client.onboarding import jsonc
-from mtlsgw.client.onboarding.apps import App
+from mtlsgw.client.onboarding.apps import ClientApp
 from pki.errors import UserError
 from pki.files import replace_file, write_new_key
 
 BOM = codecs.BOM_UTF8.decode()
 
 
-def entry_for(app: App, identity: Path, passphrase_file: Path | None) -> dict[str, Any]:
+def entry_for(app: ClientApp, identity: Path, passphrase_file: Path | None) -> dict[str, Any]:
     """All paths are absolute: clients start it from anywhere, with a bare environment."""
     command, *args = (*_program(), "connect", "--identity", str(identity))
     if passphrase_file:
@@ -37,14 +37,14 @@ def _program() -> list[str]:
     return [str(script)] if script.exists() else [sys.executable, "-P", "-m", "mtlsgw"]
 
 
-def render(app: App, name: str, entry: dict[str, Any]) -> str:
+def render(app: ClientApp, name: str, entry: dict[str, Any]) -> str:
     return _set(app, "", [app.section, name], entry)
 
 
 class Configuration:
     """One client's file. Only our entry changes: comments and layout stay."""
 
-    def __init__(self, app: App, path: Path) -> None:
+    def __init__(self, app: ClientApp, path: Path) -> None:
         self._app = app
         self.path = path.resolve()  # A link into someone's dotfiles stays a link.
         self._saved = self.path.read_bytes() if self.path.exists() else None
@@ -110,7 +110,7 @@ class Configuration:
         )
 
 
-def _set(app: App, text: str, path: list[str], value: Any) -> str:
+def _set(app: ClientApp, text: str, path: list[str], value: Any) -> str:
     if not app.is_toml:
         return jsonc.set_member(text, path, value)
     changed = _set_in_toml(text, path, value)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from mtlsgw.client.holder import Holder, validity
-from mtlsgw.client.target import Address, Target
+from mtlsgw.client.target import GatewayAddress, Target
 from pki.errors import UserError
 from pki.files import replace_file, write_new_key
 from pki.identity_folder import CA_FILE, CERT_FILE, KEY_FILE, URL_FILE
@@ -63,7 +63,7 @@ def read_identity(
     url = url or files.get(URL_FILE, b"").decode("utf-8-sig", "replace").strip()
     if not url:
         raise UserError(f"{source} does not say where the gateway is; pass --url https://HOST:PORT")
-    address = Address.parse(url)
+    address = GatewayAddress.parse(url)
     files[URL_FILE] = f"{address}\n".encode()
     folder = home / _folder_name(source, files[CERT_FILE], address)
     if key is None and KEY_FILE not in files and (folder / KEY_FILE).exists():
@@ -76,7 +76,7 @@ def read_identity(
     return Identity(folder, files)
 
 
-def _folder_name(source: Path, certificate: bytes, address: Address) -> str:
+def _folder_name(source: Path, certificate: bytes, address: GatewayAddress) -> str:
     try:
         name = common_name(load_certificates(certificate)[0].subject)
     except UserError as error:

@@ -2,13 +2,13 @@
 
 import json
 
-from mtlsgw.backends.calls import Ask, Channel
-from mtlsgw.protocol import child_eras, client_eras
+from mtlsgw.backends.rpc import Channel, ServerRequest
+from mtlsgw.protocol import backend_side, client_side
 from mtlsgw.protocol.messages import SERVER_INFO_KEY, Reply, Request, encode, response
 from mtlsgw.protocol.refusals import Refused
 from tests.endurance.fuzz.oracle import NOT_JSON, loads, loads_mended, same
 
-OFFERED = child_eras.on_offer(shared=False, allow_roots=True)
+OFFERED = backend_side.offered_capabilities(shared=False, allow_roots=True)
 SHAPED = ("_meta", "resultType", "inputRequests", "requestState")  # The gateway's to rewrite.
 LINES = [
     {"id": 1, "result": {"content": [{"type": "text", "text": "é😀"}], "isError": True}},
@@ -60,7 +60,7 @@ def _check_item(item, id, line):
     elif isinstance(item, Refused):
         assert loads(encode(item.as_tool_result())) is not NOT_JSON
         assert b"%d" % id in line
-    elif isinstance(item, Ask):
+    elif isinstance(item, ServerRequest):
         assert item.body["method"] == loads_mended(line)["method"]
     elif item["method"] == "notifications/progress":
         assert same(loads_mended(line)["params"]["progressToken"], id)
@@ -79,6 +79,6 @@ def _check_reply(reply, id, line):
             *({k: v for k, v in m["result"].items() if k not in SHAPED} for m in (got, said))
         )
         assert not any(key.startswith("mtlsgw/") for key in got["result"].get("_meta", {}))
-    assert client_eras.for_modern("tools/call", reply) < 500
-    assert client_eras.for_legacy(reply) == 200
+    assert client_side.for_modern("tools/call", reply) < 500
+    assert client_side.for_legacy(reply) == 200
     assert loads(encode(response(0, reply))) is not NOT_JSON

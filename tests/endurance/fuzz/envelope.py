@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from msgspec import UNSET
 
-from mtlsgw.backends.calls import Channel
-from mtlsgw.protocol import child_eras, client_eras, headers
+from mtlsgw.backends.rpc import Channel
+from mtlsgw.protocol import backend_side, client_side
 from mtlsgw.protocol.messages import (
     CAPABILITIES_KEY,
     CLIENT_INFO_KEY,
@@ -28,7 +28,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from tests.endurance.fuzz.oracle import NOT_JSON, depth, loads, same
 
 NESTING = 8
-MIRRORS = headers.mirrored_arguments({"properties": {"a": {"x-mcp-header": "A"}}})
+MIRRORS = client_side.mirrored_arguments({"properties": {"a": {"x-mcp-header": "A"}}})
 META = {VERSION_KEY: MODERN, CAPABILITIES_KEY: {"elicitation": {}, "sampling": {"tools": {}}}}
 MORE_META = {"progressToken": 1, LOG_LEVEL_KEY: "info", "mtlsgw/caller": 1, "trace": "t"}
 
@@ -66,7 +66,7 @@ def check(data):
     head, _, body = data.partition(b"\n\n")
     pairs = [line.partition(b":")[::2] for line in head.split(b"\n")]
     try:
-        sent = headers.fold(pairs)
+        sent = client_side.fold(pairs)
         assert all(sent[name] == value for name, value in pairs if name.startswith(b"mcp-"))
         parsed = parse_body(body, NESTING)
         if isinstance(parsed, Message):
@@ -90,11 +90,11 @@ def _check_message(message, body, sent):
     if message.id is UNSET or message.method is None:
         return
     call = message.id, message.method, message.params or {}
-    if client_eras.is_legacy(sent, message):
-        request = client_eras.from_legacy(*call, {}, None)
+    if client_side.is_legacy(sent, message):
+        request = client_side.from_legacy(*call, {}, None)
     else:
-        request = client_eras.from_modern(*call, sent)
-        headers.check_mirrors(sent, MIRRORS, request.mapping("arguments"))
+        request = client_side.from_modern(*call, sent)
+        client_side.check_mirrors(sent, MIRRORS, request.mapping("arguments"))
         _check_headers(request, sent)
     _check_forwarded(request, (theirs.get("params") or {}).get("arguments") or {})
 
@@ -107,7 +107,7 @@ def _text(header):
 def _check_headers(request, sent):
     assert sent[b"mcp-protocol-version"] == MODERN.encode()
     assert sent[b"mcp-method"].decode() == request.method
-    if request.method in headers.NAME_PARAMETER and request.subject is not None:
+    if request.method in client_side.NAME_PARAMETER and request.subject is not None:
         assert _text(sent[b"mcp-name"]) == request.subject
     match request.mapping("arguments").get("a"):
         case str(text):
@@ -122,9 +122,11 @@ def _check_headers(request, sent):
 
 def _check_forwarded(request, arguments):
     lines = []
-    channel = Channel("b", child_eras.on_offer(shared=False, allow_roots=False), 2**20, None, None)
+    channel = Channel(
+        "b", backend_side.offered_capabilities(shared=False, allow_roots=False), 2**20, None, None
+    )
     channel.writer.send = lines.append
-    params, meta = {"arguments": request.mapping("arguments")}, child_eras.passed_on(request.meta)
+    params, meta = {"arguments": request.mapping("arguments")}, backend_side.passed_on(request.meta)
     call = channel.start(request.method, params, 1, request, meta)
     (line,) = lines
     assert b"\n" not in line and b"\r" not in line

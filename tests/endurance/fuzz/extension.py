@@ -3,7 +3,7 @@
 import unicodedata
 
 from pki import extension
-from pki.describe import grant_as_json, grant_from_json
+from pki.grant import grant_as_json, grant_from_json
 
 GRANTS = [
     {},

@@ -7,7 +7,7 @@ import socket
 
 import trio
 
-from mtlsgw.backends.pipes import EDGE, LineReader
+from mtlsgw.backends.stdio import EDGE, LineReader
 
 LIMIT = 300
 SEEDS = [b"\x00a\n\nb", b"\x40" + b"x" * 300 + b"\n" + bytes(range(11, 250)) * 3 + b"\nlast\n"]

@@ -4,9 +4,9 @@ import base64
 import json
 from urllib.parse import quote
 
-from mtlsgw.backends.scrub import Scrubber
-from mtlsgw.protocol.child_eras import parse_line
+from mtlsgw.protocol.backend_side import parse_line
 from mtlsgw.protocol.messages import encode
+from mtlsgw.secrets.scrub import Scrubber
 from tests.endurance.fuzz.oracle import NOT_JSON, loads
 
 SECRET = 'k3y/é"9 Zq7x'

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from mtlsgw.protocol.messages import Message, parse_body
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.protocol.sealed import BrokenSeal, Sealer
+from mtlsgw.protocol.sealing import BrokenSeal, Sealer
 from tests.endurance.fuzz.oracle import same
 
 SEALER, OTHER_KEY = Sealer(bytes(32)), Sealer(b"k" * 32)

@@ -6,11 +6,10 @@ An input is lines: a backend, a tool, a tag, and then selectors.
 import re
 from fnmatch import fnmatchcase
 
-from mtlsgw.policy.selectors import Selection, Target
-from pki.describe import parse_selector, selector_as_text
+from mtlsgw.policy.selectors import Selection, SelectorTarget
 from pki.errors import UserError
-from pki.grant import Grant, Kind
-from pki.grant_rules import check_grant
+from pki.extension import check_grant
+from pki.grant import Grant, Kind, parse_selector, selector_as_text
 from tests.endurance.fuzz.oracle import fields
 
 SEEDS = [
@@ -44,7 +43,7 @@ def check(data):
     assert all(parse_selector(selector_as_text(each)) == each for each in selectors)
     selection = Selection(selectors)
     wanted = [each for each in selectors if _matches(each, backend, tool, tag)]
-    assert selection.tool(Target(backend, tool, (tool,), {tag})) in (wanted or [None])
+    assert selection.tool(SelectorTarget(backend, tool, (tool,), {tag})) in (wanted or [None])
     for kind in (Kind.RESOURCES, Kind.PROMPTS):
         whole = [each for each in selectors if each.kind is kind and each.value in ("*", backend)]
         assert selection.whole(kind, backend) in (whole or [None])

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import jsonschema_rs
 
-from mtlsgw.policy.binding import bind
-from mtlsgw.policy.hosts import Hosts
+from mtlsgw.policy.arguments import bind
+from mtlsgw.policy.locations import Hosts
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.settings.templates import expand, references
 from pki.errors import UserError

@@ -9,7 +9,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from mtlsgw.backends.calls import Channel
+from mtlsgw.backends.rpc import Channel
 from mtlsgw.gateway import path
 from mtlsgw.gateway.forward import forwarding
 from mtlsgw.protocol.messages import Reply

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from mtlsgw.daemon.memory import TRIM_SECONDS
+from mtlsgw.daemon.serve import TRIM_SECONDS
 from tests.endurance.soak import evidence
 from tests.endurance.soak.callers import PATIENCE, Caller
 from tests.endurance.soak.faults import FAULTS

@@ -1,0 +1,261 @@
+"""Copying this node's log to the fleet's database, with no gap and no repeat.
+
+The database alone says how far it has come, in the transaction that takes it further. So neither
+a crash, nor a commit whose answer was lost, nor a database restored from a backup can mislead.
+"""
+
+import hmac
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from itertools import count, groupby, islice
+from typing import NamedTuple
+
+import msgspec
+import trio
+
+from mtlsgw.audit.format import FORMAT, Position, Totals, hash_of, place_of, read_checkpoint, stamp
+from mtlsgw.audit.reader import Reader
+from mtlsgw.audit.writer import AuditLog
+from mtlsgw.protocol.refusals import Refused
+from mtlsgw.store.keys import Keys
+from mtlsgw.store.records import Transaction
+from mtlsgw.store.store import Store
+from pki.errors import UserError
+
+# How a fleet's database holds the nodes' logs: each chain as blocks of its lines, unchanged.
+
+MINUTE = len("2027-01-31T14:00")  # Of a time's text. No block reaches from one into the next.
+KEY_PURPOSE = "audit-chains"
+COLUMNS = "id, chain, first_seq, last_seq, first_time, last_time"
+
+
+class Chain(msgspec.Struct):
+    """One node's log, as far as it has been shipped."""
+
+    format: int
+    chain: str
+    node: str
+    key: bytes  # Its public key.
+    proof: bytes  # That a holder of the fleet's key put it here.
+    first: int = 0
+    last: Position | None = None
+    hash: bytes = b""
+    signed: tuple[int, str] = (0, "")  # The last checkpoint's number and hash.
+    closed: bool = False
+    kept_from: int = 1
+    totals: Totals = msgspec.field(default_factory=Totals)
+    size: int = 0
+
+    @property
+    def reach(self) -> int:
+        return self.last.seq if self.last else 0
+
+    def proof_under(self, secret: bytes) -> bytes:
+        return hmac.digest(secret, self.key + self.chain.encode(), "sha256")
+
+
+class Block(NamedTuple):
+    id: int
+    chain: str
+    first_seq: int
+    last_seq: int
+    first_time: str
+    last_time: str
+    lines: bytes | None  # None where a search has left them out.
+
+
+def read_chains(records: Transaction) -> dict[str, Chain]:
+    rows = records.execute("SELECT chain, state FROM audit_chains ORDER BY chain")
+    return {name: _decode(name, state) for name, state in rows}
+
+
+def read_chain(records: Transaction, name: str) -> Chain | None:
+    rows = records.execute("SELECT state FROM audit_chains WHERE chain = ?", (name,))
+    return _decode(name, rows[0][0]) if rows else None
+
+
+def save_chain(records: Transaction, chain: Chain) -> None:
+    records.execute(
+        "INSERT INTO audit_chains VALUES (?, ?)"
+        " ON CONFLICT (chain) DO UPDATE SET state = excluded.state",
+        (chain.chain, msgspec.msgpack.encode(chain)),
+    )
+
+
+def add_block(
+    records: Transaction, chain: Chain, lines: bytes, first: Position, last: Position
+) -> None:
+    """The block carries the chain's totals from before it."""
+    records.execute(
+        "INSERT INTO audit_blocks"
+        " (chain, first_seq, last_seq, first_time, last_time, allowed, refused, lines)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            *(chain.chain, first.seq, last.seq, first.time, last.time),
+            *(chain.totals.allowed, chain.totals.refused, lines),
+        ),
+    )
+
+
+def by_minute(lines: list[bytes]) -> Iterator[tuple[list[bytes], Position, Position]]:
+    """Lines of one file as blocks, each with its first and last record."""
+    first, last = place_of(lines[0]), place_of(lines[-1])
+    if first and last and first.time[:MINUTE] == last.time[:MINUTE]:
+        yield lines, first, last
+        return
+    # A line that was damaged on disk has no place. Without it, `verify` reports the gap.
+    placed = [(place, line) for line in lines if (place := place_of(line))]
+    for _, group in groupby(placed, lambda each: each[0].time[:MINUTE]):
+        minute = list(group)
+        yield [line for _, line in minute], minute[0][0], minute[-1][0]
+
+
+def _decode(name: str, state: bytes) -> Chain:
+    try:
+        if (chain := msgspec.msgpack.decode(state, type=Chain)).format <= FORMAT:
+            return chain
+    except ValueError:
+        pass
+    raise UserError(f"the store's entry for audit chain {name} is damaged, or of a newer mtlsgw")
+
+
+# Copying this node's log to the fleet's database, with no gap and no repeat.
+#
+# The database alone says how far it has come, in the transaction that takes it further. So neither
+# a crash, nor a commit whose answer was lost, nor a database restored from a backup can mislead.
+
+log = logging.getLogger(__name__)
+
+TICK = 0.5
+RECHECK_EVERY = 20  # Ticks. With nothing to ship, too, the database may have lost something.
+PRUNE_EVERY = 120
+BLOCKS_AT_ONCE = 64
+PRUNED_AT_ONCE = 10_000
+
+
+class Shipper:
+    def __init__(self, audit: AuditLog, store: Store, keys: Keys) -> None:
+        self.last_error: str | None = None
+        self.shipped = 0  # The last record that the database is known to hold.
+        self._audit, self._store = audit, store
+        self._reader = Reader(audit.folder)
+        self._name = audit.head.chain
+        self._node = os.environ.get("MTLSGW_NODE") or socket.gethostname()
+        self._secret = keys.derive(KEY_PURPOSE)
+        self._hash: bytes | None = None  # Of the last record known to be both there and here.
+
+    async def start(self) -> None:
+        """Raises UserError if the database holds another past of this chain."""
+        try:
+            await self._step(0)
+        except Refused as refusal:
+            raise UserError(f"cannot ship the audit log: {refusal.detail}") from None
+
+    async def run(self) -> None:
+        for ticks in count(1):
+            await trio.sleep(TICK)
+            if self.shipped != self._audit.synced or ticks % RECHECK_EVERY == 0:
+                await self.ship(prune=ticks % PRUNE_EVERY == 0)
+
+    async def ship(self, *, prune: bool = False) -> None:
+        """All that is safe on disk. After a power cut, later numbers would be used again."""
+        try:
+            through = self._audit.synced
+            while await self._step(through):
+                pass
+            if prune and (keep := self._audit.settings.keep) is not None:
+                await self._prune(stamp(max(time.time() - keep, 0)))
+        except (Refused, UserError, OSError) as error:
+            why = str(error.detail if isinstance(error, Refused) else error)
+            if self.last_error is None:
+                log.warning("the audit log waits on this node's disk, unshipped: %s", why)
+            self.last_error = why
+        else:
+            self.last_error = None
+
+    async def _step(self, through: int) -> bool:
+        """Returns whether there may be more."""
+        chain, more = await self._store.transact(
+            lambda records: self._extend(records, through), lock=_lock(self._name)
+        )
+        self.shipped, self._hash = chain.reach, chain.hash
+        return more
+
+    def _extend(self, records: Transaction, through: int) -> tuple[Chain, bool]:
+        chain = read_chain(records, self._name) or self._new_chain()
+        if chain.last and chain.hash != self._hash:
+            self._require_same_past(chain)
+        blocks = list(islice(self._reader.blocks(chain.reach + 1, through + 1), BLOCKS_AT_ONCE))
+        before = chain.reach
+        for block in blocks:
+            for lines, first, last in by_minute(block.split(b"\n")):
+                _append(records, chain, lines, first, last)
+        if chain.reach > before:
+            chain.node = self._node
+            save_chain(records, chain)
+        return chain, before < chain.reach < through
+
+    def _new_chain(self) -> Chain:
+        key = self._audit.public_key.public_bytes_raw()
+        chain = Chain(FORMAT, self._name, self._node, key, b"")
+        chain.proof = chain.proof_under(self._secret)
+        return chain
+
+    def _require_same_past(self, chain: Chain) -> None:
+        ours = next(self._reader.lines(chain.reach, chain.reach + 1), None)
+        pruned = ours is None and self._reader.summary().first.seq > chain.reach
+        if not pruned and hash_of(ours or b"") != chain.hash:
+            raise UserError(
+                f"the store holds another record {chain.reach} of audit chain {chain.chain}, from"
+                f" {chain.node}: this state was copied from another node, or restored. Move"
+                f" {self._audit.folder} away to begin a new chain"
+            )
+
+    async def _prune(self, cutoff: str) -> None:
+        for name in await self._store.transact(read_chains):
+            while await self._prune_some(name, cutoff):
+                pass
+
+    async def _prune_some(self, name: str, cutoff: str) -> bool:
+        return await self._store.transact(lambda r: _prune(r, name, cutoff), lock=_lock(name))
+
+
+def _lock(chain: str) -> str:
+    return f"audit {chain}"
+
+
+def _append(
+    records: Transaction, chain: Chain, lines: list[bytes], first: Position, last: Position
+) -> None:
+    block = b"\n".join(lines)
+    add_block(records, chain, block, first, last)
+    chain.first, chain.last, chain.hash = chain.first or first.seq, last, hash_of(lines[-1])
+    chain.size, chain.closed = chain.size + len(block) + 1, False
+    chain.totals.add([line for line in lines if b'"type":"decision"' in line])
+    for index, line in enumerate(lines) if b'"type":"checkpoint"' in block else ():
+        if b'"type":"checkpoint"' in line and (checkpoint := read_checkpoint(line)):
+            chain.signed = first.seq + index, hash_of(line).decode()
+            chain.kept_from = checkpoint.kept_from
+            chain.closed = checkpoint.closed and line is lines[-1]
+
+
+def _prune(records: Transaction, name: str, cutoff: str) -> bool:
+    """What its node has signed away, or all of a chain that ended before `cutoff`."""
+    if (chain := read_chain(records, name)) is None:
+        return False
+    ended = chain.last is not None and chain.last.time < cutoff
+    chain.first = chain.reach + 1 if ended else max(chain.first, chain.kept_from)
+    sizes = records.execute(
+        "DELETE FROM audit_blocks WHERE id IN (SELECT id FROM audit_blocks"
+        " WHERE chain = ? AND last_seq < ? LIMIT ?) RETURNING length(lines) + 1",
+        (name, chain.first, PRUNED_AT_ONCE),
+    )
+    chain.size -= sum(size for (size,) in sizes)
+    if ended and len(sizes) < PRUNED_AT_ONCE:
+        records.execute("DELETE FROM audit_chains WHERE chain = ?", (name,))
+    elif sizes:
+        save_chain(records, chain)
+    return len(sizes) == PRUNED_AT_ONCE

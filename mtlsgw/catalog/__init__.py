@@ -1,0 +1,1 @@
+"""What each backend offers, merged, and the part that each caller sees."""

@@ -1,0 +1,119 @@
+"""Warnings for `mtlsgw check` that need the backends' catalogs. Nothing here decides a call."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from mtlsgw.catalog.backend import BackendCatalog
+from mtlsgw.catalog.definitions import well_formed
+from mtlsgw.catalog.merged import MergedCatalog, Names
+from mtlsgw.policy.arguments import referenced
+from mtlsgw.policy.schema import IMPLIED, input_validator
+from mtlsgw.policy.selectors import glob_matches
+from mtlsgw.policy.tool import Tool, conditions_of, entry_source
+from mtlsgw.policy.values import as_list, quoted
+from mtlsgw.protocol.messages import Json
+from mtlsgw.settings.rules import ToolRule
+
+# Clients cap a name at about 64 characters, of which their own prefix takes up to 18.
+LONGEST_SAFE_NAME = 46
+
+
+def problems(merged: MergedCatalog) -> list[str]:
+    """Each backend's own problems, then those of names and read-backs across backends."""
+    own = (text for catalog in merged.backends.values() for text in _backend_problems(catalog))
+    return [
+        *dict.fromkeys(own),
+        *_collisions(merged.tool_names, "tool"),
+        *_collisions(merged.prompt_names, "prompt"),
+        *_unsafe_names(merged.tool_names),
+        *_unusable_read_backs(merged),
+    ]
+
+
+def _backend_problems(catalog: BackendCatalog) -> Iterator[str]:
+    backend = catalog.backend
+    tools = [Tool(backend, catalog.settings, each) for each in catalog.definitions.values()]
+    for tool in tools:
+        about = f"{backend}: the tool {quoted(tool.own_name)}"
+        if why := catalog.withheld(tool.own_name) or tool.fault:
+            yield f"{about} is withheld: {why}"
+        elif faults := input_validator(tool.definition.get("inputSchema"))[1]:
+            yield f"{about} has a faulty inputSchema: {'; '.join(faults)}"
+    if len(tools) < len(catalog.advertised.tools):
+        yield f"{backend} offers several tools of one name; the first one counts"
+    for key, pattern, rule in catalog.settings.entries():
+        matched = [tool for tool in tools if glob_matches(pattern, tool.own_name)]
+        yield from (f"{entry_source(backend, key)} {text}" for text in _unused_parts(rule, matched))
+
+
+def _collisions(names: Names, noun: str) -> Iterator[str]:
+    for wanted, shown in names.renamed:
+        first, second = names.origins[wanted].backend, names.origins[shown].backend
+        grants = ", and a bare grant of that name matches neither" if noun == "tool" else ""
+        yield (
+            f"{first} and {second} both offer the {noun} {quoted(wanted)}: {second}'s is"
+            f" shown as {quoted(shown)}{grants}; give one of them a prefix"
+        )
+
+
+def _unsafe_names(names: Names) -> Iterator[str]:
+    for name, origin in names.origins.items():
+        warning = f"{origin.backend}: some clients will drop the tool {quoted(name)}"
+        if len(name) > LONGEST_SAFE_NAME:
+            yield f"{warning}, whose name has {len(name)} characters; {LONGEST_SAFE_NAME} fit"
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+            yield f"{warning}, since they take only letters, digits, _ and - in a name"
+
+
+def _unusable_read_backs(merged: MergedCatalog) -> Iterator[str]:
+    for tool in merged.served():
+        if tool.read_back:
+            name = merged.name_of(tool.backend, tool.read_back.tool)
+            if isinstance(reader := merged.find(name), str):
+                yield f"{tool.name} cannot be read back with {quoted(name)}: {reader}"
+            elif reader.signed or (reader.usual.hold and not reader.has_cases):
+                why = "the gateway can neither sign nor wait for approval"
+                yield f"{tool.name} cannot be read back with {quoted(name)}: {why}"
+
+
+def _unused_parts(rule: ToolRule, matched: list[Tool]) -> Iterator[str]:
+    """The parts of an entry that can never match the tools that the entry is for."""
+    if not matched:
+        yield "matches no tool; entries go by the backend's own names, without the prefix"
+        return
+    named = {*rule.audit, *(name for name, _ in conditions_of(rule))}
+    for name in sorted(named.difference(*(tool.declared for tool in matched))):
+        yield f"names the argument {quoted(name)}, which none of its tools declares"
+    for name, written in conditions_of(rule):
+        if tools := [tool for tool in matched if name in tool.declared]:
+            yield from _misfits(name, written, tools)
+
+
+def _misfits(name: str, written: Json, tools: list[Tool]) -> Iterator[str]:
+    for word in sorted(written.keys() & IMPLIED.keys()):
+        if not any(_may_be(IMPLIED[word], tool, name) for tool in tools):
+            yield f"has {word} for {quoted(name)}, which is no {IMPLIED[word]} in the tool's schema"
+    for value in _named_values(written):
+        if referenced(value):
+            is_text = isinstance(value, str) and "type" not in written
+            if is_text and not any(_may_be("string", tool, name) for tool in tools):
+                yield f"gives {quoted(name)} text, which it is not; for a number add type: integer"
+        elif not any(tool.takes(name, value) for tool in tools):
+            yield (
+                f"names {quoted(value)} for {quoted(name)}, which the tool's own schema"
+                " refuses; check its spelling, and whether it needs quotes"
+            )
+
+
+def _named_values(written: Any) -> list[Any]:
+    if not isinstance(written, dict):
+        return []
+    single = [written[word] for word in ("const", "default") if word in written]
+    return [*single, *written.get("enum", []), *_named_values(written.get("not"))]
+
+
+def _may_be(kind: str, tool: Tool, name: str) -> bool:
+    own = well_formed(tool.definition)["inputSchema"].get("properties", {}).get(name, {})
+    stated = as_list(own.get("type", kind))
+    return kind in stated or (kind == "number" and "integer" in stated)

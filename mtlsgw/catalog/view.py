@@ -1,0 +1,189 @@
+"""The part of the merged catalog that one caller may see and use."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from msgspec import Raw
+
+from mtlsgw.catalog.backend import BackendCatalog
+from mtlsgw.catalog.listing import impossible_argument, listed, passing_trials
+from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.identity.caller import Caller
+from mtlsgw.policy.calls import beyond_ceiling, within_ceilings
+from mtlsgw.policy.grants import Grants
+from mtlsgw.policy.tool import Tool
+from mtlsgw.policy.values import quoted
+from mtlsgw.protocol.client_side import legacy_tools
+from mtlsgw.protocol.messages import Json, encode
+from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.settings.model import Settings
+from pki.grant import Kind
+
+LONGEST_URI = 8192
+MAX_VIEWS = 4096
+MAX_LISTING_BYTES = 64 * 2**20
+
+
+class CallerView:
+    """Answers what one caller may use, by its grants. Each lookup returns or raises Refused.
+
+    A tool is listed if and only if it can be called, because `_admit` decides both.
+    """
+
+    def __init__(self, caller: Caller, merged: MergedCatalog) -> None:
+        """Refuses a caller who denies an undefined tag: that deny would silently match nothing."""
+        for selector in (selector for grant in caller.grants for selector in grant.deny):
+            if selector.kind is Kind.TAG and selector.value not in merged.tags:
+                raise Refused(
+                    Reason.UNKNOWN_TAG,
+                    f"Your certificate denies the tag {quoted(selector.value)}, which this gateway"
+                    " does not define. Ask the operator to define it, or for another certificate.",
+                )
+        self.caller, self.merged, self.grants = caller, merged, Grants(caller)
+        self.encoded_tools: dict[bool, Raw] = {}  # Filled by `ViewCache.encoded_tools`.
+        self._admitted: dict[str, tuple[Tool, str]] = {}
+
+    def tool(self, name: str) -> Tool:
+        return self.granted(name)[0]
+
+    def granted(self, name: str) -> tuple[Tool, str]:
+        """The tool that the caller may call under this name, and the grant that allows it."""
+        if admitted := self._admitted.get(name):
+            return admitted
+        if isinstance(found := self.merged.find(name), str):
+            raise _not_allowed(name, found)
+        admitted = self._admitted[name] = found, self._admit(found)
+        return admitted
+
+    def _admit(self, tool: Tool) -> str:
+        """Refuse unless the tool is granted and some call to it could pass. Returns the grant."""
+        granted, rule = self.grants.judge(tool)
+        if not granted:
+            raise _not_allowed(tool.name, rule)
+        if tool.has_rules and (name := impossible_argument(self.caller, tool)):
+            why = f"no value of {quoted(name)} passes both its rules and the tool's own schema"
+            raise _not_allowed(tool.name, why)
+        if not tool.has_cases:
+            if not within_ceilings(self.caller, tool, tool.usual.needs):
+                raise beyond_ceiling(self.caller, tool, tool.usual)
+        elif not passing_trials(self.caller, tool):
+            message = f"Every call to {quoted(tool.name)} needs more access than you have."
+            detail = "none of its cases lies within the grant's access and the backend's max_access"
+            raise Refused(Reason.ACCESS_NOT_ALLOWED, message, detail=detail)
+        return rule
+
+    def prompt(self, name: str) -> tuple[BackendCatalog, str]:
+        """The backend that has the prompt, and that backend's own name for it."""
+        origin = self.merged.prompt_names.origins.get(name)
+        if origin is None or not self.grants.cover(Kind.PROMPTS, origin.backend):
+            message = f"There is no prompt {quoted(name)} that you may use."
+            raise Refused(Reason.PROMPT_NOT_ALLOWED, message)
+        return self.merged.backends[origin.backend], origin.own_name
+
+    def resource(self, uri: str) -> BackendCatalog:
+        """The backend that a URI most likely belongs to, among those the caller may read."""
+        readable = [c for c in self.resource_backends if "resources" in c.advertised.capabilities]
+        if len(readable) == 1:
+            return readable[0]
+        scores = [catalog.uris.score(uri) for catalog in readable]
+        if not any(scores):
+            message = "There is no such resource, or your certificate does not allow it."
+            raise Refused(Reason.RESOURCE_NOT_ALLOWED, message, data={"uri": uri[:LONGEST_URI]})
+        return readable[scores.index(max(scores))]
+
+    # What the caller's lists hold
+
+    @cached_property
+    def usable(self) -> list[Tool]:
+        return [tool for tool in self.merged.served() if self._admits(tool)]
+
+    def _admits(self, tool: Tool) -> bool:
+        try:
+            self._admit(tool)
+        except Refused:
+            return False
+        return True
+
+    def tools(self) -> list[Json]:
+        return [listed(self.caller, tool, self.merged.settings.name) for tool in self.usable]
+
+    def prompts(self) -> list[Json]:
+        granted = {catalog.backend: catalog for catalog in self._covered(Kind.PROMPTS)}
+        return [
+            {**granted[backend].prompts[own_name], "name": name}
+            for name, (backend, own_name) in self.merged.prompt_names.origins.items()
+            if backend in granted
+        ]
+
+    @cached_property
+    def resource_backends(self) -> list[BackendCatalog]:
+        return self._covered(Kind.RESOURCES)
+
+    @cached_property
+    def backends(self) -> list[BackendCatalog]:
+        """The backends of which the caller may use anything."""
+        used = {tool.backend for tool in self.usable}
+        used |= {c.backend for c in self._covered(Kind.PROMPTS) + self.resource_backends}
+        return [catalog for backend, catalog in self.merged.backends.items() if backend in used]
+
+    def instructions(self) -> str | None:
+        """Those backends' instructions for a model, under headings if there are several."""
+        texts = {c.backend: text for c in self.backends if (text := c.advertised.instructions)}
+        if len(texts) == 1:
+            return texts.popitem()[1]
+        return "\n\n".join(f"# {backend}\n\n{text}" for backend, text in texts.items())
+
+    def _covered(self, kind: Kind) -> list[BackendCatalog]:
+        return [c for c in self.merged.backends.values() if self.grants.cover(kind, c.backend)]
+
+
+def _not_allowed(name: str, why: str) -> Refused:
+    """The caller gets the same message whether or not the tool exists."""
+    message = f"There is no tool {quoted(name)} that you may call."
+    return Refused(Reason.TOOL_NOT_ALLOWED, message, detail=why)
+
+
+class ViewCache:
+    """Keeps each caller's view. Its owner calls `clear` when the settings or a catalog change."""
+
+    def __init__(
+        self,
+        settings: Callable[[], Settings],
+        catalogs: Callable[[Caller], tuple[BackendCatalog, ...]],
+    ) -> None:
+        self._settings = settings
+        self._catalogs = catalogs
+        self._views: dict[Caller, CallerView] = {}
+        self._merged: dict[tuple[BackendCatalog, ...], MergedCatalog] = {}
+        self._listings: dict[bytes, Raw] = {}  # Callers who see the same share one copy.
+        self._listing_bytes = 0
+
+    def of(self, caller: Caller) -> CallerView:
+        if (view := self._views.get(caller)) is None:
+            if len(self._views) >= MAX_VIEWS:
+                self.clear()
+            catalogs = self._catalogs(caller)
+            if catalogs not in self._merged:
+                self._merged[catalogs] = MergedCatalog(self._settings(), catalogs)
+            view = self._views[caller] = CallerView(caller, self._merged[catalogs])
+        return view
+
+    def encoded_tools(self, view: CallerView, modern: bool) -> Raw:
+        """The view's tool list as JSON, for a modern or a legacy client."""
+        if modern not in view.encoded_tools:
+            listing = encode(view.tools() if modern else legacy_tools(view.tools()))
+            if listing not in self._listings:
+                if self._listing_bytes > MAX_LISTING_BYTES:
+                    self.clear()
+                self._listing_bytes += len(listing)
+            view.encoded_tools[modern] = self._listings.setdefault(listing, Raw(listing))
+        return view.encoded_tools[modern]
+
+    def clear(self, only: Caller | None = None) -> None:
+        """Forget every view, or only those of one identity."""
+        if only:
+            self._views = {c: view for c, view in self._views.items() if c.key != only.key}
+            in_use = {self._catalogs(caller) for caller in self._views}
+            self._merged = {key: self._merged[key] for key in in_use}
+        else:
+            self._views, self._merged, self._listings, self._listing_bytes = {}, {}, {}, 0

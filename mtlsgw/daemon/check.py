@@ -1,0 +1,137 @@
+"""`mtlsgw check`: everything that `serve` would do short of serving, with all problems at once."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mtlsgw.catalog.backend import BackendCatalog
+from mtlsgw.catalog.lint import problems
+from mtlsgw.catalog.lock import Locked
+from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.config import load_config
+from mtlsgw.daemon.loading import check_settings, load_lock, survey, token_port
+from mtlsgw.daemon.state import SERVICE_STATE, enter_state
+from mtlsgw.identity.trust import Trust
+from mtlsgw.policy.lint import pooled_by_delegates
+from mtlsgw.protocol.refusals import Refused
+from mtlsgw.sandbox.advice import check_backend
+from mtlsgw.secrets.storage import open_store
+from mtlsgw.settings.documents import ConfigError
+from mtlsgw.settings.model import Config, Settings
+from mtlsgw.settings.units import Address
+from mtlsgw.store.store import Store
+from mtlsgw.transport.listeners import open_listeners
+from mtlsgw.transport.tls import server_context
+from pki.errors import UserError
+
+SERVICE_CONFIG_FOLDER = Path("/etc/mtlsgw")
+
+
+@dataclass
+class Findings:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    backends: dict[str, int] = field(default_factory=dict)  # How many tools each one offers.
+    held: list[str] = field(default_factory=list)  # Tools whose calls may need approval.
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, OSError, Refused) as error:
+            self.errors.append(str(error))
+
+
+async def check(path: Path) -> Findings:
+    findings = Findings()
+    try:
+        config = load_config(path)
+    except ConfigError as error:
+        return Findings(errors=list(error.problems))
+    findings.warnings += [*config.notes, *pooled_by_delegates(config.settings)]
+    rule_errors = check_settings(config.settings)
+    findings.errors += rule_errors
+    with findings.catching(), ExitStack() as held:
+        enter_state(config)
+        _check_host(config, findings)
+        store = held.enter_context(closing(open_store(config)))
+        await _check_trust(config.settings, store, findings)
+        shelves = await _check_backends(config, store, findings)
+        if not rule_errors:
+            catalogue = MergedCatalog(config.settings, shelves)
+            findings.warnings += problems(catalogue)
+            findings.held = catalogue.held()
+    return findings
+
+
+def _check_host(config: Config, findings: Findings) -> None:
+    settings = config.settings
+    ports = {"mcp": settings.listen, "monitor": settings.monitor, "oauth": token_port(settings)}
+    for name, address in ports.items():
+        if address:
+            _check_address(name, address, findings)
+    audit = settings.state_dir / "audit"
+    if audit.exists() and not os.access(audit, os.W_OK):
+        findings.errors.append(f"cannot write to {audit}; give it to the owner of its folder")
+    with suppress(OSError):  # A key that is missing is reported with the certificate.
+        if settings.tls.key.stat().st_mode & stat.S_IROTH:
+            findings.warnings.append(f"everyone may read {settings.tls.key}; run `chmod o-r` on it")
+    for_service = config.path.parent == SERVICE_CONFIG_FOLDER
+    if for_service and not settings.state_dir.is_relative_to(SERVICE_STATE):
+        findings.warnings.append(
+            f"the shipped unit cannot write to {settings.state_dir};"
+            f" set `state_dir: {SERVICE_STATE}`"
+        )
+
+
+def _check_address(name: str, address: Address, findings: Findings) -> None:
+    try:
+        for listener in open_listeners(address, name):
+            listener.close()
+    except UserError as error:
+        cause = getattr(error.__context__, "errno", None)
+        if cause == errno.EADDRINUSE:
+            findings.notes.append(f"{address} is in use, as it is when the gateway is running")
+        else:  # systemd may open a low port that we cannot.
+            (findings.warnings if cause == errno.EACCES else findings.errors).append(str(error))
+
+
+async def _check_trust(settings: Settings, store: Store, findings: Findings) -> None:
+    authorities = None
+    with findings.catching():
+        trust = await Trust.load(settings, store)
+        authorities, now = trust.authorities, time.time()
+        if trust.tokens:
+            await trust.tokens.issuer.refresh()
+        findings.warnings += trust.warnings(now)
+        if why := trust.lockout(time.time()):
+            findings.errors.append(f"every caller would be refused: {why}")
+    with findings.catching():
+        server_context(settings.tls.cert, settings.tls.key, authorities)
+
+
+async def _check_backends(config: Config, store: Store, findings: Findings) -> list[BackendCatalog]:
+    startable = {}
+    for name, backend in config.settings.backends.items():
+        found = check_backend(config, name)
+        for problem in found:
+            into = findings.errors if problem.fatal else findings.warnings
+            into.append(f"backend {name}: {problem.text}")
+        if not any(problem.fatal for problem in found):
+            startable[name] = backend
+    locked: Locked = {}
+    with findings.catching():
+        locked = await load_lock(config.settings, store)
+    offers, failures = await survey(config, fresh=True, only=startable)
+    findings.errors += [f"backend {name} does not start: {why}" for name, why in failures.items()]
+    findings.backends = {name: len(offer.tools) for name, offer in offers.items()}
+    return [
+        BackendCatalog(name, startable[name], offer, locked.get(name))
+        for name, offer in offers.items()
+    ]

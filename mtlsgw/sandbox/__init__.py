@@ -1,0 +1,1 @@
+"""Starting a backend's process with only the files, network and secrets that it needs."""

@@ -1,0 +1,212 @@
+"""Each child's own folders: a home that lasts, and a temporary folder that ends with it.
+
+Children write here, so nothing here follows a link.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+import secrets
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from mtlsgw.identity.caller import Caller
+from mtlsgw.sandbox.process import kill_marked
+
+# Copying package caches out of a home whose child may be changing it at that moment.
+#
+# Each step is taken from an open folder, and none follows a link. Files are copied, never linked:
+# a write by one identity must not reach another.
+
+CACHES = (
+    ".npm/_cacache",
+    ".npm/_npx",
+    ".bun/install/cache",
+    ".cache/node/corepack",
+    ".cache/pip",
+    ".cache/pnpm",
+    ".cache/uv",
+    ".local/share/pnpm/store",
+    ".local/share/uv/python",
+)
+DEEPEST = 100
+
+
+def copy_caches(source: Path, draft: Path, home: Path) -> None:
+    """Copy from the home `source` into `draft`, which is about to become `home`."""
+    for cache in CACHES:
+        with ExitStack() as stack:
+            try:
+                folder = stack.enter_context(_opened(source, None, os.O_DIRECTORY))
+                for name in cache.split("/"):
+                    folder = stack.enter_context(_opened(name, folder, os.O_DIRECTORY))
+            except OSError:
+                continue  # There is no such cache, or a link stands in its place.
+            _copy_folder(folder, draft / cache, (source, home), DEEPEST)
+
+
+@contextmanager
+def _opened(name: str | Path, folder: int | None, flags: int = 0) -> Iterator[int]:
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int) -> None:
+    if depth == 0:
+        raise OSError(f"the cache is over {DEEPEST} folders deep")
+    target.mkdir(mode=0o700, parents=True)
+    for name in os.listdir(folder):
+        with suppress(FileNotFoundError):  # Removed meanwhile.
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            if stat.S_ISLNK(mode):
+                (target / name).symlink_to(_moved(os.readlink(name, dir_fd=folder), *move))
+            elif stat.S_ISDIR(mode):
+                with _opened(name, folder, os.O_DIRECTORY) as inner:
+                    _copy_folder(inner, target / name, move, depth - 1)
+            elif stat.S_ISREG(mode):
+                with _opened(name, folder) as file:
+                    _copy_file(file, target / name)
+
+
+def _moved(link: str, source: Path, home: Path) -> Path | str:
+    return home / Path(link).relative_to(source) if Path(link).is_relative_to(source) else link
+
+
+def _copy_file(file: int, target: Path) -> None:
+    found = os.fstat(file)
+    if not stat.S_ISREG(found.st_mode):
+        return
+    with open(file, "rb", closefd=False) as reader, open(target, "xb") as writer:
+        shutil.copyfileobj(reader, writer, 2**20)
+    os.chmod(target, found.st_mode & 0o755)
+    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))  # Compiled Python goes by these.
+
+
+# Each child's own folders: a home that lasts, and a temporary folder that ends with it.
+#
+# Children write here, so nothing here follows a link.
+
+log = logging.getLogger(__name__)
+
+SHARED, CATALOGUE = "shared", "catalogue"
+
+
+def home_of(state_dir: Path, backend: str, whose: Caller | str) -> Path:
+    """`whose` is a caller, SHARED or CATALOGUE."""
+    folder = whose if isinstance(whose, str) else f"{_label(whose.owner)}-{whose.key}"
+    return state_dir / "homes" / quote(backend, safe="").replace(".", "%2E") / folder
+
+
+def _label(name: str) -> str:
+    """Something for the operator to read, then something that no other name shares."""
+    readable = re.sub(r"[^A-Za-z0-9]", "_", name)[:24]
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def make_home(home: Path, seed: Path | None, scratch: Path) -> None:
+    """A new home appears whole or not at all, with a copy of the package caches in `seed`."""
+    if home.is_dir():
+        return
+    for folder in (home.parent.parent, home.parent):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=scratch))
+    try:
+        if seed is not None:
+            copy_caches(seed, draft, home)
+    except OSError as error:
+        log.warning("%s starts without a package cache: %s", home, error)
+        remove_tree(draft)
+        draft.mkdir(mode=0o700)
+    try:
+        draft.rename(home)
+    except OSError:
+        remove_tree(draft)
+        if not home.is_dir():  # Otherwise another start made it first.
+            raise
+
+
+def remove_homes(state_dir: Path, name: str) -> list[Path]:
+    """Remove the homes of every identity of this name, at every backend."""
+    homes = sorted((state_dir / "homes").glob(f"*/{_label(name)}-*"))
+    for home in homes:
+        remove_tree(home)
+    return homes
+
+
+def remove_tree(top: Path) -> None:
+    """Also what its owner made read-only, as Go does with its module cache."""
+    os.chmod(top, 0o700)
+    for _, folders, _, parent in os.fwalk(top):
+        for name in folders:
+            with suppress(OSError, ValueError, NotImplementedError):
+                if stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
+                    os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
+    shutil.rmtree(top)
+
+
+class Scratch:
+    """A temporary folder, locked while its child lives.
+
+    Its name is short, since the path of a Unix socket in it must fit 107 bytes.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.mark = 2**62 + int(path.name, 16)  # What the child's processes are known by.
+        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(self._lock)
+            raise
+
+    def remove(self) -> None:
+        try:
+            remove_tree(self.path)
+        except (OSError, RecursionError) as error:
+            log.warning("cannot remove %s: %s", self.path, error)
+        finally:
+            os.close(self._lock)
+
+
+def make_scratch(state_dir: Path) -> Scratch:
+    with _scratch_root(state_dir, fcntl.LOCK_SH) as root:
+        path = root / secrets.token_hex(5)
+        path.mkdir(mode=0o700)
+        return Scratch(path)
+
+
+def clear_leftovers(state_dir: Path) -> None:
+    """End the strays of a gateway that was killed, and remove their temporary folders."""
+    abandoned = []
+    with _scratch_root(state_dir, fcntl.LOCK_EX) as root:
+        for path in root.iterdir():
+            with suppress(OSError, ValueError):  # It is in use, or not one of ours.
+                abandoned.append(Scratch(path))
+    for scratch in abandoned:
+        kill_marked(scratch.mark)
+        scratch.remove()
+
+
+@contextmanager
+def _scratch_root(state_dir: Path, lock: int) -> Iterator[Path]:
+    """The lock keeps a folder that is made but not yet locked from looking abandoned."""
+    root = state_dir / "tmp"
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, lock)
+        yield root
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,229 @@
+"""What a sandboxed child may reach, and what is kept from it."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from glob import glob
+from pathlib import Path
+
+from mtlsgw.secrets.broker import credentials_folder
+from mtlsgw.settings.backend import Backend, Sandbox
+from mtlsgw.settings.model import Config
+from mtlsgw.settings.stored_identities import identities_folder
+from mtlsgw.settings.templates import PLACEHOLDER, is_personal, references
+
+# What a child inherits from the gateway's environment, which is very little.
+
+# Each names a file or folder of public certificates.
+CERTIFICATE_VARIABLES = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+)
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+INHERITED = (
+    *("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "USER", "LOGNAME"),
+    *CERTIFICATE_VARIABLES,
+    *PROXY_VARIABLES,
+    *(name.lower() for name in PROXY_VARIABLES),
+)
+
+
+def base_environment(home: Path) -> dict[str, str]:
+    inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    return {"LANG": "C.UTF-8", **inherited, "PATH": search_path(), "HOME": str(home)}
+
+
+def search_path() -> str:
+    """The gateway's PATH, then the folder of its interpreter, where pip puts servers beside it."""
+    folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+    return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
+
+
+# What a sandboxed child may reach, and what is kept from it.
+
+CA_KEY = "ca-key.pem"
+KEY_NAMES = ("key.pem", "identity.p12", CA_KEY)
+# What any program needs, even when the configuration lies in / or in /etc.
+SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/proc", "/sys"),
+    *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/pki/ca-trust", "/etc/pki/tls/certs"),
+    *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/passwd", "/etc/group"),
+    *("/etc/ld.so.cache", "/etc/localtime"),
+)
+# A certificate or a token in one of these does not make it a folder of secrets.
+PUBLIC = ("/", "/etc", "/etc/ssl", "/run", "/tmp", *SYSTEM)
+# Where programs keep their user's keys and tokens: in the home, and in its folder of settings.
+LOGINS_IN_HOME = (
+    *(".ssh", ".gnupg", ".pki", ".password-store", ".local/share/keyrings", ".mozilla"),
+    *(".aws", ".azure", ".kube", ".docker", ".vault-token", ".pgpass", ".my.cnf"),
+    *(".netrc", ".git-credentials", ".npmrc", ".pypirc", ".cargo/credentials.toml", ".env"),
+    *(".profile", ".bash_profile", ".bashrc", ".zshenv", ".zshrc", ".*_history"),
+    *(".claude", ".claude.json", ".claude.json.*.bak", ".cursor", ".codex", ".gemini"),
+)
+LOGINS_IN_SETTINGS = ("gcloud", "gh", "google-chrome", "chromium", "Claude", "Code")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxAccess:
+    """`sealed`, `covered` and `unsafe` hold no links. The rest are as they were written."""
+
+    sealed: frozenset[Path]  # Nothing in these can be allowed.
+    covered: frozenset[Path]  # Hidden, but something further in can be allowed.
+    unsafe: frozenset[Path]  # Children can plant links in these.
+    read: tuple[Path, ...]
+    write: tuple[Path, ...]
+    named: tuple[Path, ...]  # What the command may mean as paths.
+    create: tuple[Path, ...]
+    connect: tuple[int, ...] | None
+    unix_sockets: bool
+
+
+def real(path: Path | str) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def within(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def sealed_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
+    settings = config.settings
+    paths = [config.path, settings.state_dir, settings.tls.key, *watched]
+    paths += filter(None, [credentials_folder()])
+    for folder in _folders_of(_trust_files(config)):
+        # OpenSSL's and Easy-RSA's layouts keep the key in `private`.
+        above = [folder.parent / "private"] if folder.name in ("certs", "crl") else []
+        paths += filter(os.path.exists, [folder / CA_KEY, folder / "private", *above])
+    return frozenset(map(real, paths)) - {Path("/private")}
+
+
+def covered_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
+    secret_files = [*_trust_files(config), config.settings.tls.key, *watched]
+    folders = _folders_of(secret_files) - set(map(real, PUBLIC))
+    own = _folders_of([config.path]) - set(map(real, SYSTEM))
+    devices = Path("/dev")  # Disks and terminals.
+    return frozenset({*folders, *own, real(identities_folder()), devices})
+
+
+def login_paths() -> set[Path]:
+    """Those of the gateway's user. A link to /dev/null or into the system hides nothing."""
+    home, settings = Path(os.path.expanduser("~")), identities_folder().parents[1]
+    found = [home / name for pattern in LOGINS_IN_HOME for name in glob(pattern, root_dir=home)]
+    paths = map(real, [*found, *(settings / name for name in LOGINS_IN_SETTINGS)])
+    there = (path for path in paths if os.path.isfile(path) or os.path.isdir(path))
+    return {path for path in there if not within(path, map(Path, SYSTEM))}
+
+
+def _trust_files(config: Config) -> list[Path]:
+    trust = config.settings.trust
+    return [*trust.ca, *(Path(crl) for crl in trust.crl if os.path.isabs(crl))]
+
+
+def _folders_of(files: Iterable[Path]) -> set[Path]:
+    """For a link, both where it lies and where it leads."""
+    return {folder for file in files for folder in (real(file.parent), real(file).parent)}
+
+
+def writable_roots(config: Config) -> frozenset[Path]:
+    sandboxes = (backend.sandbox for backend in config.settings.backends.values())
+    texts = (text for box in sandboxes if isinstance(box, Sandbox) for text in box.write)
+    roots = (fixed_part(config, text) for text in texts if not in_home(text))
+    return frozenset(map(real, [config.settings.state_dir, *roots]))
+
+
+def family_folders(config: Config, backend: Backend) -> Iterator[Path]:
+    """Each folder that holds one folder for each identity, such as /srv/docs."""
+    for where, text in backend.templates():
+        if where == "command":
+            text = split_option(text)[1]
+        a_path = where != "command" or text.startswith(("/", "./", "../"))
+        if where != "env" and a_path and is_personal(text) and not in_home(text):
+            yield real(fixed_part(config, text))
+
+
+def fixed_part(config: Config, text: str) -> Path:
+    """The path up to the segment in which the first template stands."""
+    found = PLACEHOLDER.search(text)
+    fixed = os.path.dirname(text[: found.start()]) if found else text
+    return config.path.parent / os.path.expanduser(fixed)
+
+
+def in_home(text: str) -> bool:
+    return ("home", "") in references(text)
+
+
+def split_option(word: str) -> tuple[str, str]:
+    """`--db=./x` as `--db=` and `./x`. Any other word is all value."""
+    option, equals, value = word.partition("=")
+    return (option + equals, value) if word.startswith("-") and equals else ("", word)
+
+
+# The files that a program needs to run, which may lie in a hidden folder such as a home.
+
+SOURCE_ROOT = real(__file__).parents[2]
+OWN_PACKAGES = (SOURCE_ROOT / "mtlsgw", SOURCE_ROOT / "pki")
+BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
+SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
+PROJECT_FILES = ("package.json", "pyproject.toml")
+INTERPRETERS_DEEP = 4
+
+
+def program_files(
+    program: Path, search_path: str, unsafe: frozenset[Path], depth: int = INTERPRETERS_DEEP
+) -> Iterator[Path]:
+    """Itself, its installation and its interpreter's. What a child can write is no guide."""
+    yield program
+    if depth == 0 or within(real(program.parent), unsafe) or within(real(program), unsafe):
+        return
+    for file in {program, real(program)}:
+        yield from installation(file.parent)
+        yield from script_files(file)
+    if is_ours(program):
+        yield from OWN_PACKAGES  # An editable install keeps them outside its environment.
+    if interpreter := _interpreter(program, search_path):
+        yield from program_files(interpreter, search_path, unsafe, depth - 1)
+
+
+def is_ours(program: Path) -> bool:
+    """Whether it belongs to the Python environment that the gateway runs in."""
+    return real(program.parent.parent) == real(sys.prefix)
+
+
+def installation(folder: Path) -> Iterator[Path]:
+    """Never the whole prefix: ~/.local/bin has ~/.local/share beside it."""
+    if folder.name == "bin":
+        yield from (folder.with_name(name) for name in BESIDE_BIN)
+    elif folder.name == "shims":  # A version manager's.
+        yield folder.parent
+
+
+def script_files(file: Path) -> Iterator[Path]:
+    """What a script may import: its folder, its project, and the packages that Node would find."""
+    if file.suffix not in SCRIPTS and "node_modules" not in file.parts:
+        return
+    yield file.parent
+    for folder in file.parents:
+        yield from (folder / "node_modules", folder / "package.json")
+    for folder in file.parents[:3]:
+        if any(os.path.exists(folder / name) for name in PROJECT_FILES):
+            yield folder
+            return
+
+
+def _interpreter(program: Path, search_path: str) -> Path | None:
+    with suppress(OSError):
+        if not program.is_file():
+            return None
+        with program.open("rb") as file:
+            if found := re.match(rb"#!\s*(?:\S*/env\s+(?:-\S+\s+)*)?(\S+)", file.read(256)):
+                path = shutil.which(os.fsdecode(found[1]).replace("\0", ""), path=search_path)
+                return Path(path) if path else None
+    return None

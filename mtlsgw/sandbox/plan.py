@@ -1,0 +1,170 @@
+"""From a backend's settings and a caller to exactly what is started."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mtlsgw.identity.caller import Caller
+from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.sandbox import homes, paths
+from mtlsgw.sandbox.paths import SandboxAccess, base_environment, split_option
+from mtlsgw.settings.backend import Sandbox
+from mtlsgw.settings.model import Config
+from mtlsgw.settings.templates import CREDENTIALS, as_segment, expand, is_personal
+from pki.errors import UserError
+
+# What the catalogue child has in place of a caller's values.
+PLACEHOLDER = "_catalogue"
+
+Held = Mapping[tuple[str, str], str]  # Secrets, by source and name.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchPlan:
+    """Two plans are equal when children started from them would be alike."""
+
+    backend: str
+    command: tuple[str, ...]
+    env: tuple[tuple[str, str], ...] = field(repr=False)
+    secrets: frozenset[str] = field(repr=False)
+    cwd: Path
+    state_dir: Path
+    home: Path
+    seed: Path | None  # The home whose package caches a new one starts with.
+    reach: SandboxAccess | None  # None: `sandbox: off`.
+
+
+class Planner:
+    """Looks at the file system, so the daemon runs it in a thread."""
+
+    def __init__(self, config: Config, backend: str, caller: Caller | None, held: Held) -> None:
+        self.config, self.backend, self.caller, self.held = config, backend, caller, held
+        self.settings = config.settings.backends[backend]
+        self.state_dir = config.settings.state_dir.resolve()
+        nobody = homes.SHARED if self.settings.shared else homes.CATALOGUE
+        whose = nobody if caller is None or self.settings.shared else caller
+        self.home = homes.home_of(self.state_dir, backend, whose)
+        self.seed = None if whose is nobody else self.home.with_name(homes.CATALOGUE)
+
+    def plan(self, watched: Sequence[Path] = ()) -> LaunchPlan:
+        """`watched` are the files that secrets come from."""
+        env, box = self.environment(), self.settings.sandbox
+        return LaunchPlan(
+            backend=self.backend,
+            command=(self.program(env["PATH"]), *map(self.argument, self.settings.command[1:])),
+            env=tuple(sorted(env.items())),
+            secrets=frozenset(self.held.values()),
+            cwd=self.cwd(),
+            state_dir=self.state_dir,
+            home=self.home,
+            seed=self.seed,
+            reach=self.reach(box, watched) if isinstance(box, Sandbox) else None,
+        )
+
+    def cwd(self) -> Path:
+        return self.path(self.settings.cwd) if self.settings.cwd else self.home
+
+    def reach(self, box: Sandbox, watched: Sequence[Path]) -> SandboxAccess:
+        stated = [*box.read, *box.write]
+        folders = [*stated, *filter(None, [self.settings.cwd])]
+        logins = paths.login_paths() - self._allowed(stated)
+        return SandboxAccess(
+            sealed=paths.sealed_paths(self.config, watched),
+            covered=paths.covered_paths(self.config, watched) | self._families(stated) | logins,
+            unsafe=paths.writable_roots(self.config),
+            read=tuple(self.path(text) for text in box.read if not paths.in_home(text)),
+            write=tuple(self.path(text) for text in box.write if not paths.in_home(text)),
+            named=(self.cwd(), *self._named(self.settings.command[1:])),
+            create=tuple(self.path(t) for t in folders if is_personal(t) or paths.in_home(t)),
+            connect=box.connect,
+            unix_sockets=box.unix_sockets,
+        )
+
+    def _named(self, words: Sequence[str]) -> list[Path]:
+        """A caller's value alone is never taken for a path."""
+        values = (split_option(word)[1] for word in words)
+        candidates = (v for v in values if "/" in v or ("." in v and not is_personal(v)))
+        if self.settings.cwd:
+            return [self.cwd() / self.word(text) for text in candidates]
+        return [self.path(t) for t in candidates if os.path.isabs(t) or self._is_relative_path(t)]
+
+    def _families(self, stated: Sequence[str]) -> set[Path]:
+        """Folders of identities' folders are hidden from every backend that does not name them."""
+        backends = self.config.settings.backends.values()
+        everyones = {f for each in backends for f in paths.family_folders(self.config, each)}
+        named = self._named([word for word in self.settings.command[1:] if not is_personal(word)])
+        own = set(paths.family_folders(self.config, self.settings))
+        return (everyones - set(map(paths.real, named)) | own) - self._allowed(stated)
+
+    def _allowed(self, stated: Sequence[str]) -> set[Path]:
+        return {paths.real(self.path(text)) for text in stated if not is_personal(text)}
+
+    def environment(self) -> dict[str, str]:
+        own = {name: self.variable(text) for name, text in self.settings.env.items()}
+        return base_environment(self.home) | own
+
+    def variable(self, text: str) -> str:
+        """A caller's value may be anything here, unless it is part of a path or a URL."""
+        return self.word(text) if "/" in text or "{{home" in text else expand(text, self._value)
+
+    def word(self, text: str) -> str:
+        return expand(text, self._segment)
+
+    def path(self, text: str) -> Path:
+        return self.config.path.parent / os.path.expanduser(self.word(text))
+
+    def program(self, search_path: str) -> str:
+        text = self.settings.command[0]
+        name = self.word(text)
+        if "/" in name:
+            return str(self.path(text))
+        if found := shutil.which(name, path=search_path):
+            return os.path.abspath(found)
+        advice = "install it, or give its whole path"
+        if " " in name:
+            advice = "write the command as a list, as in [npx, -y, some-server]"
+        elif os.path.isfile(self.path(text)):
+            advice = f"write ./{name} for the file beside the configuration"
+        raise UserError(f"there is no program {name!r} on PATH ({search_path}); {advice}")
+
+    def argument(self, text: str) -> str:
+        """A child starts in its home, so a relative path among its arguments is made absolute."""
+        option, value = split_option(text)
+        if self.settings.cwd is None and self._is_relative_path(value):
+            return self.word(option) + str(self.path(value))
+        return self.word(text)
+
+    def _is_relative_path(self, text: str) -> bool:
+        if text in (".", "..") or text.startswith(("./", "../")):
+            return True
+        if self.word(text).startswith(("/", "~")):
+            return False
+        if "/" in text:
+            return os.path.exists(self.path(text))
+        # A bare word is a path only if it is a file's name: `server` may well be a subcommand.
+        return "." in text and not is_personal(text) and os.path.isfile(self.path(text))
+
+    def _segment(self, source: str, name: str) -> str:
+        value = self._value(source, name)
+        if source not in CREDENTIALS or self.caller is None:
+            return value
+        if value == PLACEHOLDER:
+            message = f"Your {name} ({value!r}) is reserved. Ask for another value."
+            raise Refused(Reason.ATTRIBUTE_UNUSABLE, message)
+        return as_segment(value, name)
+
+    def _value(self, source: str, name: str) -> str:
+        if source == "home":
+            return str(self.home)
+        if source not in CREDENTIALS or self.caller is None:
+            return self.held.get((source, name), PLACEHOLDER)
+        if (source, name) not in self.caller.values:
+            credential, part = CREDENTIALS[source]
+            message = (
+                f"The backend {self.backend} needs the {part} {name!r}, which your {credential}"
+                f" lacks. Ask for a {credential} that has it."
+            )
+            raise Refused(Reason.ATTRIBUTE_UNUSABLE, message)
+        return self.caller.values[source, name]

@@ -1,0 +1,190 @@
+"""One child, from its start to the end of all that it started."""
+
+import fcntl
+import marshal
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trio
+
+from pki.errors import UserError
+
+# Ending everything that a child started, also when the gateway itself is killed.
+
+# Linux has not enforced this limit since 2.4, yet hands it down through fork, exec and setsid.
+# A child gets a value of its own there, which finds descendants that have left its group.
+RLIMIT_LOCKS = 10
+SWEEPS = 20  # A process may fork between being found and being killed.
+
+
+@contextmanager
+def tether(group: int) -> Iterator[None]:
+    """Kill a process group when this block is left, or when this process dies, however it does."""
+    with ExitStack() as stack:
+        ends = os.pipe()
+        for end in ends:
+            stack.callback(os.close, end)
+        if sys.platform == "linux":
+            # When either end closes, the kernel signals the other's owner. No process takes part,
+            # so none can be killed along with the gateway.
+            for end in ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        else:
+            watch(group, ends[0])
+        yield
+
+
+def watch(group: int, read_end: int) -> None:
+    """Leave a shell behind that kills the group once nobody can write to the pipe."""
+    script = 'exec 3<&0; (read -r _ <&3; kill -s KILL -- "-$0") >/dev/null 2>&1 &'
+    command = ["/bin/sh", "-c", script, str(group)]
+    subprocess.run(command, stdin=read_end, env={}, start_new_session=True, check=True)
+
+
+def signal_group(group: int, number: int) -> bool:
+    """False if nobody is left in it."""
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def kill_marked(mark: int) -> None:
+    killed: set[int] = set()
+    for _ in range(SWEEPS):
+        before = len(killed)
+        for pid in _marked(mark):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
+        if len(killed) == before:
+            return
+
+
+def _marked(mark: int) -> Iterator[int]:
+    if sys.platform == "linux":
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError):
+                if resource.prlimit(pid, RLIMIT_LOCKS)[1] == mark:
+                    yield pid
+
+
+# One child, from its start to the end of all that it started.
+
+CONFINE = str(Path(__file__).with_name("confine.py"))
+GRACE_SECONDS = 2.0  # After the end of input, and again after SIGTERM.
+POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpawnSpec:
+    """What confine.py is to do."""
+
+    command: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)
+    cwd: str
+    mark: int
+    ruleset: int | None = None
+    filter: bytes = b""
+
+    def encode(self) -> bytes:
+        env = {os.fsencode(name): os.fsencode(value) for name, value in self.env.items()}
+        return marshal.dumps({**vars(self), "env": env, "mark": (RLIMIT_LOCKS, self.mark)})
+
+
+@dataclass(kw_only=True, eq=False)
+class Process:
+    """`stdin`, `stdout` and `stderr` are the gateway's ends of the pipes, and do not block."""
+
+    stdin: int
+    stdout: int
+    stderr: int
+    pid: int
+    child: trio.Process
+    scrub: Callable[[bytes], bytes] | None = None
+
+    async def wait(self) -> int:
+        return await self.child.wait()
+
+
+@asynccontextmanager
+async def spawn(orders: SpawnSpec) -> AsyncIterator[Process]:
+    """Raises UserError or OSError if the program does not come to run."""
+    async with AsyncExitStack() as stack:
+        input_end = stack.enter_context(ExitStack())
+        channel, far_end = trio.socket.socketpair()
+        stack.enter_context(channel)
+        with far_end, ExitStack() as theirs:
+            child_in, stdin = _pipe(theirs, input_end)
+            stdout, child_out = _pipe(stack, theirs)
+            stderr, child_err = _pipe(stack, theirs)
+            child = await trio.lowlevel.open_process(
+                [sys.executable, "-I", "-S", CONFINE, str(far_end.fileno())],
+                stdin=child_in,
+                stdout=child_out,
+                stderr=child_err,
+                pass_fds=[fd for fd in (far_end.fileno(), orders.ruleset) if fd is not None],
+                env={},
+                start_new_session=True,
+            )
+        stack.push_async_callback(_kill, child, orders.mark)
+        stack.enter_context(tether(child.pid))  # Before its orders, so it never runs loose.
+        await _instruct(trio.SocketStream(channel), orders)
+        for end in (stdin, stdout, stderr):
+            os.set_blocking(end, False)
+        stack.push_async_callback(_ask_to_end, child, input_end)
+        yield Process(stdin=stdin, stdout=stdout, stderr=stderr, pid=child.pid, child=child)
+
+
+def _pipe(reader: ExitStack | AsyncExitStack, writer: ExitStack) -> tuple[int, int]:
+    read_end, write_end = os.pipe()
+    reader.callback(_close, read_end)
+    writer.callback(_close, write_end)
+    return read_end, write_end
+
+
+def _close(descriptor: int) -> None:
+    trio.lowlevel.notify_closing(descriptor)
+    os.close(descriptor)
+
+
+async def _instruct(channel: trio.SocketStream, orders: SpawnSpec) -> None:
+    async with channel:
+        try:
+            await channel.send_all(orders.encode())
+            await channel.send_eof()
+            complaint = await channel.receive_some()
+        except trio.BrokenResourceError:
+            raise UserError(f"{sys.executable} ended before it could start the backend") from None
+    if complaint:
+        raise UserError(complaint.decode(errors="replace"))
+
+
+async def _ask_to_end(child: trio.Process, input_end: ExitStack) -> None:
+    input_end.close()
+    with trio.move_on_after(GRACE_SECONDS, shield=True):
+        await child.wait()
+    signal_group(child.pid, signal.SIGTERM)
+    with trio.move_on_after(GRACE_SECONDS, shield=True):
+        await child.wait()
+        while signal_group(child.pid, 0):
+            await trio.sleep(POLL_SECONDS)
+
+
+async def _kill(child: trio.Process, mark: int) -> None:
+    """The tether has just killed the group. This takes those who left it."""
+    with suppress(OSError):
+        child.kill()
+    with trio.move_on_after(5 * GRACE_SECONDS, shield=True):
+        await trio.to_thread.run_sync(kill_marked, mark)
+        await child.wait()

@@ -1,0 +1,1 @@
+"""Where secrets come from, who may have them, and keeping them out of replies."""

@@ -1,0 +1,242 @@
+"""Where secrets come from, and who may have them.
+
+The operator's secret is a value in the store, a watched file or a systemd credential, and reaches
+only the backends that were granted it. A user's secret reaches one backend, for one identity.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import trio
+
+from mtlsgw.protocol.sealing import BrokenSeal, canonical
+from mtlsgw.secrets.values import clean_value, read_value
+from mtlsgw.settings.model import Config
+from mtlsgw.settings.templates import SECRET_NAME, references
+from mtlsgw.store.keys import Keys
+from mtlsgw.store.records import Transaction
+from mtlsgw.store.store import Store
+from pki.errors import UserError
+
+VALUES, FILES, GRANTS, USERS = "secret", "secret-file", "secret-grant", "user-secret"
+REVISION = "secret-revision"  # One record that every change rewrites, for other processes to poll.
+WEBHOOK = "approvals.webhook"  # Is granted the secrets in its URL, as a backend is.
+
+
+class Owner(Protocol):
+    """A caller, as far as secrets care."""
+
+    @property
+    def owner(self) -> str: ...
+    @property
+    def key(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class SecretInfo:
+    name: str
+    source: str | None  # "store", "file" or "credential". None: it has no value here.
+    file: str | None
+    granted: list[str]
+    used_by: list[str]
+
+
+class Secrets:
+    """Whatever cannot be done raises UserError."""
+
+    def __init__(self, config: Config, store: Store, keys: Keys) -> None:
+        self._backends = config.settings.backends
+        self._in_webhook = {n for _, n in references(config.settings.approvals.webhook or "")}
+        self._store = store
+        self._sealer = keys.sealer("secrets")
+
+    async def set(self, name: str, value: str) -> None:
+        sealed = self._sealer.seal(clean_value(value, f"the secret {name}"), [VALUES, name])
+        await self._change(lambda records: _replace(records, VALUES, name, sealed))
+
+    async def watch(self, name: str, file: Path) -> None:
+        """Take the secret from a file, whatever it holds at the time."""
+        await self._change(lambda records: _replace(records, FILES, name, str(file.absolute())))
+
+    async def remove(self, name: str) -> bool:
+        """Its grants go too, so that a later secret of this name starts with none."""
+        return await self._delete((kind, name) for kind in (VALUES, FILES, GRANTS))
+
+    async def grant(self, name: str, backend: str) -> None:
+        def add(records: Transaction) -> None:
+            records.put(GRANTS, check_secret_name(name), sorted({*_grants(records, name), backend}))
+
+        await self._change(add)
+
+    async def ungrant(self, name: str, backend: str) -> bool:
+        def take(records: Transaction) -> bool:
+            granted = _grants(records, name)
+            if rest := [other for other in granted if other != backend]:
+                records.put(GRANTS, name, rest)
+            else:
+                records.delete(GRANTS, name)
+            return backend in granted
+
+        return await self._change(take)
+
+    async def listing(self) -> list[SecretInfo]:
+        """Every secret that is stored, granted or used. No values."""
+        values, files, grants = await self._store.transact(
+            lambda records: [records.scan(kind) for kind in (VALUES, FILES, GRANTS)]
+        )
+
+        def describe(name: str) -> SecretInfo:
+            sources = {"store": name in values, "file": name in files}
+            sources["credential"] = _credential(name) is not None
+            source = next((source for source, has in sources.items() if has), None)
+            users = self._users_of("secret", name) + ([WEBHOOK] if name in self._in_webhook else [])
+            return SecretInfo(name, source, files.get(name), grants.get(name, []), users)
+
+        return [describe(name) for name in sorted({*values, *files, *grants, *self._used()})]
+
+    async def value(self, name: str, backend: str) -> str:
+        sealed, file, granted = await self._store.transact(
+            lambda records: [records.get(kind, name) for kind in (VALUES, FILES, GRANTS)]
+        )
+        if backend not in (granted or ()):
+            raise UserError(
+                f"the secret {name} is not granted to {backend};"
+                f" run `mtlsgw secrets grant {name} {backend}`"
+            )
+        if sealed is not None:
+            if value := self._open(sealed, [VALUES, name]):
+                return value
+            raise UserError(
+                f"the secret {name} was stored under another master key;"
+                f" restore that key, or run `mtlsgw secrets set {name}`"
+            )
+        if source := file or _credential(name):
+            return await trio.to_thread.run_sync(read_value, Path(source), name)
+        raise UserError(f"the secret {name} has no value; run `mtlsgw secrets set {name}`")
+
+    async def set_for_user(
+        self, caller: Owner, name: str, value: str, backend: str | None = None
+    ) -> None:
+        """For that backend alone. With none named, for each that uses the name today."""
+        value = clean_value(value, f"your {name}")
+        users = [b for b in self._users_of("user-secret", name) if backend in (None, b)]
+        if not users:
+            raise UserError(f"no such backend takes a secret of yours named {name}")
+
+        def put(records: Transaction) -> None:
+            for key in (_user_key(caller, name, user) for user in users):
+                records.put(USERS, key, self._sealer.seal(value, [USERS, key]))
+
+        await self._change(put)
+
+    async def remove_for_user(self, caller: Owner, name: str, backend: str | None = None) -> bool:
+        if backend is not None:
+            return await self._delete([(USERS, _user_key(caller, name, backend))])
+        return await self._forget(_prefix(caller.owner, caller.key, name)) > 0
+
+    async def forget_user(self, name: str) -> int:
+        """Remove the secrets of every identity of this name, and count them."""
+        return await self._forget(_prefix(name))
+
+    async def user_value(self, caller: Owner, name: str, backend: str) -> str | None:
+        key = _user_key(caller, name, backend)
+        sealed = await self._store.transact(lambda records: records.get(USERS, key))
+        return None if sealed is None else self._open(sealed, [USERS, key])
+
+    async def files(self) -> list[Path]:
+        """The watched files."""
+        files = await self._store.transact(lambda records: records.scan(FILES))
+        return [Path(file) for file in files.values()]
+
+    async def fingerprint(self) -> object:
+        """Differs after any change to a secret or a grant, whichever process made it."""
+        revision, files = await self._store.transact(
+            lambda records: (records.get(REVISION, ""), records.scan(FILES))
+        )
+        watched = [Path(file) for file in files.values()]
+        if folder := credentials_folder():
+            watched += [folder / name for name in self._used()]
+        if not watched:
+            return revision
+        return revision, await trio.to_thread.run_sync(lambda: [_stamp(file) for file in watched])
+
+    def _used(self) -> list[str]:
+        names = (name for backend in self._backends.values() for name in backend.uses("secret"))
+        return sorted({*names, *self._in_webhook})
+
+    def _users_of(self, source: str, name: str) -> list[str]:
+        return [key for key, backend in self._backends.items() if name in backend.uses(source)]
+
+    def _open(self, sealed: bytes, bound_to: list[str]) -> str | None:
+        try:
+            return str(self._sealer.open(sealed, bound_to))
+        except BrokenSeal:
+            return None
+
+    async def _forget(self, prefix: str) -> int:
+        keys = await self._store.transact(lambda records: records.scan(USERS, prefix))
+        await self._delete((USERS, key) for key in keys)
+        return len(keys)
+
+    async def _delete(self, places: Iterable[tuple[str, str]]) -> bool:
+        def delete(records: Transaction) -> bool:
+            found = [place for place in places if records.get(*place) is not None]
+            for place in found:
+                records.delete(*place)
+            return bool(found)
+
+        return await self._change(delete)
+
+    async def _change(self, work: Callable[[Transaction], Any]) -> bool:
+        def change(records: Transaction) -> bool:
+            records.put(REVISION, "", os.urandom(16))
+            return bool(work(records))
+
+        return await self._store.transact(change, lock=REVISION)
+
+
+def check_secret_name(name: str) -> str:
+    if not re.fullmatch(SECRET_NAME, name):
+        raise UserError(f"{name!r} cannot name a secret; use letters, digits, '.', '_' and '-'")
+    return name
+
+
+def credentials_folder() -> Path | None:
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    return Path(folder) if folder else None
+
+
+def _credential(name: str) -> Path | None:
+    folder = credentials_folder()
+    return folder / name if folder and os.path.exists(folder / name) else None
+
+
+def _replace(records: Transaction, kind: str, name: str, source: object) -> None:
+    records.delete(VALUES, name)
+    records.delete(FILES, name)
+    records.put(kind, check_secret_name(name), source)
+
+
+def _grants(records: Transaction, name: str) -> list[str]:
+    return records.get(GRANTS, name) or []
+
+
+def _user_key(caller: Owner, name: str, backend: str) -> str:
+    return _prefix(caller.owner, caller.key, name, backend)
+
+
+def _prefix(*parts: str) -> str:
+    """Each part carries its length, so `al` is no prefix of `alice`."""
+    return b"".join(map(canonical, parts)).hex()
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    try:
+        found = file.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

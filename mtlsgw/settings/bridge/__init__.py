@@ -1,1 +1,0 @@
-"""The file that describes a REST API as tools, and what it means to the gateway."""
