@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import logging
 
@@ -12,8 +13,9 @@ def certificates(tmp_path_factory):
 
 
 @pytest.fixture
-def serve(certificates, caplog):
-    yield functools.partial(serving, certificates)
+async def serve(certificates, caplog):
+    with contextlib.ExitStack() as client_sockets:
+        yield functools.partial(serving, certificates, client_sockets)
     # The server survives its own faults by logging them, which must not hide them here.
     faults = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert [r.getMessage() for r in faults if "ASGI" not in r.getMessage()] == []

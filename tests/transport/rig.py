@@ -134,8 +134,8 @@ class App:
 
 
 class Rig:
-    def __init__(self, certificates, app, tls, proxies, limits):
-        self.certificates = certificates
+    def __init__(self, certificates, client_sockets, app, tls, proxies, limits):
+        self.certificates, self._client_sockets = certificates, client_sockets
         self.app = app or App()
         self.door = Door(certificates.server if tls else None)
         self.server = Server(self.app, self.door, lambda: limits, proxies=proxies)
@@ -155,7 +155,10 @@ class Rig:
         return (await trio.run_process(command, stdin=stdin, capture_stdout=True)).stdout
 
     async def tcp(self):
-        return await trio.open_tcp_stream("127.0.0.1", self.port)
+        """A connection that is closed at the end of the test, if not before."""
+        stream = await trio.open_tcp_stream("127.0.0.1", self.port)
+        self._client_sockets.enter_context(stream.socket)
+        return stream
 
     async def tls(self, alpn="http/1.1", context=None, over=None):
         context = context or self.certificates.client(self.certificates.alice, alpn)
@@ -171,8 +174,8 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def serving(certificates, app=None, *, tls=True, proxies=(), **limits):
-    rig = Rig(certificates, app, tls, proxies, Limits(**limits))
+async def serving(certificates, client_sockets, app=None, *, tls=True, proxies=(), **limits):
+    rig = Rig(certificates, client_sockets, app, tls, proxies, Limits(**limits))
     with trio.fail_after(2 * PATIENCE):
         async with trio.open_nursery() as rig.tasks:
             rig.tasks.start_soon(rig.server.serve, rig.listeners)
