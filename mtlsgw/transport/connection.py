@@ -1,4 +1,8 @@
-"""The life of one connection. It stands in for Hypercorn's TCPServer."""
+"""One client connection, from its handshake to its close. It replaces Hypercorn's `TCPServer`.
+
+The steps are: read the PROXY header if one is due; do the TLS handshake; tell the handler; pass
+input to the protocol that ALPN chose; close. The handler is how the gateway takes part.
+"""
 
 import contextlib
 import logging
@@ -12,62 +16,76 @@ from hypercorn.events import Closed, RawData
 
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.transport import proxy
-from mtlsgw.transport.channel import Channel, Site
-from mtlsgw.transport.handshake import Handshake
-from mtlsgw.transport.http1 import Http1
-from mtlsgw.transport.http2 import Http2
+from mtlsgw.transport.asgi import ConnectionState, ServerState
+from mtlsgw.transport.http1 import Http1Protocol
+from mtlsgw.transport.http2 import Http2Protocol
+from mtlsgw.transport.tls import TlsHandshake
 from mtlsgw.transport.wire import TURN, Wire
 
 log = logging.getLogger(__name__)
 
-MOST_HELD = 4 * TURN
+MOST_HELD = 4 * TURN  # With more unsent bytes than this, a connection stops reading.
 
 
 class Link(Protocol):
-    """A connection, as the gateway sees it."""
+    """What the gateway may know of a connection, and do to it."""
 
     @property
-    def address(self) -> str: ...
+    def address(self) -> str:
+        """The client's IP address; behind a listed load balancer, the one that it reports."""
 
     @property
-    def certificate(self) -> bytes | None: ...
+    def certificate(self) -> bytes | None:
+        """The client's leaf certificate in DER, if the handshake asked for one."""
 
     def finish(self) -> None:
-        """Answer the requests that are open or on their way, then close."""
+        """Answer the requests that are open or already sent, then close."""
 
     def cut(self) -> None:
-        """Close now, whatever is open."""
+        """Close now, and abandon any open requests."""
 
 
 class Door(Protocol):
-    """The gateway, as a connection sees it."""
+    """The gateway's part in each connection. Its methods must not block."""
 
     def context(self) -> ssl.SSLContext | None:
-        """Asked for each connection. None: plain HTTP/1.1."""
+        """Return the TLS context for a new connection, or None for plain HTTP/1.1.
+
+        It may raise Refused to reject the connection.
+        """
 
     def enter(self, link: Link) -> object:
-        """After the handshake. The result is each request's scope["state"]["peer"]."""
+        """Called after the handshake. The result is each request's `scope["state"]["peer"]`."""
 
-    def leave(self, peer: object) -> None: ...
+    def leave(self, peer: object) -> None:
+        """Called once when that connection has ended. Its requests may still be running."""
 
-    def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None: ...
+    def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
+        """Called for a client that was refused before or during the handshake.
+
+        `claimed_name` is from its certificate, and is not verified.
+        """
 
 
-class Connection:
-    def __init__(self, site: Site, door: Door, sock: socket.socket, client: proxy.Endpoint) -> None:
+class InboundConnection:
+    """An accepted socket. It implements `Link`; the server calls `handshake`, `serve`, `drop`."""
+
+    def __init__(
+        self, shared: ServerState, door: Door, sock: socket.socket, client: proxy.HostPort
+    ) -> None:
         self.address, self._port = client
         self.certificate: bytes | None = None
-        self._site, self._door = site, door
-        self._wire = Wire(sock, site.workers, lambda: site.limits().stalled_client, self._end)
+        self._shared, self._door = shared, door
+        self._wire = Wire(sock, shared.pool, lambda: shared.limits().stalled_client, self._end)
         self._reading = trio.CancelScope()
-        self._protocol: Http1 | Http2 | None = None
+        self._protocol: Http1Protocol | Http2Protocol | None = None
         self._finishing = False
 
     def finish(self) -> None:
         if not self._finishing:
             self._finishing = True
             if self._protocol is not None:
-                self._site.workers.start(self._protocol.wind_down)
+                self._shared.pool.start(self._protocol.drain)
 
     def cut(self) -> None:
         self._end()
@@ -75,17 +93,18 @@ class Connection:
             self._wire.socket.shutdown(socket.SHUT_RDWR)
 
     def drop(self) -> None:
+        """Close the socket and free its buffers."""
         self._wire.close()
 
-    async def greet(self, proxied: bool) -> bool:
-        """Whether the client got through the handshake."""
-        handshake = Handshake()
+    async def handshake(self, proxied: bool) -> bool:
+        """Return whether the handshake succeeded. A failure is reported to the handler."""
+        handshake = TlsHandshake()
         try:
-            with trio.fail_after(self._site.limits().handshake):
-                await self._greet(handshake, proxied)
+            with trio.fail_after(self._shared.limits().handshake):
+                await self._handshake(handshake, proxied)
         except Refused as refusal:
             self._door.turned_away(self.address, refusal, handshake.claimed_name)
-            await self._wire.say_goodbye()
+            await self._wire.close_gracefully()
         except (trio.TooSlowError, EOFError, OSError) as error:
             if handshake.begun:
                 did = "stalled in" if isinstance(error, trio.TooSlowError) else "left during"
@@ -95,18 +114,20 @@ class Connection:
             return True
         return False
 
-    async def converse(self) -> None:
+    async def serve(self) -> None:
+        """Serve requests until either side ends the connection."""
         peer = self._door.enter(self)
         try:
-            await self._serve(Channel(self._site, self._wire, self._client(), peer, self._end))
-            await self._wire.say_goodbye()
+            state = ConnectionState(self._shared, self._wire, self._client(), peer, self._end)
+            await self._run_protocol(state)
+            await self._wire.close_gracefully()
         finally:
             self._door.leave(peer)
 
-    def _client(self) -> proxy.Endpoint:
+    def _client(self) -> proxy.HostPort:
         return self.address, self._port
 
-    async def _greet(self, handshake: Handshake, proxied: bool) -> None:
+    async def _handshake(self, handshake: TlsHandshake, proxied: bool) -> None:
         if proxied:
             self.address, self._port = await proxy.read_header(self._wire) or self._client()
         if (context := self._door.context()) is not None:
@@ -115,44 +136,51 @@ class Connection:
             self.certificate = self._wire.tls.getpeercert(binary_form=True)
             self._wire.acknowledge()
 
-    async def _serve(self, channel: Channel) -> None:
+    async def _run_protocol(self, state: ConnectionState) -> None:
         tls = self._wire.tls
-        protocol = (Http2 if tls and tls.selected_alpn_protocol() == "h2" else Http1)(channel)
+        protocol = (
+            Http2Protocol if tls and tls.selected_alpn_protocol() == "h2" else Http1Protocol
+        )(state)
         self._protocol = protocol
         try:
             await protocol.initiate()
             if self._finishing:
-                self._site.workers.start(protocol.wind_down)
+                self._shared.pool.start(protocol.drain)
             with self._reading:
-                await self._read(protocol, channel)
+                await self._read(protocol, state)
         except (EOFError, OSError) as error:
             log.debug("the connection from %s ended: %r", self.address, error)
         finally:
             self._protocol = None
             await protocol.handle(Closed())
-            channel.ended = True
-            channel.changed.notify()
+            state.ended = True
+            state.changed.notify()
 
-    async def _read(self, protocol: Http1 | Http2, channel: Channel) -> None:
-        await protocol.handle(RawData(self._wire.decrypt(b"")))  # It came with the handshake.
-        while True:  # The timer is set again only when it runs out, and not by every request.
+    async def _read(self, protocol: Http1Protocol | Http2Protocol, state: ConnectionState) -> None:
+        """Pass input to the protocol. Start a graceful close once the connection has been idle.
+
+        The idle timer is set again only when it expires, so that a request costs no timer.
+        """
+        # The first request may have arrived with the last bytes of the handshake.
+        await protocol.handle(RawData(self._wire.decrypt(b"")))
+        while True:
             now = trio.current_time()
-            limit = self._site.limits().idle_connection
-            deadline = (channel.last_active if protocol.idle else now) + limit
+            limit = self._shared.limits().idle_connection
+            deadline = (state.last_active if protocol.idle else now) + limit
             if deadline <= now:
                 self.finish()
                 deadline = math.inf
             with trio.move_on_at(deadline):
                 await self._pump(protocol)
 
-    async def _pump(self, protocol: Http1 | Http2) -> None:
+    async def _pump(self, protocol: Http1Protocol | Http2Protocol) -> None:
         wire = self._wire
         while True:
             if wire.held > MOST_HELD:
-                await wire.flushed()  # A client that reads nothing is not listened to either.
+                await wire.flushed()  # Or a client that never reads could grow our output.
             if protocol.full:
-                await protocol.channel.changed.until(lambda: not protocol.full)
-            await protocol.handle(RawData(await wire.receive(self._site.scratch)))
+                await protocol.state.changed.until(lambda: not protocol.full)
+            await protocol.handle(RawData(await wire.receive(self._shared.scratch)))
 
     def _end(self) -> None:
         self._reading.cancel()

@@ -1,4 +1,9 @@
-"""HTTP/1.1: Hypercorn's protocol, with llhttp as its parser, which costs a tenth of h11."""
+"""HTTP/1.1 (RFC 9112), parsed by llhttp, which costs a tenth as much as h11.
+
+Pipelined requests wait in a queue, and the app runs for one at a time, so responses keep their
+order. After a parse error, the complete requests before it are answered; then the error is sent
+and the connection closes.
+"""
 
 import functools
 from collections import deque
@@ -6,37 +11,42 @@ from http.client import responses
 
 import httptools
 from hypercorn.events import Event, RawData
-from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.utils import suppress_body
 
-from mtlsgw.transport.channel import GRACE, LARGEST_HEAD, Channel
-from mtlsgw.transport.exchange import Exchange, Headers
-from mtlsgw.transport.fields import check_response_field
+from mtlsgw.transport.asgi import (
+    GRACE,
+    LARGEST_HEAD,
+    AsgiCycle,
+    ConnectionState,
+    Headers,
+    check_response_field,
+)
 from mtlsgw.transport.wire import TURN
 
 MOST_PIPELINED = 64
 
 
 class BadRequest(Exception):
+    """Raised in a parser callback to refuse the request with `status` and close the connection."""
+
     def __init__(self, status: int = 400) -> None:
         self.status = status
 
 
-class Http1(H11Protocol):
-    """The `on_` methods are the parser's callbacks."""
+class Http1Protocol:
+    """The HTTP/1.1 side of one connection. The `on_` methods are the parser's callbacks."""
 
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(*channel.protocol_arguments())
-        self.channel = channel
+    def __init__(self, state: ConnectionState) -> None:
+        self.state = state
         self.parser = httptools.HttpRequestParser(self)
-        self.queue: deque[Http1Exchange] = deque()  # The first is being answered.
-        self.closing = False  # No request is taken after those in the queue.
-        self.unread = 0
-        self._arriving: Http1Exchange | None = None
+        self.queue: deque[Http1Cycle] = deque()  # The first is being answered.
+        self.closing = False  # The last response in the queue will say `connection: close`.
+        self.unread = 0  # Bytes of request bodies that the app has not yet taken.
+        self._arriving: Http1Cycle | None = None
         self._in_head = self._timing_head = False
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._overhead = 0  # Bytes since the parser last made progress: it holds them all.
+        self._overhead = 0  # Bytes fed since the last head or body part. They are all in memory.
         self._failure: int | None = None
 
     @property
@@ -48,6 +58,9 @@ class Http1(H11Protocol):
         """Whether to stop reading until the app has caught up."""
         return self.unread >= TURN or len(self.queue) > 1
 
+    async def initiate(self) -> None:
+        """Nothing to send: in HTTP/1.1 the client speaks first."""
+
     async def handle(self, event: Event) -> None:
         if not isinstance(event, RawData):
             while self.queue:
@@ -55,16 +68,16 @@ class Http1(H11Protocol):
         elif self._failure is None:
             self._parse(event.data)
 
-    async def wind_down(self) -> None:
-        """The next response says `connection: close`. If none is asked for in time, just close."""
-        channel, until = self.channel, self.channel.changed.until
+    async def drain(self) -> None:
+        """Close after the next response, or after `GRACE` if the connection stays idle."""
+        state, until = self.state, self.state.changed.until
         self.closing = True
-        while not channel.ended:
-            await until(lambda: self.idle or channel.ended)
-            requests = channel.requests
-            await until(lambda: channel.ended, GRACE)
-            if self.idle and channel.requests == requests:
-                channel.end()
+        while not state.ended:
+            await until(lambda: self.idle or state.ended)
+            requests = state.requests
+            await until(lambda: state.ended, GRACE)
+            if self.idle and state.requests == requests:
+                state.end()
 
     def on_message_begin(self) -> None:
         self._in_head = True
@@ -88,12 +101,12 @@ class Http1(H11Protocol):
         if not target.startswith(b"/") and target != b"*":
             url = httptools.parse_url(target)
             target = (url.path or b"/") + b"?" + (url.query or b"")
-        exchange = self._arriving = Http1Exchange(self, version, target, headers)
-        exchange.expects_continue = fields.get(b"expect", b"").lower() == b"100-continue"
-        self.channel.requests += 1
-        self.queue.append(exchange)
+        cycle = self._arriving = Http1Cycle(self, version, target, headers)
+        cycle.expects_continue = fields.get(b"expect", b"").lower() == b"100-continue"
+        self.state.requests += 1
+        self.queue.append(cycle)
         if len(self.queue) == 1:
-            exchange.begin()
+            cycle.begin()
 
     def on_body(self, part: bytes) -> None:
         assert self._arriving is not None
@@ -103,17 +116,17 @@ class Http1(H11Protocol):
         self._arriving.changed.notify()
 
     def on_message_complete(self) -> None:
-        exchange, self._arriving = self._arriving, None
-        assert exchange is not None
-        exchange.end_request()
+        cycle, self._arriving = self._arriving, None
+        assert cycle is not None
+        cycle.end_request()
 
     def advance(self) -> None:
-        """The first exchange in the queue is over."""
+        """Remove the finished request from the queue, then start the next one or close."""
         done = self.queue.popleft()
-        self.channel.wire.flush()
-        self.channel.changed.notify()
+        self.state.wire.flush()
+        self.state.changed.notify()
         if not done.keep_alive:
-            self.channel.end()
+            self.state.end()
         elif self.queue:
             self.queue[0].begin()
         elif self._failure is not None:
@@ -124,7 +137,7 @@ class Http1(H11Protocol):
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade:
-            self._fail(400)  # No other protocol is on offer, so its reply is this one's last.
+            self._fail(400)  # We never upgrade. The request is answered, then we close.
         except httptools.HttpParserError as error:
             self._fail(getattr(error.__context__, "status", 400))
         else:
@@ -132,25 +145,23 @@ class Http1(H11Protocol):
                 self._fail(431)
             elif self._in_head and not self._timing_head:
                 self._timing_head = True
-                self.channel.site.workers.start(self._time_head)
+                self.state.shared.pool.start(self._time_head)
 
     async def _time_head(self) -> None:
-        """A head seldom comes in pieces, so only then is there a timer."""
-        channel = self.channel
-        while self._in_head and self._failure is None and not channel.ended:
-            if not await self._next_request(channel.requests) and not self.full:
+        """Answer 408 if a request's head takes too long. Runs only if one arrives in pieces."""
+        state = self.state
+        while self._in_head and self._failure is None and not state.ended:
+            if not await self._next_request(state.requests) and not self.full:
                 self._fail(408)
         self._timing_head = False
 
     async def _next_request(self, seen: int) -> bool:
-        channel = self.channel
-        patience = channel.limits().stalled_client
-        return await channel.changed.until(
-            lambda: channel.requests > seen or channel.ended, patience
-        )
+        state = self.state
+        timeout = state.limits().stalled_client
+        return await state.changed.until(lambda: state.requests > seen or state.ended, timeout)
 
     def _fail(self, status: int) -> None:
-        """Nothing more can be parsed. The whole requests that came before are answered first."""
+        """Stop parsing. Send `status` and close, once earlier requests have been answered."""
         self._failure = status
         broken, self._arriving = self._arriving, None
         if broken is not None and broken in self.queue:
@@ -158,14 +169,18 @@ class Http1(H11Protocol):
         if not self.queue:
             if broken is None or not broken.head_written:
                 head = _status_line(status) + b"content-length: 0\r\nconnection: close\r\n\r\n"
-                self.channel.wire.write(head)
-            self.channel.end()
+                self.state.wire.write(head)
+            self.state.end()
 
 
-class Http1Exchange(Exchange):
-    def __init__(self, protocol: Http1, version: str, target: bytes, headers: Headers) -> None:
+class Http1Cycle(AsgiCycle):
+    """One HTTP/1.1 request. A response of unknown length is sent in chunks."""
+
+    def __init__(
+        self, protocol: Http1Protocol, version: str, target: bytes, headers: Headers
+    ) -> None:
         parser = protocol.parser
-        super().__init__(protocol.channel, version, parser.get_method().decode(), target, headers)
+        super().__init__(protocol.state, version, parser.get_method().decode(), target, headers)
         self.protocol = protocol
         self.keep_alive = version == "1.1" and parser.should_keep_alive()
         self.keep_alive &= not parser.should_upgrade()
@@ -176,13 +191,13 @@ class Http1Exchange(Exchange):
 
     def begin(self) -> None:
         if self.expects_continue and self._may_chunk:
-            self.channel.wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self.channel.wire.flush()
-        self.channel.start_app(self.scope, self.receive, self.send)
+            self.state.wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.state.wire.flush()
+        self.state.start_app(self.scope, self.receive, self.send)
 
     def consumed(self, size: int) -> None:
         self.protocol.unread -= size
-        self.channel.changed.notify()
+        self.state.changed.notify()
 
     def encode_head(self, status: int, headers: Headers, *, sized: bool) -> bytes:
         head = _status_line(status) + b"".join([_field_line(n, v) for n, v in headers])
@@ -193,11 +208,11 @@ class Http1Exchange(Exchange):
         if self.protocol.closing and len(self.protocol.queue) == 1:
             self.keep_alive = False
         end = b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n"
-        self.channel.wire.write(head + end)
+        self.state.wire.write(head + end)
         self.head_written = True
 
     async def write_body(self, body: bytes, *, last: bool) -> None:
-        wire = self.channel.wire
+        wire = self.state.wire
         if self._chunked and body:
             wire.write(b"%x\r\n" % len(body))
         if wire.held + len(body) <= TURN:
@@ -215,13 +230,13 @@ class Http1Exchange(Exchange):
 
     def abort(self) -> None:
         self.close()
-        self.channel.end()
+        self.state.end()
 
     def release(self) -> None:
         pass
 
     async def _write_in_turns(self, body: memoryview) -> None:
-        wire = self.channel.wire
+        wire = self.state.wire
         for start in range(0, len(body), TURN):
             if start or wire.held >= TURN:
                 await wire.make_room()
@@ -235,7 +250,7 @@ class Http1Exchange(Exchange):
 def _check_head(
     version: str, headers: Headers, fields: dict[bytes, bytes], *, upgrade: bool
 ) -> None:
-    """What llhttp leaves to its user."""
+    """Make the checks of RFC 9112 (3.2 and 6.1) that llhttp does not. Raises BadRequest."""
     if version not in ("1.1", "1.0"):
         raise BadRequest(505)
     if version == "1.1" and b"host" not in fields:
@@ -246,7 +261,7 @@ def _check_head(
     if coding is not None and (coding.lower() != b"chunked" or version != "1.1"):
         raise BadRequest(501)
     if upgrade and (coding or int(fields.get(b"content-length", 0))):
-        raise BadRequest  # llhttp would take the body for the other protocol's.
+        raise BadRequest  # llhttp would treat the body as data of the new protocol.
 
 
 def _size(target: bytes, headers: Headers) -> int:

@@ -1,4 +1,22 @@
-"""HTTP/2: Hypercorn's protocol, with lean streams and with no priority tree or sending task."""
+"""HTTP/2 (RFC 9113): Hypercorn's `H2Protocol`, with our own streams.
+
+Hypercorn's `handle` still feeds h2 and acts on the events of the connection. Frames of a stream
+come to the `_on_` methods here. There is no priority tree and no sending task: each app's task
+writes its own frames, and a large response yields to the others after every `TURN` bytes.
+
+A stream's state (RFC 9113, 5.1) is kept as follows:
+
+    idle                    its id is above `_highest`
+    open                    it is in `streams`
+    half-closed (remote)    it is in `streams`, and `received`
+    half-closed (local)     it is in `streams`, and `answered`
+    closed                  any other id
+
+`_refuse` ends one stream. Raising ProtocolError makes h2 send GOAWAY, and ends the connection.
+
+Flow control (RFC 9113, 6.9): the client gets credit for a request's body only as the app takes it.
+A response waits for the client's credit, so it is never buffered without limit.
+"""
 
 from typing import Any
 
@@ -15,34 +33,46 @@ from hyperframe.frame import (
     WindowUpdateFrame,
 )
 
-from mtlsgw.transport.channel import GRACE, Channel
-from mtlsgw.transport.fields import NO_DYNAMIC_TABLE, Malformed, read_request
-from mtlsgw.transport.frames import (
+from mtlsgw.transport.asgi import GRACE, AsgiCycle, ConnectionState, Headers
+from mtlsgw.transport.http2_frames import (
     CONNECTION_WINDOW,
+    CONTINUATION,
+    DATA,
     DEFAULT_WINDOW,
+    END_HEADERS,
+    END_STREAM,
+    FRAME_HEAD,
+    HEADERS,
     LARGEST_WINDOW,
     LAST_STREAM,
+    NO_DYNAMIC_TABLE,
     STREAM_WINDOW,
-    Frames,
+    FrameLayer,
+    MalformedRequest,
+    encode_response,
+    read_request,
 )
-from mtlsgw.transport.http2_stream import Http2Stream
+from mtlsgw.transport.wire import TURN
 
 FEWEST_STREAMS = 128
-CRUMB = 64  # A DATA frame with fewer bytes than this is mostly overhead.
-FAREWELL = b"farewell"
+TINY_DATA = 64  # A DATA frame with fewer bytes than this is mostly overhead.
+DRAIN_PING = b"draining"
+SAFE_FRAME = 16 * 1024  # Every client takes frames of this size.
 
 
-class Http2(H2Protocol):
-    connection: Frames
+class Http2Protocol(H2Protocol):
+    """The HTTP/2 side of one connection."""
+
+    connection: FrameLayer
     streams: dict[int, Any]
     full = False  # Flow control holds the client back, so reading never has to stop.
 
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(*channel.protocol_arguments())
+    def __init__(self, state: ConnectionState) -> None:
+        super().__init__(*state.protocol_arguments())
         del self.priority
-        self.channel = channel
-        self.most_streams = max(FEWEST_STREAMS, channel.limits().in_flight)
-        self.connection = Frames(
+        self.state = state
+        self.most_streams = max(FEWEST_STREAMS, state.limits().in_flight)
+        self.connection = FrameLayer(
             {
                 HeadersFrame: self._on_headers,
                 DataFrame: self._on_data,
@@ -53,14 +83,14 @@ class Http2(H2Protocol):
             },
             self.most_streams,
         )
-        self.running: set[int] = set()  # An app may run on after its stream is reset.
+        self.running: set[int] = set()  # Streams whose app still runs, even after a reset.
         self.initial_window = DEFAULT_WINDOW
         self.table_update = NO_DYNAMIC_TABLE  # Goes before the first response's headers.
         self._window = CONNECTION_WINDOW
-        self._owed = 0
+        self._owed = 0  # Credit that is not yet sent in a WINDOW_UPDATE.
         self._highest = 0
-        self._last_stream = LAST_STREAM
-        self._farewell_heard = False
+        self._last_stream = LAST_STREAM  # Later streams are refused. A drain lowers it.
+        self._drain_acknowledged = False
 
     @property
     def idle(self) -> bool:
@@ -71,54 +101,59 @@ class Http2(H2Protocol):
         self.connection.increment_flow_control_window(CONNECTION_WINDOW - DEFAULT_WINDOW)
         await self._flush()
 
-    async def wind_down(self) -> None:
-        """RFC 9113, 6.8: announce, wait for what is on its way, then name the last stream."""
-        channel, until = self.channel, self.channel.changed.until
-        # Clients built on h2 drop their open calls at any GOAWAY, so it waits for a quiet
-        # moment, unless the client goes on sending.
-        await until(lambda: channel.requests or self.closed, GRACE)
-        requests = channel.requests
-        await until(lambda: self.idle or channel.requests > requests)
+    async def drain(self) -> None:
+        """Close without losing a request (RFC 9113, 6.8).
+
+        Send a first GOAWAY as a warning, and a PING. Once that is acknowledged, every request sent
+        before the warning has arrived, so a second GOAWAY can name the last stream.
+        """
+        state, until = self.state, self.state.changed.until
+        # Clients built on h2 drop their open calls at any GOAWAY. So wait until no stream is
+        # open, unless the client keeps starting new ones.
+        await until(lambda: state.requests or self.closed, GRACE)
+        requests = state.requests
+        await until(lambda: self.idle or state.requests > requests)
         await until(lambda: self.idle, GRACE)
-        # Not through h2, which would send and receive nothing after it.
-        self.write(GoAwayFrame(last_stream_id=LAST_STREAM), PingFrame(opaque_data=FAREWELL))
-        await until(lambda: self._farewell_heard or self.closed, GRACE)
+        # Written directly, since h2 refuses all frames after it has sent a GOAWAY.
+        self.write(GoAwayFrame(last_stream_id=LAST_STREAM), PingFrame(opaque_data=DRAIN_PING))
+        await until(lambda: self._drain_acknowledged or self.closed, GRACE)
         self._last_stream = self._highest
         self.write(GoAwayFrame(last_stream_id=self._last_stream))
         await until(lambda: self.idle)
-        channel.end()
+        state.end()
 
     def write(self, *frames: Frame) -> None:
         if not self.closed:
             for frame in frames:
-                self.channel.wire.write(frame.serialize())
-            self.channel.wire.flush_soon()
+                self.state.wire.write(frame.serialize())
+            self.state.wire.flush_soon()
 
     def credit(self, size: int) -> None:
-        """Return room to the connection's window, seldom."""
+        """Give `size` bytes back to the connection's window. Updates are sent in batches."""
         self._owed += size
         if self._owed >= STREAM_WINDOW:
             self.write(WindowUpdateFrame(0, self._owed))
             self._window, self._owed = self._window + self._owed, 0
 
-    def forget(self, stream: Http2Stream) -> None:
+    def remove(self, stream: "Http2Cycle") -> None:
+        """Close a stream, and return the credit for any of its body that was not read."""
         del self.streams[stream.id]
         if stream.unread:
             self.credit(sum(map(len, stream.unread)))
             stream.unread.clear()
         stream.close()
-        self.channel.changed.notify()
+        self.state.changed.notify()
 
     def reset(self, stream_id: int, code: ErrorCodes) -> None:
         self.write(RstStreamFrame(stream_id, code))
         if stream_id in self.streams:
-            self.forget(self.streams[stream_id])
+            self.remove(self.streams[stream_id])
 
     async def _close_stream(self, stream_id: int) -> None:
-        self.forget(self.streams[stream_id])
+        self.remove(self.streams[stream_id])
 
     async def _priority_updated(self, event: object) -> None:
-        """RFC 9113 gave up priorities. Streams take turns."""
+        """Ignore priorities, which RFC 9113 (5.3.2) deprecates."""
 
     async def _window_updated(self, stream_id: int | None) -> None:
         self.initial_window = self.connection.remote_settings.initial_window_size
@@ -127,7 +162,7 @@ class Http2(H2Protocol):
 
     def _on_headers(self, frame: HeadersFrame) -> None:
         stream_id, ended = frame.stream_id, "END_STREAM" in frame.flags
-        decoded = self.connection.decode(frame.data)  # Always, to keep the table in step.
+        decoded = self.connection.decode(frame.data)  # Even if refused: it changes HPACK's table.
         if stream_id % 2 == 0:
             raise ProtocolError("a client's streams have odd numbers")
         if stream_id <= self._highest:
@@ -142,23 +177,23 @@ class Http2(H2Protocol):
             self._refuse(stream_id, ErrorCodes.REFUSED_STREAM)
             return
         try:
-            self._open(Http2Stream(self, stream_id, *read_request(decoded)), ended)
-        except Malformed:
+            self._open(Http2Cycle(self, stream_id, *read_request(decoded)), ended)
+        except MalformedRequest:
             self._refuse(stream_id, ErrorCodes.PROTOCOL_ERROR)
 
-    def _open(self, stream: Http2Stream, ended: bool) -> None:
+    def _open(self, stream: "Http2Cycle", ended: bool) -> None:
         if ended:
             stream.take(b"", ended=True)
         self.streams[stream.id] = stream
         self.running.add(stream.id)
-        self.channel.requests += 1
-        self.channel.changed.notify()
-        self.channel.start_app(stream.scope, stream.receive, stream.send)
+        self.state.requests += 1
+        self.state.changed.notify()
+        self.state.start_app(stream.scope, stream.receive, stream.send)
 
     def _on_trailers(self, stream_id: int, ended: bool) -> None:
         stream = self.streams.get(stream_id)
         if stream is None:
-            self.connection.allowance.spend()
+            self.connection.budget.spend()
         elif not ended:
             self._refuse(stream_id, ErrorCodes.PROTOCOL_ERROR)
         else:
@@ -170,15 +205,16 @@ class Http2(H2Protocol):
         if self._window < 0:
             raise FlowControlError("more data than the connection's window")
         stream = self.streams.get(frame.stream_id)
-        if len(data) < CRUMB and (stream is None or not ended):
-            self.connection.allowance.spend(0.1 if data else 1)
+        if len(data) < TINY_DATA and (stream is None or not ended):
+            self.connection.budget.spend(0.1 if data else 1)
         if stream is None:
             self._require_known(frame)
             self.credit(size)  # Sent before the client heard that the stream was over.
         else:
             self._deliver(stream, data, size, ended=ended)
 
-    def _deliver(self, stream: Http2Stream, data: bytes, size: int, *, ended: bool) -> None:
+    def _deliver(self, stream: "Http2Cycle", data: bytes, size: int, *, ended: bool) -> None:
+        """Add `data` to a request's body. `size` also counts the frame's padding."""
         stream.inbound_window -= size
         if stream.received:
             code = ErrorCodes.STREAM_CLOSED
@@ -187,7 +223,7 @@ class Http2(H2Protocol):
         else:
             try:
                 stream.take(data, ended=ended)
-            except Malformed:
+            except MalformedRequest:
                 code = ErrorCodes.PROTOCOL_ERROR
             else:
                 if size > len(data):
@@ -198,15 +234,15 @@ class Http2(H2Protocol):
 
     def _on_reset(self, frame: RstStreamFrame) -> None:
         self._require_known(frame)
-        self.connection.allowance.spend()
+        self.connection.budget.spend()
         if stream := self.streams.get(frame.stream_id):
-            self.forget(stream)
+            self.remove(stream)
 
     def _on_window_update(self, frame: WindowUpdateFrame) -> bool:
         if frame.stream_id == 0:
             return True
         self._require_known(frame)
-        self.connection.allowance.spend()
+        self.connection.budget.spend()
         if stream := self.streams.get(frame.stream_id):
             stream.outbound_credit += frame.window_increment
             stream.changed.notify()
@@ -215,20 +251,137 @@ class Http2(H2Protocol):
         return False
 
     def _on_ping(self, frame: PingFrame) -> bool:
-        if "ACK" in frame.flags and frame.opaque_data == FAREWELL:
-            self._farewell_heard = True
-            self.channel.changed.notify()
+        if "ACK" in frame.flags and frame.opaque_data == DRAIN_PING:
+            self._drain_acknowledged = True
+            self.state.changed.notify()
         return True
 
     def _on_goaway(self, frame: GoAwayFrame) -> bool:
-        """A client that takes its leave in good order still wants its answers."""
-        self.connection.allowance.spend()
+        """After a GOAWAY with no error, go on answering open requests. h2 would stop."""
+        self.connection.budget.spend()
         return frame.error_code != ErrorCodes.NO_ERROR
 
     def _refuse(self, stream_id: int, code: ErrorCodes) -> None:
-        self.connection.allowance.spend()
+        """Reset a stream because of what the client sent, and charge the client for it."""
+        self.connection.budget.spend()
         self.reset(stream_id, code)
 
     def _require_known(self, frame: Frame) -> None:
+        """A frame for an idle stream is a connection error (RFC 9113, 5.1)."""
         if frame.stream_id > self._highest or frame.stream_id % 2 == 0:
             raise ProtocolError("a frame for a stream that was never opened")
+
+
+class Http2Cycle(AsgiCycle):
+    """One HTTP/2 stream: its two flow-control windows, and the frames of its response."""
+
+    def __init__(
+        self,
+        protocol: Http2Protocol,
+        stream_id: int,
+        method: str,
+        target: bytes,
+        headers: Headers,
+        length: int | None,
+    ) -> None:
+        super().__init__(protocol.state, "2", method, target, headers)
+        self.protocol = protocol
+        self.id = stream_id
+        self.inbound_window = STREAM_WINDOW
+        self.outbound_credit = 0  # Added to `initial_window`, which the client may change.
+        self._expected = length
+        self._owed = 0
+
+    def take(self, data: bytes, *, ended: bool) -> None:
+        """Add to the request's body. Raises MalformedRequest if it breaks Content-Length."""
+        if self._expected is not None:
+            self._expected -= len(data)
+            # A client that already has its answer may stop short.
+            if self._expected < 0 or (ended and self._expected and not self.answered):
+                raise MalformedRequest
+        if data:
+            self.unread.append(data)
+        if ended:
+            self.end_request()
+        else:
+            self.changed.notify()
+
+    def consumed(self, size: int) -> None:
+        self.protocol.credit(size)
+        self._owed += size
+        if self._owed >= STREAM_WINDOW // 2 and not self.received:
+            self.protocol.write(WindowUpdateFrame(self.id, self._owed))
+            self.inbound_window, self._owed = self.inbound_window + self._owed, 0
+
+    def encode_head(self, status: int, headers: Headers, *, sized: bool) -> bytes:
+        return encode_response(status, headers)
+
+    def write_head(self, head: bytes, *, last: bool) -> None:
+        block = self.protocol.table_update + head
+        self.protocol.table_update = b""
+        kind, flags = HEADERS, END_STREAM if last else 0
+        while len(block) > SAFE_FRAME:
+            self._write_frame(kind, flags, block[:SAFE_FRAME])
+            kind, flags, block = CONTINUATION, 0, block[SAFE_FRAME:]
+        self._write_frame(kind, flags | END_HEADERS, block)
+
+    async def write_body(self, body: bytes, *, last: bool) -> None:
+        size = len(body)
+        if not size or (size <= SAFE_FRAME and size <= self._room() and self._wire_has_room()):
+            self._write_data(body, last)
+        else:
+            await self._write_in_turns(memoryview(body), last)
+
+    def complete(self) -> None:
+        self.protocol.remove(self)
+        if self.protocol.streams:
+            self.state.wire.flush_soon()
+        else:
+            self.state.wire.flush()
+
+    def abort(self) -> None:
+        self.protocol.reset(self.id, ErrorCodes.NO_ERROR if self.answered else ErrorCodes.CANCEL)
+
+    def release(self) -> None:
+        self.protocol.running.discard(self.id)
+
+    def _room(self) -> int:
+        """The bytes that flow control allows us to send now. It can be negative."""
+        protocol = self.protocol
+        window = protocol.initial_window + self.outbound_credit
+        return min(window, protocol.connection.outbound_flow_control_window)
+
+    def _wire_has_room(self) -> bool:
+        return self.state.wire.held < TURN
+
+    async def _write_in_turns(self, body: memoryview, last: bool) -> None:
+        wire = self.state.wire
+        while not self.closed:
+            if not self._wire_has_room():
+                await wire.make_room()
+            elif (room := min(self._room(), TURN)) <= 0:
+                wire.flush()
+                await self.wait_for_client(lambda: self._room() > 0)
+            else:
+                part, body = body[:room], body[room:]
+                if not body:  # A view would keep the whole body alive after we return.
+                    self._write_frames(memoryview(bytes(part)), last)
+                    return
+                self._write_frames(part, last=False)
+
+    def _write_frames(self, data: memoryview, last: bool) -> None:
+        step = self.protocol.connection.max_outbound_frame_size
+        for start in range(0, len(data), step):
+            self._write_data(data[start : start + step], last and start + step >= len(data))
+
+    def _write_data(self, data: bytes | memoryview, last: bool) -> None:
+        connection = self.protocol.connection
+        connection.outbound_flow_control_window -= len(data)
+        connection.budget.earned += 2  # The client may send an update for each window.
+        self.outbound_credit -= len(data)
+        self._write_frame(DATA, END_STREAM if last else 0, data)
+
+    def _write_frame(self, kind: int, flags: int, payload: bytes | memoryview) -> None:
+        wire = self.state.wire
+        wire.write(FRAME_HEAD.pack(len(payload) << 8 | kind, flags, self.id))
+        wire.write(payload)

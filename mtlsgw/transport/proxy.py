@@ -1,4 +1,7 @@
-"""The PROXY protocol, versions 1 and 2, by which a balancer names the client behind it."""
+"""The PROXY protocol, versions 1 and 2.
+
+A load balancer sends this header before the TLS handshake, to give the address of its client.
+"""
 
 import ipaddress
 import re
@@ -8,7 +11,7 @@ import struct
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.transport.wire import Wire
 
-Endpoint = tuple[str, int]
+HostPort = tuple[str, int]
 
 V1_START = b"PROXY "
 V1_LONGEST = 107
@@ -19,8 +22,11 @@ V2_LOCAL, V2_PROXY = 0x20, 0x21
 V2_ADDRESSES = {0x11: struct.Struct(">4s4xH2x"), 0x21: struct.Struct(">16s16xH2x")}  # TCP
 
 
-async def read_header(wire: Wire) -> Endpoint | None:
-    """The client; None if the balancer speaks for itself. Reads not a byte past the header."""
+async def read_header(wire: Wire) -> HostPort | None:
+    """Read the header, and not one byte more. Raises Refused if it is invalid.
+
+    Return the client's address, or None if the header has none, as in a health check.
+    """
     start = await _read_exactly(wire, len(V1_START))
     try:
         return await (_read_v1(wire) if start == V1_START else _read_v2(wire, start))
@@ -32,12 +38,12 @@ async def read_header(wire: Wire) -> Endpoint | None:
 
 
 def plain_address(address: str | bytes) -> str:
-    """An IPv4 client of an IPv6 socket is still an IPv4 client."""
+    """Return the address as text. An IPv4-mapped IPv6 address becomes plain IPv4."""
     ip = ipaddress.ip_address(address)
     return str(getattr(ip, "ipv4_mapped", None) or ip)
 
 
-async def _read_v1(wire: Wire) -> Endpoint | None:
+async def _read_v1(wire: Wire) -> HostPort | None:
     line = V1_START
     while not line.endswith(b"\n") and len(line) < V1_LONGEST:
         waiting = await wire.receive_raw(V1_LONGEST - len(line), socket.MSG_PEEK)
@@ -52,7 +58,7 @@ async def _read_v1(wire: Wire) -> Endpoint | None:
     return plain_address(host), port
 
 
-async def _read_v2(wire: Wire, start: bytes) -> Endpoint | None:
+async def _read_v2(wire: Wire, start: bytes) -> HostPort | None:
     if not V2_SIGNATURE.startswith(start):
         raise ValueError
     head = start + await _read_exactly(wire, V2_HEAD.size - len(start))

@@ -1,4 +1,4 @@
-"""Accepts connections, holds them to the cap, and drains them."""
+"""Accepts connections, limits their number, and drains them at shutdown."""
 
 import contextlib
 import errno
@@ -11,9 +11,8 @@ import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Limits
-from mtlsgw.transport.channel import App, Site
-from mtlsgw.transport.connection import Connection, Door, Link
-from mtlsgw.transport.exchange import Hangup
+from mtlsgw.transport.asgi import AsgiApp, Hangup, ServerState
+from mtlsgw.transport.connection import Door, InboundConnection, Link
 from mtlsgw.transport.listeners import BACKLOG
 from mtlsgw.transport.proxy import plain_address
 from mtlsgw.transport.wire import TURN
@@ -23,14 +22,20 @@ __all__ = ["Door", "Hangup", "Link", "Server"]
 log = logging.getLogger(__name__)
 
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-EXHAUSTED_PAUSE = 0.5
-ACCEPTS_PER_TURN = 8  # Handshakes are dear, so a rush of them must not hold up calls.
+EXHAUSTED_PAUSE = 0.5  # Seconds. No event tells us that a descriptor has become free.
+ACCEPTS_PER_TURN = 8  # Handshakes are costly, so many at once must not delay calls.
 
 
 class Server:
+    """Serves one ASGI app on a set of listening sockets.
+
+    `limits` is called at each use, so a reload takes effect at once. A client whose address is
+    in `proxies` must begin with a PROXY header. A fault in one connection affects no other.
+    """
+
     def __init__(
         self,
-        app: App,
+        app: AsgiApp,
         door: Door,
         limits: Callable[[], Limits],
         *,
@@ -38,8 +43,10 @@ class Server:
     ) -> None:
         self._app, self._door, self._limits = app, door, limits
         self.proxies = proxies
-        self._connections: set[Connection] = set()
-        self._strangers: dict[Connection, None] = {}  # Still in the handshake, oldest first.
+        self._connections: set[InboundConnection] = set()
+        self._unauthenticated: dict[
+            InboundConnection, None
+        ] = {}  # Still in the handshake, oldest first.
         self._accepting = trio.CancelScope()
         self._stopped: trio.Event | None = None
 
@@ -48,13 +55,13 @@ class Server:
         return len(self._connections)
 
     async def serve(self, sockets: Sequence[socket.socket]) -> None:
-        """Until drained or cancelled. Closes the sockets."""
+        """Serve until drained or cancelled, then close the sockets."""
         self._stopped = trio.Event()
         try:
             async with trio.open_nursery() as tasks:
-                site = Site(self._app, self._limits, tasks)
-                await self._listen(site, sockets)
-                site.workers.retire()
+                shared = ServerState(self._app, self._limits, tasks)
+                await self._listen(shared, sockets)
+                shared.pool.retire()
                 for connection in self._connections:
                     connection.finish()
         finally:
@@ -66,52 +73,58 @@ class Server:
         if self._stopped is not None:
             await self._stopped.wait()
 
-    async def _listen(self, site: Site, sockets: Sequence[socket.socket]) -> None:
+    async def _listen(self, shared: ServerState, sockets: Sequence[socket.socket]) -> None:
         with contextlib.ExitStack() as stack:
             for listener in sockets:
                 stack.enter_context(listener).setblocking(False)
             with self._accepting:
                 async with trio.open_nursery() as acceptors:
                     for listener in sockets:
-                        acceptors.start_soon(self._accept_forever, site, listener)
+                        acceptors.start_soon(self._accept_forever, shared, listener)
             for listener in sockets:  # Closing would reset the clients that are still queued.
-                self._accept(site, listener, BACKLOG)
+                self._accept(shared, listener, BACKLOG)
 
-    async def _accept_forever(self, site: Site, listener: socket.socket) -> None:
+    async def _accept_forever(self, shared: ServerState, listener: socket.socket) -> None:
         while True:
             await trio.lowlevel.wait_readable(listener)
-            if not self._accept(site, listener, ACCEPTS_PER_TURN):
+            if not self._accept(shared, listener, ACCEPTS_PER_TURN):
                 await trio.sleep(EXHAUSTED_PAUSE)
 
-    def _accept(self, site: Site, listener: socket.socket, most: int) -> bool:
-        """False if the process is out of descriptors or memory."""
+    def _accept(self, shared: ServerState, listener: socket.socket, most: int) -> bool:
+        """Accept up to `most` clients. Return False if we are out of descriptors or memory."""
         for _ in range(most):
             try:
                 sock, address = listener.accept()
             except BlockingIOError:
                 break
-            except OSError as error:  # Most are the failure of one client's connection.
-                if error.errno in EXHAUSTED and not self._evict_stranger():
+            except OSError as error:  # Most errors concern only one client.
+                if error.errno in EXHAUSTED and not self._evict_unauthenticated():
                     log.warning("cannot accept a client: %s; raise LimitNOFILE", error.strerror)
                     return False
             else:
-                self._admit(site, sock, plain_address(address[0]), address[1])
+                self._add(shared, sock, plain_address(address[0]), address[1])
         return True
 
-    def _admit(self, site: Site, sock: socket.socket, host: str, port: int) -> None:
-        if self.open_connections >= self._limits().total_connections and not self._evict_stranger():
+    def _add(self, shared: ServerState, sock: socket.socket, host: str, port: int) -> None:
+        if (
+            self.open_connections >= self._limits().total_connections
+            and not self._evict_unauthenticated()
+        ):
             sock.close()
             self._over_cap(host)
             return
         _tune(sock)
-        connection = Connection(site, self._door, sock, (host, port))
+        connection = InboundConnection(shared, self._door, sock, (host, port))
         self._connections.add(connection)
-        self._strangers[connection] = None
-        site.tasks.start_soon(self._attend, connection)
+        self._unauthenticated[connection] = None
+        shared.tasks.start_soon(self._run_connection, connection)
 
-    def _evict_stranger(self) -> bool:
-        """Clients that never finish a handshake must not lock out those that would."""
-        oldest = next(iter(self._strangers), None)
+    def _evict_unauthenticated(self) -> bool:
+        """Close the oldest connection that is still in its handshake. Return False if none is.
+
+        Otherwise, peers that never finish a handshake could use up all the connections.
+        """
+        oldest = next(iter(self._unauthenticated), None)
         if oldest is not None:
             self._remove(oldest)
             self._over_cap(oldest.address)
@@ -121,23 +134,23 @@ class Server:
         message = "the gateway has all the connections that it can take (limits.total_connections)"
         self._door.turned_away(address, Refused(Reason.TOO_MANY_CONNECTIONS, message), None)
 
-    async def _attend(self, connection: Connection) -> None:
+    async def _run_connection(self, connection: InboundConnection) -> None:
         try:
             proxied = any(ip_address(connection.address) in network for network in self.proxies)
-            if connection in self._strangers and await connection.greet(proxied):
-                self._strangers.pop(connection, None)
+            if connection in self._unauthenticated and await connection.handshake(proxied):
+                self._unauthenticated.pop(connection, None)
                 if connection in self._connections:
-                    await connection.converse()
+                    await connection.serve()
         except Exception:
             if connection in self._connections:  # Else it was evicted, and its socket closed.
                 log.exception("the connection from %s failed", connection.address)
         finally:
             self._remove(connection)
 
-    def _remove(self, connection: Connection) -> None:
+    def _remove(self, connection: InboundConnection) -> None:
         if connection in self._connections:
             self._connections.remove(connection)
-            self._strangers.pop(connection, None)
+            self._unauthenticated.pop(connection, None)
             connection.drop()
 
 

@@ -1,4 +1,12 @@
-"""One socket, with or without TLS. Writing never blocks: writers wait for room when told to."""
+"""One socket, with or without TLS, and its output buffer.
+
+`write` only appends to the buffer, and `flush` hands the buffer to the kernel. Neither blocks, so
+a small response is sent with no task switch. If the kernel's buffer is full, a background task
+sends the rest. A writer with much to send must watch `held` and call `make_room`.
+
+TLS runs on memory buffers, so that many records cost one system call. OpenSSL's buffers never
+shrink, so bytes pass through them one record at a time.
+"""
 
 import contextlib
 import fcntl
@@ -10,31 +18,32 @@ from collections.abc import Callable
 
 import trio
 
-from mtlsgw.transport.workers import Workers
+from mtlsgw.transport.tasks import TaskPool
 
 RECORD = 16 * 1024  # The most that one TLS record holds.
-TURN = 256 * 1024  # The most that a connection moves, each way, before others have their turn.
+TURN = 256 * 1024  # Bytes that one connection may move, each way, before other tasks run.
 LINGER = 1.0  # Seconds for which a closing connection waits for the client to close too.
 
 
 class Wire:
-    """TLS runs on memory buffers, so that many records cost one system call.
+    """A non-blocking socket that reads and writes plain text.
 
-    OpenSSL's buffers never shrink, so bytes pass through them a record at a time.
+    If sending fails, or the client reads nothing for `timeout()` seconds, `on_broken` is called
+    and nothing more is sent.
     """
 
     def __init__(
         self,
         sock: socket.socket,
-        workers: Workers,
-        patience: Callable[[], float],
+        pool: TaskPool,
+        timeout: Callable[[], float],
         on_broken: Callable[[], None],
     ) -> None:
         self.socket = sock
         self.tls: ssl.SSLObject | None = None
         self.held = 0  # Bytes written here that the kernel has not yet taken.
         self.broken = False
-        self._workers, self._patience, self._on_broken = workers, patience, on_broken
+        self._pool, self._timeout, self._on_broken = pool, timeout, on_broken
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._plain: list[bytes | memoryview] = []
         self._unsent = b""
@@ -47,7 +56,7 @@ class Wire:
         return self.tls
 
     async def receive_raw(self, most: int, flags: int = 0) -> bytes:
-        """Bytes as they are on the socket. Raises EOFError at its end."""
+        """Read without decrypting. Raises EOFError if the client has closed."""
         while True:
             await trio.lowlevel.wait_readable(self.socket)
             try:
@@ -59,7 +68,10 @@ class Wire:
             return data
 
     async def receive(self, scratch: memoryview) -> bytes:
-        """Plain text, perhaps none. Raises EOFError at its end."""
+        """Read and decrypt. Raises EOFError if the client has closed.
+
+        The result is empty if no whole TLS record has arrived yet.
+        """
         if self._client_closed:
             raise EOFError
         await trio.lowlevel.wait_readable(self.socket)
@@ -72,7 +84,11 @@ class Wire:
         return self.decrypt(scratch[:size])
 
     def acknowledge(self) -> None:
-        """With nothing to send after the handshake, a client's Nagle timer would wait for us."""
+        """Send a TCP acknowledgement now.
+
+        We may have nothing to send after the handshake. A client that uses Nagle's algorithm
+        would then hold its first request until our delayed acknowledgement arrived.
+        """
         if sys.platform == "linux":
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
@@ -80,7 +96,7 @@ class Wire:
         self._incoming.write(await self.receive_raw(RECORD))
 
     def decrypt(self, raw: bytes | memoryview) -> bytes:
-        """The plain text of the records that `raw` completes."""
+        """Return the plain text of every TLS record that is complete once `raw` is added."""
         if self.tls is None:
             return bytes(raw)
         incoming = self._incoming
@@ -90,7 +106,7 @@ class Wire:
             try:
                 while incoming.pending:
                     if not (record := self.tls.read(RECORD)):
-                        self._client_closed = True  # What came before it still counts.
+                        self._client_closed = True  # close_notify. Earlier records are valid.
                         return b"".join(records)
                     records.append(record)
             except ssl.SSLWantReadError:
@@ -102,19 +118,20 @@ class Wire:
         self.held += len(data)
 
     def flush_soon(self) -> None:
-        """Flush in the next turn, so that all the replies of this one share a system call."""
+        """Flush after the other ready tasks have run, so that their replies share a system call."""
         if not self._flush_due:
             self._flush_due = True
-            self._workers.start(self._flush_if_due)
+            self._pool.start(self._flush_if_due)
 
     def flush(self) -> None:
+        """Hand the buffer to the kernel, without waiting."""
         self._flush_due = False
         if self._unblocked is not None or self.broken:
             return
         try:
             if not self._send():
                 self._unblocked = trio.Event()
-                self._workers.start(self._send_when_writable, self._unblocked)
+                self._pool.start(self._send_when_writable, self._unblocked)
         except OSError:
             self._break()
 
@@ -125,23 +142,28 @@ class Wire:
             await self._unblocked.wait()
 
     async def make_room(self) -> None:
-        """For a writer that has had its turn: hand it all to the kernel, and let others run."""
+        """Flush, then let other tasks run. If the kernel's buffer is full, wait for it."""
         self.flush()
         await (trio.lowlevel.checkpoint() if self._unblocked is None else self._unblocked.wait())
 
-    async def say_goodbye(self) -> None:
-        """Closing with unread input would reset the connection, and lose what we last sent."""
+    async def close_gracefully(self) -> None:
+        """Send what is buffered, close our side, and discard input until the client closes.
+
+        Closing a socket that has unread input resets the connection, and the client may then lose
+        our last response (RFC 9112, 9.6). The caller must still call `close`.
+        """
         await self.flushed()
         if self.tls is not None:
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()
             await self.flushed()
-        with contextlib.suppress(OSError, EOFError), trio.move_on_after(self._patience()):
+        with contextlib.suppress(OSError, EOFError), trio.move_on_after(self._timeout()):
             self.socket.shutdown(socket.SHUT_WR)
             while not self.broken:
                 with trio.move_on_after(LINGER):
                     while True:
                         await self.receive_raw(RECORD)
+                # The kernel has no event for "all acknowledged", so ask once per LINGER.
                 if not _is_delivering(self.socket):
                     return
 
@@ -149,7 +171,7 @@ class Wire:
         self.broken = True
         trio.lowlevel.notify_closing(self.socket)
         self.socket.close()
-        # The collector may take long to find a closed connection, and these are most of it.
+        # Free the large buffers now. The rest is in a reference cycle, and waits for the collector.
         self.tls, self._plain, self._unsent = None, [], b""
 
     async def _flush_if_due(self) -> None:
@@ -157,7 +179,7 @@ class Wire:
             self.flush()
 
     def _send(self) -> bool:
-        """Whether the kernel took all that there is."""
+        """Send as much as the kernel takes. Return True if nothing is left."""
         data = self._unsent + self._encrypt() if self._unsent else self._encrypt()
         try:
             sent = self.socket.send(data) if data else 0
@@ -186,7 +208,7 @@ class Wire:
         try:
             done = False
             while not done:
-                with trio.fail_after(self._patience()):
+                with trio.fail_after(self._timeout()):
                     await trio.lowlevel.wait_writable(self.socket)
                 done = self._send()
         except (OSError, trio.TooSlowError, trio.ClosedResourceError):

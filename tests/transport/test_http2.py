@@ -19,7 +19,7 @@ from hyperframe.frame import (
     WindowUpdateFrame,
 )
 
-from mtlsgw.transport.frames import CONNECTION_WINDOW, FLOOD_BURST, STREAM_WINDOW
+from mtlsgw.transport.http2_frames import CONNECTION_WINDOW, FLOOD_BURST, STREAM_WINDOW
 from tests.transport.raw import RawClient, data, fields
 from tests.transport.rig import eventually
 
