@@ -14,9 +14,12 @@ cancelled: it is told through `scope["hangup"]`, and what it then sends is dropp
 """
 
 import abc
+import functools
 import logging
 import re
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from email.utils import formatdate
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -46,7 +49,9 @@ LARGEST_HEAD = 64 * 1024  # Bytes in a request's line and headers.
 MOST_DISCARDED = 64 * 1024 * 1024
 
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-HOP_BY_HOP = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"upgrade"})
+HOP_BY_HOP = frozenset(
+    {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
+)
 
 
 class ServerState:
@@ -244,9 +249,12 @@ class AsgiCycle(abc.ABC):
         if not await self.changed.until(lambda: self.closed or condition(), timeout):
             self.abort()
 
-    def _start(self, status: int, headers: Headers) -> None:
+    def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         """Send a stream's head at once. Hold any other, so that it shares a write with its body."""
-        sized = b"content-length" in dict(headers)
+        names = dict(headers)
+        sized = b"content-length" in names
+        if b"date" not in names:
+            headers.append(date_header(time.time() // 1))
         head = self.encode_head(status, headers, sized=sized)
         self._status = status
         if sized:
@@ -283,6 +291,18 @@ class AsgiCycle(abc.ABC):
                 discarded += len((await self.receive()).get("body", b""))
         if not self.closed:
             self.abort()
+
+
+@functools.lru_cache(maxsize=1)
+def date_header(second: float) -> tuple[bytes, bytes]:
+    """The Date header (RFC 9110, 6.6.1). Pass whole seconds, so that the cache is of use."""
+    return b"date", formatdate(second, usegmt=True).encode()
+
+
+def expects_continue(headers: Headers) -> bool:
+    """Whether the client waits for a 100 response before it sends its body (RFC 9110, 10.1.1)."""
+    listed = b",".join(value for name, value in headers if name == b"expect")
+    return b"100-continue" in map(bytes.strip, listed.lower().split(b","))
 
 
 def has_forbidden_byte(text: bytes) -> bool:

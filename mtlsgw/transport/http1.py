@@ -6,6 +6,7 @@ and the connection closes.
 """
 
 import functools
+import time
 from collections import deque
 from http.client import responses
 
@@ -20,6 +21,8 @@ from mtlsgw.transport.asgi import (
     ConnectionState,
     Headers,
     check_response_field,
+    date_header,
+    expects_continue,
 )
 from mtlsgw.transport.wire import TURN
 
@@ -102,7 +105,7 @@ class Http1Protocol:
             url = httptools.parse_url(target)
             target = (url.path or b"/") + b"?" + (url.query or b"")
         cycle = self._arriving = Http1Cycle(self, version, target, headers)
-        cycle.expects_continue = fields.get(b"expect", b"").lower() == b"100-continue"
+        cycle.expects_continue = b"expect" in fields and expects_continue(headers)
         self.state.requests += 1
         self.queue.append(cycle)
         if len(self.queue) == 1:
@@ -168,8 +171,8 @@ class Http1Protocol:
             self.queue.pop().close()
         if not self.queue:
             if broken is None or not broken.head_written:
-                head = _status_line(status) + b"content-length: 0\r\nconnection: close\r\n\r\n"
-                self.state.wire.write(head)
+                head = _status_line(status) + b"content-length: 0\r\nconnection: close\r\n"
+                self.state.wire.write(head + _field_line(*date_header(time.time() // 1)) + b"\r\n")
             self.state.end()
 
 

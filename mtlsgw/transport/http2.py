@@ -10,7 +10,7 @@ A stream's state (RFC 9113, 5.1) is kept as follows:
     open                    it is in `streams`
     half-closed (remote)    it is in `streams`, and `received`
     half-closed (local)     it is in `streams`, and `answered`
-    closed                  any other id
+    closed                  any other id; `_resets` has those that a reset closed recently
 
 `_refuse` ends one stream. Raising ProtocolError makes h2 send GOAWAY, and ends the connection.
 
@@ -21,7 +21,7 @@ A response waits for the client's credit, so it is never buffered without limit.
 from typing import Any
 
 from h2.errors import ErrorCodes
-from h2.exceptions import FlowControlError, ProtocolError
+from h2.exceptions import FlowControlError, ProtocolError, StreamClosedError
 from hypercorn.protocol.h2 import H2Protocol
 from hyperframe.frame import (
     DataFrame,
@@ -30,6 +30,7 @@ from hyperframe.frame import (
     HeadersFrame,
     PingFrame,
     RstStreamFrame,
+    SettingsFrame,
     WindowUpdateFrame,
 )
 
@@ -49,6 +50,7 @@ from mtlsgw.transport.http2_frames import (
     STREAM_WINDOW,
     FrameLayer,
     MalformedRequest,
+    are_valid_trailers,
     encode_response,
     read_request,
 )
@@ -56,6 +58,7 @@ from mtlsgw.transport.wire import TURN
 
 FEWEST_STREAMS = 128
 TINY_DATA = 64  # A DATA frame with fewer bytes than this is mostly overhead.
+REMEMBERED_RESETS = 64
 DRAIN_PING = b"draining"
 SAFE_FRAME = 16 * 1024  # Every client takes frames of this size.
 
@@ -78,6 +81,7 @@ class Http2Protocol(H2Protocol):
                 DataFrame: self._on_data,
                 RstStreamFrame: self._on_reset,
                 WindowUpdateFrame: self._on_window_update,
+                SettingsFrame: self._on_settings,
                 PingFrame: self._on_ping,
                 GoAwayFrame: self._on_goaway,
             },
@@ -88,7 +92,10 @@ class Http2Protocol(H2Protocol):
         self.table_update = NO_DYNAMIC_TABLE  # Goes before the first response's headers.
         self._window = CONNECTION_WINDOW
         self._owed = 0  # Credit that is not yet sent in a WINDOW_UPDATE.
-        self._highest = 0
+        self._highest = -1  # So that stream 1, like each later one, is 2 above it.
+        self._skipped = 0  # The highest id that the client passed over without using it.
+        self._resets: dict[int, bool] = {}  # For each stream, whether we sent the reset.
+        self._forgotten = 0  # The highest id that has been dropped from `_resets`.
         self._last_stream = LAST_STREAM  # Later streams are refused. A drain lowers it.
         self._drain_acknowledged = False
 
@@ -117,7 +124,7 @@ class Http2Protocol(H2Protocol):
         # Written directly, since h2 refuses all frames after it has sent a GOAWAY.
         self.write(GoAwayFrame(last_stream_id=LAST_STREAM), PingFrame(opaque_data=DRAIN_PING))
         await until(lambda: self._drain_acknowledged or self.closed, GRACE)
-        self._last_stream = self._highest
+        self._last_stream = max(self._highest, 0)
         self.write(GoAwayFrame(last_stream_id=self._last_stream))
         await until(lambda: self.idle)
         state.end()
@@ -146,8 +153,16 @@ class Http2Protocol(H2Protocol):
 
     def reset(self, stream_id: int, code: ErrorCodes) -> None:
         self.write(RstStreamFrame(stream_id, code))
+        self._remember_reset(stream_id, ours=True)
         if stream_id in self.streams:
             self.remove(self.streams[stream_id])
+
+    def _remember_reset(self, stream_id: int, *, ours: bool) -> None:
+        self._resets[stream_id] = ours
+        if len(self._resets) > REMEMBERED_RESETS:
+            oldest = next(iter(self._resets))
+            del self._resets[oldest]
+            self._forgotten = max(self._forgotten, oldest)
 
     async def _close_stream(self, stream_id: int) -> None:
         self.remove(self.streams[stream_id])
@@ -156,7 +171,6 @@ class Http2Protocol(H2Protocol):
         """Ignore priorities, which RFC 9113 (5.3.2) deprecates."""
 
     async def _window_updated(self, stream_id: int | None) -> None:
-        self.initial_window = self.connection.remote_settings.initial_window_size
         for stream in self.streams.values():
             stream.changed.notify()
 
@@ -165,9 +179,13 @@ class Http2Protocol(H2Protocol):
         decoded = self.connection.decode(frame.data)  # Even if refused: it changes HPACK's table.
         if stream_id % 2 == 0:
             raise ProtocolError("a client's streams have odd numbers")
+        if frame.depends_on == stream_id:
+            raise ProtocolError("a stream cannot depend on itself")  # RFC 7540, 5.3.1.
         if stream_id <= self._highest:
-            self._on_trailers(stream_id, ended)
+            self._on_trailers(frame, decoded, ended)
             return
+        if stream_id > self._highest + 2:
+            self._skipped = stream_id - 2
         self._highest = stream_id
         if stream_id > self._last_stream:
             self._refuse(stream_id, ErrorCodes.REFUSED_STREAM)
@@ -177,27 +195,52 @@ class Http2Protocol(H2Protocol):
             self._refuse(stream_id, ErrorCodes.REFUSED_STREAM)
             return
         try:
-            self._open(Http2Cycle(self, stream_id, *read_request(decoded)), ended)
+            method, target, headers, length, expects_continue = read_request(decoded)
+            stream = Http2Cycle(self, stream_id, method, target, headers, length)
+            self._open(stream, ended, expects_continue)
         except MalformedRequest:
             self._refuse(stream_id, ErrorCodes.PROTOCOL_ERROR)
 
-    def _open(self, stream: "Http2Cycle", ended: bool) -> None:
+    def _open(self, stream: "Http2Cycle", ended: bool, expects_continue: bool) -> None:
         if ended:
             stream.take(b"", ended=True)
+        elif expects_continue:
+            stream.write_head(encode_response(100, ()), last=False)
+            self.state.wire.flush_soon()
         self.streams[stream.id] = stream
         self.running.add(stream.id)
         self.state.requests += 1
         self.state.changed.notify()
         self.state.start_app(stream.scope, stream.receive, stream.send)
 
-    def _on_trailers(self, stream_id: int, ended: bool) -> None:
-        stream = self.streams.get(stream_id)
+    def _on_trailers(self, frame: HeadersFrame, decoded: list[Any], ended: bool) -> None:
+        """Handle HEADERS that open no stream. Only trailers that end an open request are valid."""
+        stream = self.streams.get(frame.stream_id)
         if stream is None:
             self.connection.budget.spend()
-        elif not ended:
-            self._refuse(stream_id, ErrorCodes.PROTOCOL_ERROR)
-        else:
+            self._on_closed_stream(frame)
+        elif stream.received:
+            self._refuse(stream.id, ErrorCodes.STREAM_CLOSED)
+        elif ended and are_valid_trailers(decoded):
             self._deliver(stream, b"", 0, ended=True)
+        else:
+            self._refuse(stream.id, ErrorCodes.PROTOCOL_ERROR)
+
+    def _on_closed_stream(self, frame: HeadersFrame | DataFrame) -> None:
+        """Answer HEADERS or DATA on a closed stream (RFC 9113, 5.1, 5.1.1 and 6.1).
+
+        If we reset the stream, the client may have sent the frame before it knew, so the frame is
+        dropped. The same is assumed of any stream so old that we no longer know how it closed.
+        """
+        stream_id = frame.stream_id
+        if self._resets.get(stream_id, stream_id <= self._forgotten):
+            return
+        if isinstance(frame, DataFrame) or stream_id in self._resets:
+            self._refuse(stream_id, ErrorCodes.STREAM_CLOSED)
+        elif stream_id <= self._skipped:
+            raise ProtocolError("a new stream's id must be above all earlier ones")
+        else:
+            raise StreamClosedError(stream_id)
 
     def _on_data(self, frame: DataFrame) -> None:
         data, size, ended = frame.data, frame.body_len, "END_STREAM" in frame.flags
@@ -209,7 +252,8 @@ class Http2Protocol(H2Protocol):
             self.connection.budget.spend(0.1 if data else 1)
         if stream is None:
             self._require_known(frame)
-            self.credit(size)  # Sent before the client heard that the stream was over.
+            self.credit(size)
+            self._on_closed_stream(frame)
         else:
             self._deliver(stream, data, size, ended=ended)
 
@@ -236,6 +280,7 @@ class Http2Protocol(H2Protocol):
         self._require_known(frame)
         self.connection.budget.spend()
         if stream := self.streams.get(frame.stream_id):
+            self._remember_reset(stream.id, ours=False)
             self.remove(stream)
 
     def _on_window_update(self, frame: WindowUpdateFrame) -> bool:
@@ -249,6 +294,14 @@ class Http2Protocol(H2Protocol):
             if self.initial_window + stream.outbound_credit > LARGEST_WINDOW:
                 self.reset(stream.id, ErrorCodes.FLOW_CONTROL_ERROR)
         return False
+
+    def _on_settings(self, frame: SettingsFrame) -> bool:
+        """A new initial window also moves the window of each open stream (RFC 9113, 6.9.2)."""
+        if (size := frame.settings.get(SettingsFrame.INITIAL_WINDOW_SIZE)) is not None:
+            self.initial_window = size
+            if any(size + s.outbound_credit > LARGEST_WINDOW for s in self.streams.values()):
+                raise FlowControlError("a stream's window would be too large")
+        return True
 
     def _on_ping(self, frame: PingFrame) -> bool:
         if "ACK" in frame.flags and frame.opaque_data == DRAIN_PING:

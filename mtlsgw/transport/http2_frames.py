@@ -11,7 +11,7 @@ HPACK is done by jh2's compiled codec.
 import functools
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import trio
@@ -20,17 +20,25 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.events import Event
 from h2.exceptions import DenialOfServiceError, FrameTooLargeError, ProtocolError
+from h2.frame_buffer import FrameBuffer
 from h2.settings import SettingCodes, Settings
 from h2.utilities import HeaderValidationFlags, validate_headers
-from hyperframe.frame import Frame
+from hyperframe.frame import ContinuationFrame, Frame, SettingsFrame
 from jh2._hazmat import Decoder, Encoder  # type: ignore[import-untyped]
 
-from mtlsgw.transport.asgi import LARGEST_HEAD, TOKEN, check_response_field, has_forbidden_byte
+from mtlsgw.transport.asgi import (
+    LARGEST_HEAD,
+    TOKEN,
+    check_response_field,
+    expects_continue,
+    has_forbidden_byte,
+)
 
 Fields = list[tuple[bytes, bytes]]
 
 FRAME_HEAD = struct.Struct(">IBI")  # length << 8 | type, flags, stream
 DATA, HEADERS, CONTINUATION = 0, 1, 9
+UNASSIGNED = 0xFF  # A frame type with no meaning.
 END_STREAM, END_HEADERS = 1, 4
 
 DEFAULT_WINDOW = 65_535
@@ -48,6 +56,18 @@ TARGET = re.compile(rb"/[!-~]*|\*")
 REQUEST = HeaderValidationFlags(
     is_client=False, is_trailer=False, is_response_header=False, is_push_promise=False
 )
+TRAILERS = REQUEST._replace(is_trailer=True)
+
+# The grammar of a header block (RFC 7541, 5 and 6), for `has_late_size_update`. A field is either
+# an index, or a literal: a name (an index or a string) and a value. A string begins with its size.
+_INTEGER_REST = rb"[\x80-\xff]*[\x00-\x7f]"
+_SHORT_STRING = b"(?:%b)" % b"|".join(
+    rb"\x%02x.{%d}" % (huffman | size, size) for size in range(127) for huffman in (0x80, 0)
+)
+_NAME = rb"(?:[\x01-\x0e\x11-\x1e\x41-\x7e]|[\x0f\x1f\x7f]%b|[\x00\x10\x40]%b)"
+_LITERAL = _NAME % (_INTEGER_REST, _SHORT_STRING) + _SHORT_STRING
+SHORT_FIELDS = re.compile(rb"(?s)(?:[\x80-\xfe]+|\xff%b|%b)*" % (_INTEGER_REST, _LITERAL))
+SIZE_UPDATES = re.compile(rb"(?:[\x20-\x3e]|\x3f%b)*" % _INTEGER_REST)
 
 # Responses use no dynamic table, so one encoder, and one cache, serve every connection.
 NO_DYNAMIC_TABLE = b"\x20"  # Sets the table's size to 0 (RFC 7541, 6.3).
@@ -84,6 +104,23 @@ class FrameBudget:
             raise DenialOfServiceError("too many frames that carry no request")
 
 
+class CoreFrameBuffer(FrameBuffer):
+    """h2's frame buffer, made to parse only the ten frame types of RFC 9113.
+
+    Any other type must be ignored, whatever it holds (RFC 9113, 5.5). hyperframe knows some, such
+    as PRIORITY_UPDATE: it would check their payloads, and h2 would then fail to dispatch them. So
+    the type is overwritten before parsing, and each such frame comes out as an `ExtensionFrame`.
+    """
+
+    def __iter__(self) -> Iterator[Frame]:  # type: ignore[override]
+        while len(self._data) >= FRAME_HEAD.size:
+            if self._data[3] > CONTINUATION:
+                self._data[3] = UNASSIGNED
+            if (frame := next(self, None)) is None:
+                return
+            yield frame
+
+
 class FrameLayer(H2Connection):
     """An h2 connection that keeps no streams.
 
@@ -94,7 +131,9 @@ class FrameLayer(H2Connection):
     def __init__(self, handlers: dict[type, Callable[[Any], bool | None]], streams: int) -> None:
         super().__init__(H2Configuration(client_side=False))
         self.budget = FrameBudget()
+        self.incoming_buffer = CoreFrameBuffer(server=True)
         self._handlers = handlers
+        self._preface_complete = False
         self._hpack = Decoder(LARGEST_HEAD)
         self._hpack.max_allowed_table_size = self.local_settings.header_table_size
         self.max_inbound_frame_size = LARGEST_FRAME
@@ -117,18 +156,59 @@ class FrameLayer(H2Connection):
         if len(block) > USUAL_HEAD:  # The decoder's time grows with the square of the size.
             self.budget.spend(len(block) / 256)
         try:
-            return self._hpack.decode(block, raw=True)  # type: ignore[no-any-return]
+            decoded: list[Any] = self._hpack.decode(block, raw=True)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # A panic in the Rust decoder is not an Exception.
             raise CompressionError(str(error)) from None
+        if has_late_size_update(block):
+            raise CompressionError("a table size update after a field")
+        return decoded
 
     def _receive_frame(self, frame: Frame) -> list[Event]:
+        if not self._preface_complete:
+            if not isinstance(frame, SettingsFrame) or "ACK" in frame.flags:
+                raise ProtocolError("the first frame must be SETTINGS")  # RFC 9113, 3.4.
+            self._preface_complete = True
         handler = self._handlers.get(type(frame))
         if handler is not None and not handler(frame):
             return []
         self.budget.spend()
+        if isinstance(frame, ContinuationFrame):  # The buffer has merged every valid one.
+            raise ProtocolError("CONTINUATION outside a header block")  # RFC 9113, 6.10.
         return super()._receive_frame(frame)
+
+
+def has_late_size_update(block: bytes) -> bool:
+    """Whether a table size update follows a field, which RFC 7541 (4.2) forbids and jh2 accepts.
+
+    `block` must have been decoded without error. A pattern steps over most fields, as a loop in
+    Python would add microseconds to each request. The loop is for strings of 127 bytes or more.
+    """
+    at = _skip(SIZE_UPDATES, block, 0) if block and block[0] >> 5 == 0b001 else 0
+    while (at := _skip(SHORT_FIELDS, block, at)) < len(block):
+        if block[at] >> 5 == 0b001:
+            return True
+        name_index, at = _read_integer(block, at, 0x3F if block[at] & 0x40 else 0x0F)
+        for _ in range(1 if name_index else 2):  # The name if it is spelt out, and the value.
+            size, at = _read_integer(block, at, 0x7F)
+            at += size
+    return False
+
+
+def _skip(pattern: re.Pattern[bytes], block: bytes, at: int) -> int:
+    return pattern.match(block, at).end()  # type: ignore[union-attr]  # Each matches b"".
+
+
+def _read_integer(block: bytes, at: int, mask: int) -> tuple[int, int]:
+    """The HPACK integer that begins in the `mask` bits at `at`, and its end (RFC 7541, 5.1)."""
+    value, shift = block[at] & mask, 0
+    more = value == mask
+    while more:
+        at += 1
+        value += (block[at] & 0x7F) << shift
+        more, shift = block[at] > 0x7F, shift + 7
+    return value, at + 1
 
 
 @functools.cache
@@ -157,22 +237,24 @@ class HeaderLayout(NamedTuple):
     te: list[int]
     cookies: list[int]
     others: list[int]
+    has_expect: bool
 
 
-def read_request(decoded: Sequence[Any]) -> tuple[str, bytes, Fields, int | None]:
+def read_request(decoded: Sequence[Any]) -> tuple[str, bytes, Fields, int | None, bool]:
     """Check a request's header block (RFC 9113, 8.2 and 8.3). Raises MalformedRequest.
 
-    Return the method, the target, the headers in ASGI's form, and the Content-Length if any.
+    Return the method, the target, the headers in ASGI's form, the Content-Length if any, and
+    whether the client waits for a 100 response.
     """
     if not decoded:
         raise MalformedRequest
     names, values, _ = zip(*decoded, strict=True)
-    method, path, hosts, lengths, te, cookies, others = _layout(names)
+    method, path, hosts, lengths, te, cookies, others, has_expect = _layout(names)
     host = values[hosts[0]]
     if (
-        has_forbidden_byte(b"".join(values))
-        or tuple(map(bytes.strip, values)) != values
+        _has_bad_value(values)
         or not TOKEN.fullmatch(values[method])
+        or values[method] == b"CONNECT"  # It must have no :path (RFC 9113, 8.5).
         or not TARGET.fullmatch(values[path])
         or host != values[hosts[-1]]
         or (te and any(values[i].lower() != b"trailers" for i in te))
@@ -183,7 +265,35 @@ def read_request(decoded: Sequence[Any]) -> tuple[str, bytes, Fields, int | None
     if cookies:
         headers.append((b"cookie", b"; ".join(values[i] for i in cookies)))
     length = int(values[lengths[0]]) if lengths else None
-    return values[method].decode(), values[path], headers, length
+    return (
+        values[method].decode(),
+        values[path],
+        headers,
+        length,
+        has_expect and expects_continue(headers),
+    )
+
+
+def are_valid_trailers(decoded: Sequence[Any]) -> bool:
+    """Whether a request may end with these fields (RFC 9113, 8.1). The app never sees them."""
+    return (
+        _are_valid_names([name for name, _, _ in decoded], TRAILERS)
+        and not _has_bad_value(tuple(value for _, value, _ in decoded))
+        and all(value.lower() == b"trailers" for name, value, _ in decoded if name == b"te")
+    )
+
+
+def _has_bad_value(values: tuple[bytes, ...]) -> bool:
+    return has_forbidden_byte(b"".join(values)) or tuple(map(bytes.strip, values)) != values
+
+
+def _are_valid_names(names: Sequence[bytes], flags: HeaderValidationFlags) -> bool:
+    try:
+        # h2 accepts this value under every name. The real values are checked by the caller.
+        list(validate_headers([(name, b"trailers") for name in names], flags))
+    except ProtocolError:
+        return False
+    return all(TOKEN.fullmatch(name.removeprefix(b":")) for name in names)
 
 
 @functools.lru_cache(maxsize=64)
@@ -196,13 +306,8 @@ def _layout(names: tuple[bytes, ...]) -> HeaderLayout:
     def places(*wanted: bytes) -> list[int]:
         return [i for i, name in enumerate(names) if name in wanted]
 
-    if not all(TOKEN.fullmatch(name.removeprefix(b":")) for name in names):
+    if not _are_valid_names(names, REQUEST):
         raise MalformedRequest
-    try:
-        # h2 accepts this value under every name. The real values are checked for each request.
-        list(validate_headers([(name, b"trailers") for name in names], REQUEST))
-    except ProtocolError:
-        raise MalformedRequest from None
     if names.count(b"host") > 1 or names.count(b"content-length") > 1:
         raise MalformedRequest
     special = (b":", b"host", b"cookie")
@@ -214,6 +319,7 @@ def _layout(names: tuple[bytes, ...]) -> HeaderLayout:
         te=places(b"te"),
         cookies=places(b"cookie"),
         others=[i for i, n in enumerate(names) if n not in special and n[:1] not in special],
+        has_expect=b"expect" in names,
     )
 
 

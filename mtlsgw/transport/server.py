@@ -44,9 +44,7 @@ class Server:
         self._app, self._door, self._limits = app, door, limits
         self.proxies = proxies
         self._connections: set[InboundConnection] = set()
-        self._unauthenticated: dict[
-            InboundConnection, None
-        ] = {}  # Still in the handshake, oldest first.
+        self._unauthenticated: dict[InboundConnection, None] = {}  # In handshake; oldest first.
         self._accepting = trio.CancelScope()
         self._stopped: trio.Event | None = None
 

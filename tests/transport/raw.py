@@ -27,12 +27,18 @@ def data(stream_id, payload, end=False):
     return DataFrame(stream_id, payload, flags=["END_STREAM"] if end else [])
 
 
+def raw_frame(kind, stream_id, payload=b"", flags=0):
+    """A frame that hyperframe might refuse to build."""
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream_id.to_bytes(4) + payload
+
+
 class RawClient:
     def __init__(self, stream):
         self.stream = stream
         self.encoder, self.decoder = hpack.Encoder(), hpack.Decoder()
         self.frames, self.goaways, self.ended, self.resets = [], [], set(), {}
         self.status, self.bodies = {}, defaultdict(bytearray)
+        self.fields, self.interim = {}, []
         self.closed = False
         self._buffer = bytearray()
 
@@ -95,7 +101,10 @@ class RawClient:
     def _note(self, frame):
         self.frames.append(frame)
         if isinstance(frame, HeadersFrame):
-            self.status[frame.stream_id] = int(dict(self.decoder.decode(frame.data))[":status"])
+            self.fields[frame.stream_id] = self.decoder.decode(frame.data)
+            status = self.status[frame.stream_id] = int(self.fields[frame.stream_id][0][1])
+            if status < 200:
+                self.interim.append((frame.stream_id, status))
         elif isinstance(frame, DataFrame):
             self.bodies[frame.stream_id] += frame.data
         elif isinstance(frame, RstStreamFrame):

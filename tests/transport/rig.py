@@ -130,15 +130,16 @@ class App:
         raise RuntimeError("before any response")
 
     async def header(self, query, receive, send):
-        await reply(send, b"", headers=[(b"x-said", query["value"].encode())])
+        name = query.get("name", "x-said")
+        await reply(send, b"", headers=[(name.encode(), query["value"].encode())])
 
 
 class Rig:
-    def __init__(self, certificates, client_sockets, app, tls, proxies, limits):
+    def __init__(self, certificates, client_sockets, app, server, tls, proxies, limits):
         self.certificates, self._client_sockets = certificates, client_sockets
         self.app = app or App()
         self.door = Door(certificates.server if tls else None)
-        self.server = Server(self.app, self.door, lambda: limits, proxies=proxies)
+        self.server = server(self.app, self.door, lambda: limits, proxies=proxies)
         self.listeners = open_listeners(Address("127.0.0.1", 0), "mcp")
         self.port = self.listeners[0].getsockname()[1]
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"
@@ -174,8 +175,10 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def serving(certificates, client_sockets, app=None, *, tls=True, proxies=(), **limits):
-    rig = Rig(certificates, client_sockets, app, tls, proxies, Limits(**limits))
+async def serving(
+    certificates, client_sockets, app=None, *, server=Server, tls=True, proxies=(), **limits
+):
+    rig = Rig(certificates, client_sockets, app, server, tls, proxies, Limits(**limits))
     with trio.fail_after(2 * PATIENCE):
         async with trio.open_nursery() as rig.tasks:
             rig.tasks.start_soon(rig.server.serve, rig.listeners)

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import time
 
 import httpx2
 import pytest
@@ -101,6 +102,35 @@ async def test_a_header_value_cannot_add_a_header(serve, http2):
         response = await client.get("/header?value=a%0d%0aset-cookie:+b")
     assert response.status_code == 500
     assert "set-cookie" not in response.headers
+
+
+async def test_a_response_has_the_current_date(serve, http2, monkeypatch):
+    async with serve() as rig, rig.client(http2) as client:
+        for now, path, second in [(0.9, "/echo", 0), (1, "/crash", 1), (2, "/chunks?count=0", 2)]:
+            monkeypatch.setattr(time, "time", lambda now=now: 1_700_000_040 + now)
+            dates = (await client.get(path)).headers.get_list("date")
+            assert dates == [f"Tue, 14 Nov 2023 22:14:0{second} GMT"]
+
+
+async def test_the_apps_own_date_is_kept(serve, http2):
+    async with serve() as rig, rig.client(http2) as client:
+        response = await client.get("/header?name=date&value=own")
+    assert response.headers.get_list("date") == ["own"]
+
+
+@pytest.mark.parametrize("name", ["connection", "keep-alive", "proxy-connection", "upgrade"])
+async def test_the_app_cannot_set_a_hop_by_hop_header(serve, http2, name):
+    async with serve() as rig, rig.client(http2) as client:
+        response = await client.get(f"/header?name={name}&value=close")
+    assert response.status_code == 200
+    assert name not in response.headers
+
+
+async def test_every_line_of_a_repeated_header_reaches_the_app(serve, http2):
+    lines = [(b"accept", b"application/json"), (b"accept", b"text/event-stream")]
+    async with serve() as rig, rig.client(http2) as client:
+        await client.get("/echo", headers=lines)
+    assert [line for line in rig.app.started[0]["headers"] if line[0] == b"accept"] == lines
 
 
 async def test_a_hangup_is_told_once_and_the_app_runs_on(serve, http2):

@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import hpack
 import pytest
 import trio
 from h2.errors import ErrorCodes
@@ -19,8 +20,14 @@ from hyperframe.frame import (
     WindowUpdateFrame,
 )
 
-from mtlsgw.transport.http2_frames import CONNECTION_WINDOW, FLOOD_BURST, STREAM_WINDOW
-from tests.transport.raw import RawClient, data, fields
+from mtlsgw.transport.http2 import REMEMBERED_RESETS
+from mtlsgw.transport.http2_frames import (
+    CONNECTION_WINDOW,
+    FLOOD_BURST,
+    STREAM_WINDOW,
+    has_late_size_update,
+)
+from tests.transport.raw import PREFACE, RawClient, data, fields, raw_frame
 from tests.transport.rig import eventually
 
 
@@ -118,6 +125,7 @@ MALFORMED = {
     "space in path": fields("/a b"),
     "non-ascii method": [(":method", "PÖST"), *fields("/echo")[1:]],
     "connect": [(":method", "CONNECT"), (":authority", "gw")],
+    "connect with a path": [(":method", "CONNECT"), *fields("/echo")[1:]],
     "websocket": [(":method", "CONNECT"), (":protocol", "websocket"), *fields("/echo")[1:]],
     "no method": fields("/echo")[1:],
     "no authority": [field for field in fields("/echo") if field[0] != ":authority"],
@@ -178,6 +186,96 @@ async def test_priority_padding_trailers_continuations_and_split_cookies(serve):
         await client.until(lambda: 1 in client.ended)
     assert client.bodies[1] == b"padded"
     assert rig.app.started[0]["headers"] == [(b"host", b"gw"), (b"cookie", b"a=1; b=2")]
+
+
+BAD_TRAILERS = {
+    "pseudo-header": (":path", "/other"),
+    "upper case": ("Name", "b"),
+    "empty name": ("", "b"),
+    "newline in value": ("a", "b\r\nc: d"),
+    "space around value": ("a", "b "),
+    "connection": ("connection", "close"),
+    "te": ("te", "gzip"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_TRAILERS)
+async def test_malformed_trailers_end_only_their_own_stream(serve, case):
+    async with serve() as rig:
+        client = await RawClient.connect(rig)
+        head = client.request(1, "/echo", end=False)
+        await client.send(head, data(1, b"x"), client.headers(1, [BAD_TRAILERS[case]]))
+        await client.call(3)
+    assert client.resets == {1: ErrorCodes.PROTOCOL_ERROR}
+    assert 1 not in client.status
+
+
+@pytest.mark.parametrize("payload", [b"", b"\xff" * 7, b"\0\0\0\1u=1"])
+async def test_every_extension_frame_is_ignored(serve, payload):
+    async with serve() as rig:
+        client = await RawClient.connect(rig)
+        await client.send(client.request(1, "/echo", end=False))
+        for stream_id in (0, 1, 99):
+            await client.send(*[raw_frame(n, stream_id, payload, 0xFF) for n in range(10, 256)])
+        await client.send(data(1, b"in flight", end=True))
+        await client.until(lambda: 1 in client.ended)
+    assert (client.bodies[1], client.resets, client.goaways) == (b"in flight", {}, [])
+
+
+@pytest.mark.parametrize(
+    "first", [PingFrame(), SettingsFrame(flags=["ACK"]), raw_frame(0x77, 0), PriorityFrame(1)]
+)
+async def test_the_first_frame_must_be_the_clients_settings(serve, first):
+    async with serve() as rig:
+        client = RawClient(await rig.tls("h2"))
+        await client.send(PREFACE, first, SettingsFrame(), client.request(1, "/echo"))
+        await client.until(lambda: client.goaways or client.status)
+    assert [frame.error_code for frame in client.goaways] == [ErrorCodes.PROTOCOL_ERROR]
+    assert rig.app.started == []
+
+
+@pytest.mark.parametrize("count", [1, 3 * REMEMBERED_RESETS])
+async def test_frames_that_cross_our_reset_are_dropped(serve, count):
+    ids = range(1, 2 * count, 2)
+    async with serve() as rig:
+        client = await RawClient.connect(rig)
+        await client.send(*[client.headers(n, fields("relative"), end=False) for n in ids])
+        for n in ids:
+            await client.send(data(n, b"body"), client.headers(n, [("sum", "1")]))
+        await client.call(2 * count + 1)
+    assert [(f.stream_id, f.error_code) for f in client.of(RstStreamFrame)] == [
+        (n, ErrorCodes.PROTOCOL_ERROR) for n in ids
+    ]
+
+
+def test_a_table_size_update_is_found_after_any_field_and_inside_none():
+    rng, encoder = random.Random(0), hpack.Encoder()
+    updates = [b"\x20", b"\x3e", b"\x3f\x00", b"\x3f\xe1\x1f"]
+    names = [b":path", b"accept", b"user-agent", b" 0", b"?" * 200]
+    short = [(b"%d" % n, b"") for n in range(100)]  # Enough to need indexes of two bytes.
+    for _ in range(3000):
+        parts = []
+        for _ in range(rng.randint(1, 8)):
+            field = rng.choice(short)
+            if rng.random() < 0.02:
+                field = rng.choice(names), rng.randbytes(rng.choice([1, 126, 127, 128, 20_000]))
+            parts.append(encoder.encode([(*field, rng.random() < 0.2)], rng.random() < 0.5))
+        leading = b"".join(rng.choices(updates, k=rng.randint(0, 2)))
+        assert not has_late_size_update(leading + b"".join(parts))
+        parts.insert(rng.randint(1, len(parts)), rng.choice(updates))
+        assert has_late_size_update(leading + b"".join(parts))
+
+
+async def test_expect_continue(serve):
+    async with serve() as rig:
+        client = await RawClient.connect(rig)
+        expecting = fields("/echo", ("expect", "100-Continue"))
+        await client.send(client.headers(1, expecting, end=False), client.headers(3, expecting))
+        await client.until(lambda: 3 in client.ended)
+        assert client.interim == [(1, 100)]  # Stream 3 has no body to wait for.
+        await client.send(data(1, b"go on", end=True))
+        await client.until(lambda: 1 in client.ended)
+    assert (client.status[1], client.bodies[1]) == (200, b"go on")
 
 
 async def test_a_client_that_says_goodbye_still_gets_its_answer(serve):
@@ -245,6 +343,7 @@ FLOODS = {
     "empty data": lambda client, n: [data(1, b"")],
     "crumbs of data": lambda client, n: [data(1, b"x")] * 10,
     "unknown type": lambda client, n: [b"\0\0\0\x77\0\0\0\0\0"],
+    "priority update": lambda client, n: [raw_frame(0x10, 0, b"\0\0\0\1u=1")],
     "late trailers": lambda client, n: [client.headers(1, [], end=False)],
 }
 
