@@ -25,7 +25,7 @@ from mtlsgw.settings.documents import ConfigError
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
 from mtlsgw.store.store import Store
-from mtlsgw.transport.listeners import open_listeners
+from mtlsgw.transport.server import open_listeners
 from mtlsgw.transport.tls import server_context
 from pki.errors import UserError
 

@@ -28,8 +28,7 @@ from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Address
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
-from mtlsgw.transport.listeners import open_listeners
-from mtlsgw.transport.server import Server
+from mtlsgw.transport.server import Server, open_listeners
 from pki.errors import UserError
 
 # Logging to stderr: one line a record, with the journal's priorities when it is listening.

@@ -56,7 +56,7 @@ class Door:
     def context(self) -> ssl.SSLContext:
         return self._runtime.snapshot.tls
 
-    def enter(self, link: Link) -> Peer:
+    def connected(self, link: Link) -> Peer:
         peer = Peer(link)
         try:
             self.check(peer)
@@ -64,13 +64,13 @@ class Door:
             self._log(link.address, refusal, peer.caller.name if peer.caller else None)
         return peer
 
-    def leave(self, peer: object) -> None:
+    def disconnected(self, peer: object) -> None:
         assert isinstance(peer, Peer)
         self._closing.pop(peer, None)
         peer.uncount()
         peer.gone = True
 
-    def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
+    def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
         self._log(address, refusal, claimed_name)
         extra = {"claimed_name": claimed_name[:64]} if claimed_name else None
         self._runtime.record_refusal(AuditEntry(None, address, "handshake", extra=extra), refusal)

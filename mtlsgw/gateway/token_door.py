@@ -63,18 +63,18 @@ class TokenDoor:
         assert context is not None
         return context
 
-    def enter(self, link: Link) -> Peer:
+    def connected(self, link: Link) -> Peer:
         peer = Peer(link, token_port=True)
         self._estrange(peer)
         return peer
 
-    def leave(self, peer: object) -> None:
+    def disconnected(self, peer: object) -> None:
         assert isinstance(peer, Peer)
         self._strangers.pop(peer, None)
         peer.uncount()
         peer.gone = True
 
-    def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
+    def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
         self.record(AuditEntry(None, address, "handshake"), refusal)
 
     def welcome(self, peer: Peer, caller: Caller) -> None:

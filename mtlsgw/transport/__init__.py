@@ -2,7 +2,7 @@
 
 Each module imports only from the lines below its own:
 
-    server                  accepts connections, limits their number, and drains them
+    server                  listens, accepts connections, limits their number, and drains them
     connection              one connection, from its handshake to its close
     http1, http2            the two protocols
     http2_frames            HTTP/2's frames and header blocks

@@ -45,7 +45,7 @@ class Link(Protocol):
         """Close now, and abandon any open requests."""
 
 
-class Door(Protocol):
+class ConnectionHandler(Protocol):
     """The gateway's part in each connection. Its methods must not block."""
 
     def context(self) -> ssl.SSLContext | None:
@@ -54,13 +54,13 @@ class Door(Protocol):
         It may raise Refused to reject the connection.
         """
 
-    def enter(self, link: Link) -> object:
+    def connected(self, link: Link) -> object:
         """Called after the handshake. The result is each request's `scope["state"]["peer"]`."""
 
-    def leave(self, peer: object) -> None:
+    def disconnected(self, peer: object) -> None:
         """Called once when that connection has ended. Its requests may still be running."""
 
-    def turned_away(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
+    def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
         """Called for a client that was refused before or during the handshake.
 
         `claimed_name` is from its certificate, and is not verified.
@@ -71,11 +71,15 @@ class InboundConnection:
     """An accepted socket. It implements `Link`; the server calls `handshake`, `serve`, `drop`."""
 
     def __init__(
-        self, shared: ServerState, door: Door, sock: socket.socket, client: proxy.HostPort
+        self,
+        shared: ServerState,
+        handler: ConnectionHandler,
+        sock: socket.socket,
+        client: proxy.HostPort,
     ) -> None:
         self.address, self._port = client
         self.certificate: bytes | None = None
-        self._shared, self._door = shared, door
+        self._shared, self._handler = shared, handler
         self._wire = Wire(sock, shared.pool, lambda: shared.limits().stalled_client, self._end)
         self._reading = trio.CancelScope()
         self._protocol: Http1Protocol | Http2Protocol | None = None
@@ -103,26 +107,26 @@ class InboundConnection:
             with trio.fail_after(self._shared.limits().handshake):
                 await self._handshake(handshake, proxied)
         except Refused as refusal:
-            self._door.turned_away(self.address, refusal, handshake.claimed_name)
+            self._handler.rejected(self.address, refusal, handshake.claimed_name)
             await self._wire.close_gracefully()
         except (trio.TooSlowError, EOFError, OSError) as error:
             if handshake.begun:
                 did = "stalled in" if isinstance(error, trio.TooSlowError) else "left during"
                 failure = Refused(Reason.HANDSHAKE_FAILED, f"the client {did} the TLS handshake")
-                self._door.turned_away(self.address, failure, handshake.claimed_name)
+                self._handler.rejected(self.address, failure, handshake.claimed_name)
         else:
             return True
         return False
 
     async def serve(self) -> None:
         """Serve requests until either side ends the connection."""
-        peer = self._door.enter(self)
+        peer = self._handler.connected(self)
         try:
             state = ConnectionState(self._shared, self._wire, self._client(), peer, self._end)
             await self._run_protocol(state)
             await self._wire.close_gracefully()
         finally:
-            self._door.leave(peer)
+            self._handler.disconnected(peer)
 
     def _client(self) -> proxy.HostPort:
         return self.address, self._port
@@ -130,7 +134,7 @@ class InboundConnection:
     async def _handshake(self, handshake: TlsHandshake, proxied: bool) -> None:
         if proxied:
             self.address, self._port = await proxy.read_header(self._wire) or self._client()
-        if (context := self._door.context()) is not None:
+        if (context := self._handler.context()) is not None:
             await handshake.perform(self._wire, context)
             assert self._wire.tls is not None
             self.certificate = self._wire.tls.getpeercert(binary_form=True)

@@ -24,8 +24,8 @@ class ReferenceLink:
 class ReferenceServer:
     """`crashes` holds the exceptions that would have ended Hypercorn's process."""
 
-    def __init__(self, app, door, limits, *, proxies=()):
-        self._app, self._door = app, door
+    def __init__(self, app, handler, limits, *, proxies=()):
+        self._app, self._handler = app, handler
         self._accepting = trio.CancelScope()
         self._config = Config()
         self._config.errorlog = logging.getLogger(__name__)
@@ -45,13 +45,13 @@ class ReferenceServer:
         await self._app({**scope, "hangup": Hangup()}, receive, send)
 
     async def _run_connection(self, tcp):
-        stream = trio.SSLStream(tcp, self._door.context(), server_side=True)
+        stream = trio.SSLStream(tcp, self._handler.context(), server_side=True)
         await stream.do_handshake()
-        peer = self._door.enter(ReferenceLink(stream))
+        peer = self._handler.connected(ReferenceLink(stream))
         app, context = ASGIWrapper(self._run_app), WorkerContext(max_requests=None)
         try:
             await TCPServer(app, self._config, context, {"peer": peer}, stream).run()
         except Exception as error:
             self.crashes.append(error)
         finally:
-            self._door.leave(peer)
+            self._handler.disconnected(peer)

@@ -1,4 +1,4 @@
-"""A real server on loopback, with a small app and a door that remembers what it saw."""
+"""A real server on loopback, with a small app and a connection handler that records what it saw."""
 
 import contextlib
 import hashlib
@@ -13,8 +13,7 @@ from cryptography import x509
 
 from mtlsgw.settings.model import Limits
 from mtlsgw.settings.units import Address
-from mtlsgw.transport.listeners import open_listeners
-from mtlsgw.transport.server import Server
+from mtlsgw.transport.server import Server, open_listeners
 from mtlsgw.transport.tls import server_context
 
 PATIENCE = 30
@@ -49,23 +48,23 @@ class Certificates:
         return context
 
 
-class Door:
+class RecordingHandler:
     def __init__(self, context):
         self.tls = context
-        self.entered, self.left, self.refused = [], [], []
+        self.links, self.ended, self.rejections = [], [], []
 
     def context(self):
         return self.tls
 
-    def enter(self, link):
-        self.entered.append(link)
+    def connected(self, link):
+        self.links.append(link)
         return link
 
-    def leave(self, peer):
-        self.left.append(peer)
+    def disconnected(self, peer):
+        self.ended.append(peer)
 
-    def turned_away(self, address, refusal, claimed_name):
-        self.refused.append((address, refusal, claimed_name))
+    def rejected(self, address, refusal, claimed_name):
+        self.rejections.append((address, refusal, claimed_name))
 
 
 async def read_body(receive):
@@ -138,8 +137,8 @@ class Rig:
     def __init__(self, certificates, client_sockets, app, server, tls, proxies, limits):
         self.certificates, self._client_sockets = certificates, client_sockets
         self.app = app or App()
-        self.door = Door(certificates.server if tls else None)
-        self.server = server(self.app, self.door, lambda: limits, proxies=proxies)
+        self.handler = RecordingHandler(certificates.server if tls else None)
+        self.server = server(self.app, self.handler, lambda: limits, proxies=proxies)
         self.listeners = open_listeners(Address("127.0.0.1", 0), "mcp")
         self.port = self.listeners[0].getsockname()[1]
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"

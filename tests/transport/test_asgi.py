@@ -23,7 +23,7 @@ async def test_a_body_of_any_size_comes_back_whole(serve, http2, size):
             response = await client.post("/echo", content=body)
             assert response.content == body
         assert response.http_version == ("HTTP/2" if http2 else "HTTP/1.1")
-        assert len(rig.door.entered) == 1
+        assert len(rig.handler.links) == 1
         assert rig.app.hung_up == []
 
 
@@ -42,7 +42,7 @@ async def test_each_connection_has_its_own_peer_and_each_request_its_own_state(s
         async with rig.client(http2) as one, rig.client(http2) as other:
             for client in (one, other, one):
                 await client.get("/echo")
-        await eventually(lambda: len(rig.door.left) == 2 and rig.server.open_connections == 0)
+        await eventually(lambda: len(rig.handler.ended) == 2 and rig.server.open_connections == 0)
     first, second, third = (scope["state"] for scope in rig.app.started)
     assert first["peer"] is third["peer"] is not second["peer"]
     assert first is not third
@@ -71,7 +71,7 @@ async def test_head_gets_no_body(serve, http2, path):
     async with serve() as rig, rig.client(http2) as client:
         assert (await client.head(path)).content == b""
         assert (await client.get(path)).content == b"x" * 10
-        assert len(rig.door.entered) == 1
+        assert len(rig.handler.links) == 1
 
 
 @pytest.mark.parametrize("size", [10, 20_000_000])
@@ -81,7 +81,7 @@ async def test_an_answer_before_the_body_is_read_arrives_and_keeps_the_connectio
     async with serve() as rig, rig.client(http2) as client:
         assert (await client.post("/refuse", content=bytes(size))).status_code == 413
         assert (await client.post("/echo", content=b"next")).content == b"next"
-        assert len(rig.door.entered) == 1
+        assert len(rig.handler.links) == 1
 
 
 async def test_an_app_that_fails_gives_500(serve, http2, caplog):
@@ -146,7 +146,7 @@ async def test_a_hangup_is_told_once_and_the_app_runs_on(serve, http2):
     assert rig.app.started[0]["hangup"].happened
 
 
-async def test_a_small_exchange_never_yields(serve, http2):
+async def test_a_small_request_never_yields(serve, http2):
     async def app(scope, receive, send):
         await trio.sleep(0.2)  # httpx sends the head and the body apart.
         with trio.testing.assert_no_checkpoints():
@@ -193,5 +193,5 @@ async def test_curl(serve, http2, tmp_path, path, status):
 async def test_plain_http_for_the_monitor(serve):
     async with serve(tls=False) as rig, rig.client(http2=False) as client:
         assert (await client.post("/echo", content=b"plain")).content == b"plain"
-    assert rig.door.entered[0].certificate is None
+    assert rig.handler.links[0].certificate is None
     assert rig.app.started[0]["scheme"] == "http"

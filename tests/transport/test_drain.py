@@ -39,7 +39,7 @@ async def test_a_call_in_flight_is_answered_and_no_new_client_is_taken(serve, ht
         await drained.wait()
         await eventually(lambda: responses)
     assert responses[0].content == b"slow"
-    assert (rig.server.open_connections, len(rig.door.left)) == (0, 1)
+    assert (rig.server.open_connections, len(rig.handler.ended)) == (0, 1)
 
 
 async def test_a_request_that_crosses_the_first_goaway_is_answered(serve):
@@ -66,7 +66,7 @@ async def test_a_client_that_is_never_quiet_is_still_told_to_go(serve):
         client = await RawClient.connect(rig)
         await client.send(client.request(1, "/blob?size=1&gate=late"))
         await eventually(lambda: rig.app.started)
-        rig.door.entered[0].finish()
+        rig.handler.links[0].finish()
         stream_id = 1
         while not client.goaways:
             await client.call(stream_id := stream_id + 2)
@@ -80,7 +80,7 @@ async def test_a_request_on_its_way_over_http1_is_answered(serve):
         stream = await rig.tls()
         await stream.send_all(GET)
         await read_until(stream, b"x")
-        rig.door.entered[0].finish()
+        rig.handler.links[0].finish()
         await stream.send_all(GET)
         assert (await read_to_end(stream)).endswith(b"connection: close\r\n\r\nx")
 
@@ -107,9 +107,9 @@ async def test_a_client_still_in_the_listen_queue_is_answered(serve):
                 assert (await read_to_end(stream)).endswith(b"x")
 
 
-async def test_finish_on_entry_still_answers_the_first_request(serve, http2):
+async def test_finish_on_connecting_still_answers_the_first_request(serve, http2):
     async with serve() as rig, rig.client(http2) as client:
-        rig.door.enter = lambda link: link.finish()
+        rig.handler.connected = lambda link: link.finish()
         assert (await client.get("/refuse")).status_code == 413
         await eventually(lambda: rig.server.open_connections == 0)
 
@@ -117,7 +117,7 @@ async def test_finish_on_entry_still_answers_the_first_request(serve, http2):
 @pytest.mark.parametrize("alpn", ["h2", "http/1.1"])
 async def test_a_silent_client_does_not_hold_up_a_drain(serve, alpn):
     async with serve() as rig, await rig.tls(alpn):
-        await eventually(lambda: rig.door.entered)
+        await eventually(lambda: rig.handler.links)
         await rig.server.drain()
         assert rig.server.open_connections == 0
 
@@ -130,7 +130,7 @@ async def test_cancelling_closes_everything_and_tells_the_app(serve):
     # Trio unwinds the app's task and the connection's in either order.
     last_words = await read_to_end(stream)
     assert last_words.startswith(b"HTTP/1.1 500") if last_words else len(rig.app.hung_up) == 1
-    assert (rig.server.open_connections, len(rig.door.left)) == (0, 1)
+    assert (rig.server.open_connections, len(rig.handler.ended)) == (0, 1)
 
 
 async def test_a_slow_client_gets_the_end_of_its_answer(serve):
@@ -139,7 +139,9 @@ async def test_a_slow_client_gets_the_end_of_its_answer(serve):
         await client.send(client.request(1, "/blob?size=400000"))
         await eventually(lambda: rig.app.returned)
         start_drain(rig)
-        await trio.sleep(2.5)  # The server has said goodbye, and a closed socket would now reset.
+        await trio.sleep(
+            2.5
+        )  # The server has closed its side, and a closed socket would now reset.
         await client.send(PingFrame())
         await client.until_closed()
     assert len(client.bodies[1]) == 400_000

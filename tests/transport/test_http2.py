@@ -278,7 +278,7 @@ async def test_expect_continue(serve):
     assert (client.status[1], client.bodies[1]) == (200, b"go on")
 
 
-async def test_a_client_that_says_goodbye_still_gets_its_answer(serve):
+async def test_a_client_that_sends_goaway_still_gets_its_answer(serve):
     async with serve() as rig:
         client = await RawClient.connect(rig)
         await client.send(client.request(1, "/blob?size=3&gate=g"), GoAwayFrame())
@@ -341,7 +341,7 @@ FLOODS = {
     "priority": lambda client, n: [PriorityFrame(n)],
     "window update": lambda client, n: [WindowUpdateFrame(1, 1)],
     "empty data": lambda client, n: [data(1, b"")],
-    "crumbs of data": lambda client, n: [data(1, b"x")] * 10,
+    "tiny data": lambda client, n: [data(1, b"x")] * 10,
     "unknown type": lambda client, n: [b"\0\0\0\x77\0\0\0\0\0"],
     "priority update": lambda client, n: [raw_frame(0x10, 0, b"\0\0\0\1u=1")],
     "late trailers": lambda client, n: [client.headers(1, [], end=False)],

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mtlsgw.settings.units import Address
-from mtlsgw.transport.listeners import open_listeners
+from mtlsgw.transport.server import open_listeners
 from pki.errors import UserError
 
 # Does what systemd does between fork and exec, then reports on each name's listeners.
@@ -19,7 +19,7 @@ for place, fd in enumerate(high, 3):
 os.environ.setdefault("LISTEN_PID", str(os.getpid()))
 
 from mtlsgw.settings.units import Address
-from mtlsgw.transport.listeners import open_listeners
+from mtlsgw.transport.server import open_listeners
 
 found = {name: open_listeners(Address("127.0.0.1", 0), name) for name in ("mcp", "monitor")}
 ports = {name: [s.getsockname()[1] for s in sockets] for name, sockets in found.items()}

@@ -183,26 +183,28 @@ async def test_an_idle_connection_keeps_nothing_of_its_last_call(serve, http2):
     assert sum(line.size for line in kept) < 10_000, kept[0]
 
 
-async def test_over_the_cap_a_client_is_turned_away_until_there_is_room(serve):
+async def test_over_the_cap_a_client_is_rejected_until_there_is_room(serve):
     async with serve(total_connections=2) as rig:
         first, second = await RawClient.connect(rig), await RawClient.connect(rig)
-        await eventually(lambda: len(rig.door.entered) == 2)
+        await eventually(lambda: len(rig.handler.links) == 2)
         with pytest.raises(trio.BrokenResourceError):
             await rig.tls()
         await first.call(1)
         await second.stream.aclose()
         await eventually(lambda: rig.server.open_connections == 1)
         await rig.assert_serving()
-    assert [refusal.reason for _, refusal, _ in rig.door.refused] == [Reason.TOO_MANY_CONNECTIONS]
+    assert [refusal.reason for _, refusal, _ in rig.handler.rejections] == [
+        Reason.TOO_MANY_CONNECTIONS
+    ]
 
 
-async def test_silent_strangers_cannot_fill_the_cap(serve):
+async def test_silent_peers_cannot_fill_the_cap(serve):
     async with serve(total_connections=3) as rig:
         regular = await ask(rig, False, "/blob?size=1")
         await read_until(regular, b"x")
-        strangers = [await rig.tcp() for _ in range(10)]
+        unauthenticated = [await rig.tcp() for _ in range(10)]
         await rig.assert_serving()
-        assert await read_to_end(strangers[0]) == b""
+        assert await read_to_end(unauthenticated[0]) == b""
         await regular.send_all(b"GET /blob?size=1 HTTP/1.1\r\nhost: gw\r\n\r\n")
         await read_until(regular, b"x")
 

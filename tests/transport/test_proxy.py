@@ -54,7 +54,7 @@ async def test_a_listed_balancer_names_the_client(serve, header, address):
         stream = await rig.tls(over=tcp)
         await stream.send_all(GET)
         await read_until(stream, b"x")
-    assert rig.door.entered[0].address == rig.app.started[0]["client"][0] == address
+    assert rig.handler.links[0].address == rig.app.started[0]["client"][0] == address
 
 
 @pytest.mark.parametrize(("header", "address"), GOOD)
@@ -62,7 +62,7 @@ async def test_what_follows_the_header_in_its_packet_is_kept(serve, header, addr
     async with serve(tls=False, proxies=LISTED) as rig, await rig.tcp() as stream:
         await stream.send_all(header + GET)
         await read_until(stream, b"x")
-    assert rig.door.entered[0].address == address
+    assert rig.handler.links[0].address == address
 
 
 @pytest.mark.parametrize("header", BAD)
@@ -70,7 +70,7 @@ async def test_a_listed_balancer_must_send_a_good_header(serve, header):
     async with serve(proxies=LISTED) as rig, await rig.tcp() as stream:
         await stream.send_all(header)
         assert await read_to_end(stream) == b""
-    assert "PROXY" in rig.door.refused[0][1].message
+    assert "PROXY" in rig.handler.rejections[0][1].message
 
 
 async def test_no_one_else_may_name_a_client(serve):
@@ -79,7 +79,7 @@ async def test_no_one_else_may_name_a_client(serve):
             await stream.send_all(V1)
             await read_to_end(stream)
         await rig.assert_serving()
-    ((address, refusal, _),) = rig.door.refused
+    ((address, refusal, _),) = rig.handler.rejections
     assert (address, refusal.reason) == ("127.0.0.1", Reason.HANDSHAKE_FAILED)
 
 
@@ -91,7 +91,7 @@ async def test_a_refusal_names_the_client_and_a_health_check_is_no_refusal(serve
         await tcp.send_all(V1)
         await read_to_end(await rig.tls(context=certificates.client(None), over=tcp))
         await eventually(lambda: rig.server.open_connections <= 1)
-    assert [address for address, _, _ in rig.door.refused] == ["192.0.2.7"]
+    assert [address for address, _, _ in rig.handler.rejections] == ["192.0.2.7"]
 
 
 async def test_curl_as_the_balancer(serve):

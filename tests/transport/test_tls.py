@@ -44,8 +44,8 @@ async def alert_for(rig, context):
         stream = await rig.tls(context=context)
         await stream.send_all(b"POST /echo HTTP/1.1\r\nhost: gw\r\n\r\n" + bytes(100_000))
         await stream.receive_some()
-    await eventually(lambda: rig.door.refused)
-    assert rig.door.entered == rig.app.started == []
+    await eventually(lambda: rig.handler.rejections)
+    assert rig.handler.links == rig.app.started == []
     return caught.value.__cause__.reason
 
 
@@ -59,19 +59,21 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-async def test_a_refused_client_gets_the_alert_and_the_door_the_reason(serve, certificates, reason):
+async def test_a_refused_client_gets_the_alert_and_the_handler_the_reason(
+    serve, certificates, reason
+):
     make, alert = REFUSED[reason]
     leaf = make(certificates.ca)
     async with serve() as rig:
         assert (await alert_for(rig, certificates.client(leaf))).endswith(alert)
-    ((address, refusal, name),) = rig.door.refused
+    ((address, refusal, name),) = rig.handler.rejections
     assert (address, refusal.reason, name) == ("127.0.0.1", reason, leaf and "mallory")
 
 
 async def test_a_claimed_name_cannot_forge_a_log_line(serve, certificates):
     async with serve() as rig:
         await alert_for(rig, certificates.client(issue(trustme.CA(), "a\nb\x1b[2J")))
-    assert rig.door.refused[0][2] == "a?b?[2J"
+    assert rig.handler.rejections[0][2] == "a?b?[2J"
 
 
 async def test_handshakes_at_once_do_not_mix_up_their_names(serve, certificates):
@@ -82,7 +84,7 @@ async def test_handshakes_at_once_do_not_mix_up_their_names(serve, certificates)
     async with serve() as rig, trio.open_nursery() as clients:
         for name in names:
             clients.start_soon(knock, name)
-    assert sorted(name for _, _, name in rig.door.refused) == names
+    assert sorted(name for _, _, name in rig.handler.rejections) == names
 
 
 async def test_tls_1_2_is_refused(serve, certificates):
@@ -90,7 +92,7 @@ async def test_tls_1_2_is_refused(serve, certificates):
     context.maximum_version = ssl.TLSVersion.TLSv1_2
     async with serve() as rig:
         assert (await alert_for(rig, context)).endswith("PROTOCOL_VERSION")
-    assert "TLS 1.3" in rig.door.refused[0][1].message
+    assert "TLS 1.3" in rig.handler.rejections[0][1].message
 
 
 async def test_plain_http_and_a_distrustful_client_are_explained(serve):
@@ -100,9 +102,9 @@ async def test_plain_http_and_a_distrustful_client_are_explained(serve):
             await read_to_end(stream)
         command = ["curl", "-s", "--noproxy", "*", rig.url]
         assert (await trio.run_process(command, check=False)).returncode
-        await eventually(lambda: len(rig.door.refused) == 2)
-    assert "https://" in rig.door.refused[0][1].message
-    assert "does not trust" in rig.door.refused[1][1].message
+        await eventually(lambda: len(rig.handler.rejections) == 2)
+    assert "https://" in rig.handler.rejections[0][1].message
+    assert "does not trust" in rig.handler.rejections[1][1].message
 
 
 async def test_a_stalled_handshake_is_ended_and_a_port_probe_is_not_recorded(serve):
@@ -110,7 +112,7 @@ async def test_a_stalled_handshake_is_ended_and_a_port_probe_is_not_recorded(ser
         probe, stalled = await rig.tcp(), await rig.tcp()
         await stalled.send_all(b"\x16\x03\x01")
         assert await read_to_end(probe) == await read_to_end(stalled) == b""
-    assert [refusal.message for _, refusal, _ in rig.door.refused] == [
+    assert [refusal.message for _, refusal, _ in rig.handler.rejections] == [
         "the client stalled in the TLS handshake"
     ]
 
@@ -127,17 +129,17 @@ async def test_the_link_has_the_leaf_of_a_chain(serve, certificates):
     leaf = issue(certificates.ca.create_child_ca())
     async with serve() as rig:
         await rig.tls(context=certificates.client(leaf))
-        await eventually(lambda: rig.door.entered)
+        await eventually(lambda: rig.handler.links)
     der = ssl.PEM_cert_to_DER_cert(leaf.cert_chain_pems[0].bytes().decode())
-    assert rig.door.entered[0].certificate == der
+    assert rig.handler.links[0].certificate == der
 
 
 async def test_a_port_may_ask_for_no_certificate(serve, certificates):
     async with serve() as rig:
-        rig.door.tls = server_context(certificates.cert, certificates.key, None)
+        rig.handler.tls = server_context(certificates.cert, certificates.key, None)
         await rig.tls(context=certificates.client(None))
-        await eventually(lambda: rig.door.entered)
-    assert rig.door.entered[0].certificate is None
+        await eventually(lambda: rig.handler.links)
+    assert rig.handler.links[0].certificate is None
 
 
 def as_der(pem):
@@ -184,6 +186,6 @@ def test_an_unusable_key_is_explained(certificates, tmp_path, spoil, words):
         server_context(tmp_path / "cert", tmp_path / "key", certificates.authorities)
 
 
-def test_no_authority_is_an_error_and_not_an_open_door(certificates):
+def test_no_authority_is_an_error_and_not_open_access(certificates):
     with pytest.raises(UserError, match=r"trust\.ca"):
         server_context(certificates.cert, certificates.key, [])
