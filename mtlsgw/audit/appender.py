@@ -1,4 +1,12 @@
-"""The end of the log: each record goes into the file whole, in one write, or not at all."""
+"""Writing the audit log's files: appending, rotation, crash recovery and retention.
+
+A record goes into the file whole, in one write, or not at all. After a short write the file is
+truncated again, and the chain does not advance.
+
+A new file is prepared under another name, with its first checkpoint, and then renamed. So every
+file begins with a checkpoint, wherever a crash happens. `recover` relies on that: it finds the last
+checkpoint and follows the hashes from there.
+"""
 
 import errno
 import os
@@ -19,16 +27,16 @@ from mtlsgw.audit.format import (
     FORMAT,
     GENESIS,
     HASH_FIELD,
-    MOST_UNSIGNED,
+    MAX_UNSIGNED,
     Checkpoint,
     Head,
     Segment,
     Totals,
+    chain_hash,
     follows,
     hash_of,
     is_signed,
-    link,
-    place_of,
+    position_of,
     read_checkpoint,
     rotated_files,
     rotated_path,
@@ -39,12 +47,13 @@ from mtlsgw.audit.format import (
 from pki.errors import UserError
 from pki.files import replace_file, sync_folder
 
-# Finding where the chain stands after a stop, a kill or a power cut.
+FLAGS = os.O_WRONLY | os.O_APPEND
+PROBE_BYTES = 32 * 1024  # The free space that shows a full disk to be usable again.
 
 
 @dataclass(slots=True)
 class Tip:
-    """The chain's newest record, and what the next checkpoint must carry on."""
+    """The chain's newest record, and the state that the next checkpoint will carry."""
 
     chain: str = field(default_factory=lambda: os.urandom(8).hex())
     seq: int = 0
@@ -55,116 +64,19 @@ class Tip:
     unsigned: int = 0  # Records since the last checkpoint.
 
 
-def log_files(folder: Path) -> list[Path]:
-    paths = [*rotated_files(folder).values(), folder / CURRENT]
-    return [path for path in paths if path.exists() and path.stat().st_size]
-
-
-def recover(folder: Path, key: Ed25519PublicKey) -> tuple[Tip, dict[str, Any] | None]:
-    """The tip to go on from, and what to put on record if the log was not closed properly."""
-    paths = log_files(folder)
-    if not paths:
-        return Tip(), None
-    with Segment(paths[-1]) as segment:
-        checkpoint, lines, offset = _from_last_checkpoint(segment, key)
-        sound = _sound_lines(checkpoint, lines)
-        end = offset + sum(len(line) + 1 for line in sound)
-        damaged = segment.read(end, segment.size)
-    last = place_of(sound[-1])
-    assert last
-    checkpoint.totals.add(sound)
-    tip = Tip(
-        checkpoint.chain,
-        last.seq,
-        hash_of(sound[-1]),
-        seconds_of(last.time),
-        checkpoint.kept_from,
-        checkpoint.totals,
-        unsigned=len(sound) - 1,
-    )
-    report: dict[str, Any] = {"unsigned": tip.unsigned}
-    if damaged:
-        report |= _set_aside(paths[-1], end, damaged)
-    was_closed = checkpoint.closed and report == {"unsigned": 0} and paths[-1].name == CURRENT
-    return tip, None if was_closed else report
-
-
-def _from_last_checkpoint(
-    segment: Segment, key: Ed25519PublicKey
-) -> tuple[Checkpoint, list[bytes], int]:
-    """The last checkpoint that is ours, the lines from it on, and its offset."""
-    lines, offset = [], segment.end
-    for line in segment.lines_before(segment.end):
-        lines.append(line)
-        offset -= len(line) + 1
-        if checkpoint := read_checkpoint(line):
-            if is_signed(key, line):
-                return checkpoint, lines[::-1], offset
-            break
-    raise UserError(
-        f"{segment.path} cannot be continued: its last checkpoint is missing or was not signed "
-        "with keys/audit.key. Restore both from one backup, or move the audit folder away to "
-        "begin a new chain"
-    )
-
-
-def _sound_lines(checkpoint: Checkpoint, lines: list[bytes]) -> list[bytes]:
-    hashes = [checkpoint.prev.encode(), *map(hash_of, lines)]
-    pairs = zip(hashes, lines, strict=False)
-    return [line for _, line in takewhile(lambda p: follows(*p) and place_of(p[1]), pairs)]
-
-
-def _set_aside(path: Path, end: int, damaged: bytes) -> dict[str, Any]:
-    """Move the bytes that do not continue the chain to a file of their own."""
-    digest = sha256(damaged).hexdigest()
-    aside = path.with_name(f"damaged-{digest[:16]}.bin")
-    replace_file(aside, damaged, 0o600)
-    os.truncate(path, end)
-    return {"set_aside": aside.name, "bytes": len(damaged), "sha256": digest}
-
-
-# Which files `audit.keep` lets go.
-
-
-def first_to_keep(folder: Path, current_first: int, cutoff: str, shipped: int) -> int | None:
-    """The record that the log begins with once the files older than `cutoff` are gone.
-
-    None if there are none. Only files at the old end count, so that no gap opens; and only
-    those whose records have all been `shipped`.
-    """
-    files = rotated_files(folder)
-    staying = (seq for seq, path in files.items() if not _is_spent(path, cutoff, shipped))
-    kept = next(staying, current_first)
-    return kept if files and kept > min(files) else None
-
-
-def remove_before(folder: Path, seq: int) -> None:
-    for first, path in rotated_files(folder).items():
-        if first < seq:
-            path.unlink()
-
-
-def _is_spent(path: Path, cutoff: str, shipped: int) -> bool:
-    with Segment(path) as segment:
-        last = segment.last()
-    return last is not None and last.time < cutoff and last.seq <= shipped
-
-
-# The end of the log: each record goes into the file whole, in one write, or not at all.
-
-FLAGS = os.O_WRONLY | os.O_APPEND
-SOME_ROOM = 32 * 1024
-
-
 class Appender:
-    """Every method raises OSError if the disk fails it, and can then be tried again."""
+    """Appends records to the current file, adding their position and hash.
+
+    A method raises OSError if the disk fails, and can then be tried again.
+    """
 
     def __init__(self, folder: Path, key: Ed25519PrivateKey, tip: Tip) -> None:
         self.tip = tip
         self._key = key
         self._path = folder / CURRENT
+        # Torn: the file ends in part of a record. Renamed: the folder has yet to be synced.
         self._torn = self._renamed = False
-        self._second, self._second_text = -1, b""
+        self._second, self._second_text = -1, b""  # Caches the formatted time.
         if self._path.exists() and self._path.stat().st_size:
             self._open()
         else:
@@ -175,13 +87,14 @@ class Appender:
         return Head(self.tip.chain, self.tip.seq, self.tip.hash.decode())
 
     def append(self, fields: bytes) -> None:
-        """`fields` is a JSON object that begins with `type`."""
-        if self.tip.unsigned >= MOST_UNSIGNED:
+        """Write one record. `fields` is a JSON object that begins with `type`."""
+        if self.tip.unsigned >= MAX_UNSIGNED:
             self.checkpoint()
         self._write(self._content(fields))
         self.tip.unsigned += 1
 
     def checkpoint(self, *, closed: bool = False) -> None:
+        """Write a signed checkpoint, which covers all records so far."""
         self._write(self._checkpoint(closed))
         self.tip.unsigned = 0
 
@@ -191,17 +104,21 @@ class Appender:
             sync_folder(self._path.parent)
             self._renamed = False
 
-    def prove_room(self) -> None:
-        """On a full disk a short record may still fit in the file's last block. That is no cure."""
+    def require_free_space(self) -> None:
+        """Raise OSError unless the disk has some free space.
+
+        A successful append does not show that: on a full disk, a short record may still fit in the
+        file's last block.
+        """
         with tempfile.TemporaryFile(dir=self._path.parent, buffering=0) as probe:
-            if os.write(probe.fileno(), bytes(SOME_ROOM)) < SOME_ROOM:
-                raise _no_room()
+            if os.write(probe.fileno(), bytes(PROBE_BYTES)) < PROBE_BYTES:
+                raise _disk_full()
 
     def close(self) -> None:
         os.close(self._descriptor)
 
     def is_in_place(self) -> bool:
-        """False once something else has moved, removed, emptied or added to the file."""
+        """False if another program has moved, removed, emptied or added to the file."""
         try:
             found = self._path.stat()
         except FileNotFoundError:
@@ -210,21 +127,24 @@ class Appender:
         return os.path.samestat(found, ours) and (self._torn or found.st_size == self.size)
 
     def rotate(self) -> None:
+        """Sync the current file, give it its final name, and begin a new one."""
         if not os.fstat(self._descriptor).st_nlink:
-            os.ftruncate(self._descriptor, 0)  # It was removed, but only we can free its room.
-        self._mend()
+            # It was removed, but takes space while we hold it open.
+            os.ftruncate(self._descriptor, 0)
+        self._truncate_if_torn()
         self.sync()  # The next file must never reach the disk before the end of this one.
         old = self._descriptor
         self._begin_file()
         os.close(old)
 
     def _begin_file(self) -> None:
-        # Within a file time never goes back, for bisection. A new file takes the clock as it is.
+        # Time never goes back within a file. A new file starts from the clock, even if that is
+        # behind.
         latest, self.tip.time = self.tip.time, 0
         draft = self._path.with_name(".next")
         try:
             line, digest = self._line(self._checkpoint(closed=False))
-            replace_file(draft, line, 0o600)  # First, since this is the step that needs room.
+            replace_file(draft, line, 0o600)  # First, because only this step needs disk space.
             descriptor = os.open(draft, FLAGS)
         except OSError:
             self.tip.time = latest
@@ -258,6 +178,7 @@ class Appender:
         return sign(self._key, self._content(msgspec.json.encode(fields)))
 
     def _content(self, fields: bytes) -> bytes:
+        """Build the next record's line, up to its hash field."""
         tip, now = self.tip, time.time()
         if now > tip.time:
             tip.time = now
@@ -268,27 +189,132 @@ class Appender:
         return b'{"seq":%d,"time":"%b%03dZ",%b' % parts
 
     def _line(self, content: bytes) -> tuple[bytes, bytes]:
-        digest = link(self.tip.hash, content)
+        digest = chain_hash(self.tip.hash, content)
         return b'%b%b%b"}\n' % (content, HASH_FIELD, digest), digest
 
     def _write(self, content: bytes) -> None:
         if self._torn:
-            self._mend()
+            self._truncate_if_torn()
         line, digest = self._line(content)
         if os.write(self._descriptor, line) < len(line):
             self._torn = True
-            self._mend()
-            raise _no_room()
+            self._truncate_if_torn()
+            raise _disk_full()
         self.size += len(line)
         self.tip.seq += 1
         self.tip.hash = digest
 
-    def _mend(self) -> None:
+    def _truncate_if_torn(self) -> None:
         if self._torn:
-            # Never lengthen: the file may have been emptied behind our back.
+            # Never make the file longer: another program may have emptied it.
             os.ftruncate(self._descriptor, min(self.size, os.fstat(self._descriptor).st_size))
             self._torn = False
 
 
-def _no_room() -> OSError:
+def _disk_full() -> OSError:
     return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+# Recovery after a stop, a kill or a power cut.
+
+
+def log_files(folder: Path) -> list[Path]:
+    """The log's files that are not empty, oldest first."""
+    paths = [*rotated_files(folder).values(), folder / CURRENT]
+    return [path for path in paths if path.exists() and path.stat().st_size]
+
+
+def recover(folder: Path, key: Ed25519PublicKey) -> tuple[Tip, dict[str, Any] | None]:
+    """Find where the chain continues, and move aside whatever damage follows that point.
+
+    Returns the tip and, unless the log is new or was closed cleanly, the fields of an
+    `audit_recovered` event. Raises UserError if the last checkpoint was not signed by `key`.
+    """
+    paths = log_files(folder)
+    if not paths:
+        return Tip(), None
+    with Segment(paths[-1]) as segment:
+        checkpoint, lines, offset = _from_last_checkpoint(segment, key)
+        valid = _valid_lines(checkpoint, lines)
+        end = offset + sum(len(line) + 1 for line in valid)
+        damaged = segment.read(end, segment.size)
+    last = position_of(valid[-1])
+    assert last
+    checkpoint.totals.add(valid)
+    tip = Tip(
+        checkpoint.chain,
+        last.seq,
+        hash_of(valid[-1]),
+        seconds_of(last.time),
+        checkpoint.kept_from,
+        checkpoint.totals,
+        unsigned=len(valid) - 1,
+    )
+    report: dict[str, Any] = {"unsigned": tip.unsigned}
+    if damaged:
+        report |= _set_aside(paths[-1], end, damaged)
+    was_closed = checkpoint.closed and report == {"unsigned": 0} and paths[-1].name == CURRENT
+    return tip, None if was_closed else report
+
+
+def _from_last_checkpoint(
+    segment: Segment, key: Ed25519PublicKey
+) -> tuple[Checkpoint, list[bytes], int]:
+    """Return the last checkpoint, the lines from it on, and its offset. Checks its signature."""
+    lines, offset = [], segment.end
+    for line in segment.lines_before(segment.end):
+        lines.append(line)
+        offset -= len(line) + 1
+        if checkpoint := read_checkpoint(line):
+            if is_signed(key, line):
+                return checkpoint, lines[::-1], offset
+            break
+    raise UserError(
+        f"{segment.path} cannot be continued: its last checkpoint is missing or was not signed "
+        "with keys/audit.key. Restore both from one backup, or move the audit folder away to "
+        "begin a new chain"
+    )
+
+
+def _valid_lines(checkpoint: Checkpoint, lines: list[bytes]) -> list[bytes]:
+    """Return the lines up to the first that does not continue the chain."""
+    hashes = [checkpoint.prev.encode(), *map(hash_of, lines)]
+    pairs = zip(hashes, lines, strict=False)
+    return [line for _, line in takewhile(lambda p: follows(*p) and position_of(p[1]), pairs)]
+
+
+def _set_aside(path: Path, end: int, damaged: bytes) -> dict[str, Any]:
+    """Move the bytes that do not continue the chain to a file of their own."""
+    digest = sha256(damaged).hexdigest()
+    aside = path.with_name(f"damaged-{digest[:16]}.bin")
+    replace_file(aside, damaged, 0o600)
+    os.truncate(path, end)
+    return {"set_aside": aside.name, "bytes": len(damaged), "sha256": digest}
+
+
+# Retention: removing files older than `audit.keep`.
+
+
+def first_to_keep(folder: Path, current_first: int, cutoff: str, shipped: int) -> int | None:
+    """Return the sequence number that the log begins with after pruning; None if no file can go.
+
+    A file can go if all its records are older than `cutoff` and none is numbered above `shipped`.
+    Only files at the old end count, so that no gap opens.
+    """
+    files = rotated_files(folder)
+    staying = (seq for seq, path in files.items() if not _can_prune(path, cutoff, shipped))
+    kept = next(staying, current_first)
+    return kept if files and kept > min(files) else None
+
+
+def remove_before(folder: Path, seq: int) -> None:
+    """Remove the rotated files that begin before record `seq`."""
+    for first, path in rotated_files(folder).items():
+        if first < seq:
+            path.unlink()
+
+
+def _can_prune(path: Path, cutoff: str, shipped: int) -> bool:
+    with Segment(path) as segment:
+        last = segment.last()
+    return last is not None and last.time < cutoff and last.seq <= shipped

@@ -1,4 +1,25 @@
-"""One file of the log, read in blocks from either end and searched by bisection."""
+"""The audit log's format on disk: hash chain, signed checkpoints and files.
+
+The log is a chain of records, each one line of JSON:
+
+    {"seq":7,"time":"2027-01-31T14:02:11.408Z","type":"decision",...,"hash":"<64 hex digits>"}
+
+- `seq` rises by one from record to record, also from one file to the next.
+- `time` never falls within a file, so a file can be searched by bisection.
+- `hash` is the SHA-256 over the previous record's hash and then this line up to its `hash` field.
+  It covers the bytes as they were written, so no reader has to encode a record again.
+
+The hashes show a record that was changed, removed or moved. But anyone can compute them, so some
+records are checkpoints, which also carry an Ed25519 signature. A checkpoint holds the previous
+hash, so its signature covers every record before it. Each file begins with a checkpoint, and at
+most MAX_UNSIGNED other records come in a row.
+
+The chain alone cannot show that its end was cut off, or that records after the last checkpoint were
+rewritten. That takes a `Head`, kept somewhere else. Whoever has the signing key can also forge a
+whole chain, and again only a head shows it.
+
+docs/audit.md specifies the format for those who write another verifier.
+"""
 
 import os
 import re
@@ -17,47 +38,42 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from pki.errors import UserError
 from pki.files import write_new_key
 
-# The names in the audit folder.
-
-CURRENT = "audit.jsonl"
-CONFIGS = "configs"
-
-
-def audit_folder(state_dir: Path) -> Path:
-    return state_dir / "audit"
-
-
-def rotated_path(folder: Path, first_seq: int) -> Path:
-    # These sort before CURRENT, so `cat audit*.jsonl` gives the log in order.
-    return folder / f"audit-{first_seq:015}.jsonl"
-
-
-def rotated_files(folder: Path) -> dict[int, Path]:
-    """By the sequence number of their first record, oldest first."""
-    names = (re.fullmatch(r"audit-(\d{15})\.jsonl", path.name) for path in folder.iterdir())
-    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
-
-
-# The form of a line, and how each line is tied to the one before. See docs/audit.md.
+CURRENT = "audit.jsonl"  # The file that is being written.
+CONFIGS = "configs"  # The folder of archived configurations.
 
 FORMAT = 1
-MOST_UNSIGNED = 1000  # Records in a row without a checkpoint.
-END = 2**63  # Beyond every sequence number.
-GENESIS = b"0" * 64
+MAX_UNSIGNED = 1000  # Records in a row without a checkpoint.
+END = 2**63  # Greater than every sequence number.
+GENESIS = b"0" * 64  # The "previous hash" of a chain's first record.
 HASH_FIELD = b',"hash":"'
-ENDING = len(HASH_FIELD) + len(GENESIS) + len(b'"}')
-# Anchored, since a logged value further along the line can look like anything.
-OPENING = re.compile(rb'\{"seq":(\d{1,19}),"time":"([-\d:.TZ]{24})","type":"([a-z]+)"')
+SUFFIX_BYTES = len(HASH_FIELD) + len(GENESIS) + len(b'"}')
+# Always matched at the start of a line, because a logged value further on can look like anything.
+LINE_START = re.compile(rb'\{"seq":(\d{1,19}),"time":"([-\d:.TZ]{24})","type":"([a-z]+)"')
+
+SIGNATURE_FIELD = b',"signature":"'
+CONTEXT = b"mtlsgw audit checkpoint\n"  # Signed in front of each checkpoint.
+
+# Bytes per read. Each read releases the GIL, so with small ones a reader in a thread does not delay
+# calls.
+BLOCK = 64 * 1024
+
+
+# Records and the hash chain.
 
 
 class Position(NamedTuple):
+    """The three fields that every record begins with."""
+
     seq: int
     time: str
     type: str
 
 
 class Head(NamedTuple):
-    """One record of one chain. Whoever holds it can tell whether a log still reaches that far."""
+    """A reference to one record of one chain, written CHAIN:SEQ:HASH.
+
+    Kept outside the log, it shows whether the log still holds that record and all before it.
+    """
 
     chain: str
     seq: int
@@ -65,7 +81,7 @@ class Head(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Takes the head alone, or the whole log message that holds it."""
+        """Parse a head, given alone or within the log message that holds it."""
         match = re.search(r"\b([0-9a-f]{16}):(\d{1,19}):([0-9a-f]{64})\b", text)
         if not match:
             raise UserError(f"{text!r} is not a head; copy CHAIN:SEQ:HASH from the gateway's log")
@@ -76,17 +92,18 @@ class Head(NamedTuple):
 
 
 class Totals(msgspec.Struct):
-    """Counts since the chain began."""
+    """The numbers of allowed and refused requests, usually since the chain began."""
 
     allowed: int = 0
     refused: int = 0
 
     def add(self, lines: Iterable[bytes]) -> None:
+        """Count the decisions in these lines. Other records and damaged lines are skipped."""
         for line in lines:
             try:
                 record = _decode_counted(line)
             except ValueError:
-                continue  # Naming damage is the verifier's job.
+                continue  # The verifier reports damage.
             if record.type == "decision" and record.decision == "allowed":
                 self.allowed += 1
             elif record.type == "decision":
@@ -102,47 +119,52 @@ class _Counted(msgspec.Struct):
 _decode_counted = msgspec.json.Decoder(_Counted).decode
 
 
-def link(previous: bytes, content: bytes) -> bytes:
-    """The hash of a record, from the previous one's and all of its line before the hash."""
+def chain_hash(previous: bytes, content: bytes) -> bytes:
+    """Compute a record's hash from the previous hash and its line up to the hash field."""
     return sha256(previous + content).hexdigest().encode()
 
 
 def hash_of(line: bytes) -> bytes:
-    return line[len(HASH_FIELD) - ENDING : -2]
+    """Return the hash that a line states, without checking it."""
+    return line[len(HASH_FIELD) - SUFFIX_BYTES : -2]
 
 
 def follows(previous: bytes, line: bytes) -> bool:
-    return line[-ENDING:] == b'%b%b"}' % (HASH_FIELD, link(previous, line[:-ENDING]))
+    """Whether this line's hash is right, given the previous record's hash."""
+    return line[-SUFFIX_BYTES:] == b'%b%b"}' % (
+        HASH_FIELD,
+        chain_hash(previous, line[:-SUFFIX_BYTES]),
+    )
 
 
-def place_of(line: bytes) -> Position | None:
-    """None if the line does not begin like a record."""
-    match = OPENING.match(line)
+def position_of(line: bytes) -> Position | None:
+    """Read the start of a line, without decoding the rest. None if it is not a record's."""
+    match = LINE_START.match(line)
     return Position(int(match[1]), match[2].decode(), match[3].decode()) if match else None
 
 
 def stamp(time: float) -> str:
-    """Of one width, so that text order is time order."""
+    """Format a Unix time as records do. The width is fixed, so text order is time order."""
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
 def seconds_of(stamped: str) -> float:
+    """The inverse of `stamp`."""
     return datetime.fromisoformat(stamped).timestamp()
 
 
-# Signed records that vouch for all before them, and the key that signs them.
-
-SIGNATURE_FIELD = b',"signature":"'
-CONTEXT = b"mtlsgw audit checkpoint\n"
+# Checkpoints and their signing key.
 
 
 class Checkpoint(msgspec.Struct, tag="checkpoint", omit_defaults=True):
+    """The fields of a signed record, apart from its position, signature and hash."""
+
     format: int
     chain: str
     prev: str  # The previous record's hash, so that checking can begin here.
-    kept_from: int  # Earlier records were pruned by the gateway itself.
+    kept_from: int  # The gateway itself pruned the records before this one.
     totals: Totals
-    closed: bool = False
+    closed: bool = False  # The gateway stopped cleanly here.
 
 
 class _Versioned(msgspec.Struct):
@@ -150,14 +172,17 @@ class _Versioned(msgspec.Struct):
 
 
 def read_checkpoint(line: bytes) -> Checkpoint | None:
-    """The checkpoint in this line, if it is a whole one. Its signature is not checked."""
-    place = place_of(line)
-    if place is None or place.type != "checkpoint":
+    """Decode a checkpoint whose hash is right; else return None. The signature is not checked.
+
+    Raises UserError if its format is newer than this version knows.
+    """
+    position = position_of(line)
+    if position is None or position.type != "checkpoint":
         return None
     try:
         version = msgspec.json.decode(line, type=_Versioned).format
         if version > FORMAT:
-            raise UserError(f"audit record {place.seq} has format {version}; upgrade mtlsgw")
+            raise UserError(f"audit record {position.seq} has format {version}; upgrade mtlsgw")
         checkpoint = msgspec.json.decode(line, type=Checkpoint)
     except ValueError:
         return None
@@ -165,11 +190,13 @@ def read_checkpoint(line: bytes) -> Checkpoint | None:
 
 
 def sign(key: Ed25519PrivateKey, content: bytes) -> bytes:
+    """Append the signature field to the start of a checkpoint's line."""
     return b'%b%b%b"' % (content, SIGNATURE_FIELD, key.sign(CONTEXT + content).hex().encode())
 
 
 def is_signed(key: Ed25519PublicKey, line: bytes) -> bool:
-    content, _, signature = line[:-ENDING].rpartition(SIGNATURE_FIELD)
+    """Whether this checkpoint's whole line carries a valid signature by `key`."""
+    content, _, signature = line[:-SUFFIX_BYTES].rpartition(SIGNATURE_FIELD)
     try:
         key.verify(bytes.fromhex(signature.removesuffix(b'"').decode()), CONTEXT + content)
     except (InvalidSignature, ValueError):
@@ -216,14 +243,30 @@ def public_pem(key: Ed25519PublicKey) -> str:
     return key.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo).decode()
 
 
-# One file of the log, read in blocks from either end and searched by bisection.
+# Files.
 
-# Small, because each read lets go of the interpreter: a reader in a thread never holds up calls.
-BLOCK = 64 * 1024
+
+def audit_folder(state_dir: Path) -> Path:
+    return state_dir / "audit"
+
+
+def rotated_path(folder: Path, first_seq: int) -> Path:
+    # These sort before CURRENT, so `cat audit*.jsonl` gives the log in order.
+    return folder / f"audit-{first_seq:015}.jsonl"
+
+
+def rotated_files(folder: Path) -> dict[int, Path]:
+    """The files other than CURRENT, by their first sequence number, oldest first."""
+    names = (re.fullmatch(r"audit-(\d{15})\.jsonl", path.name) for path in folder.iterdir())
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
 
 
 class Segment:
-    """The file as it was when opened. A last line that is still being written is left out."""
+    """One file of the log, read in blocks from either end and searched by bisection.
+
+    It covers the file as it was when opened: `size` bytes, of which the first `end` are whole
+    lines. So a last line that is still being written is left out.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -242,24 +285,25 @@ class Segment:
         return self._file.read(stop - start)
 
     def forward(self, start: int, stop: int) -> Iterator[bytes]:
-        """Blocks of whole lines, each without its last newline."""
+        """Yield blocks of whole lines between two offsets, each without its last newline."""
         while start < stop:
             block = self.read(start, min(start + BLOCK, stop))
             if not block.endswith(b"\n"):
                 block += self._file.readline()
             if not block:
-                return  # The file was cut short under us.
+                return  # The file was truncated while we read it.
             start += len(block)
             yield block.removesuffix(b"\n")
 
     def backward(self, start: int, stop: int) -> Iterator[bytes]:
+        """Like `forward`, but the last block comes first."""
         while start < stop:
             cut = max(start, self._line_start(stop - BLOCK))
             yield self.read(cut, stop - 1)
             stop = cut
 
     def lines_before(self, stop: int) -> Iterator[bytes]:
-        """Newest first."""
+        """Yield the lines before that offset, newest first."""
         for block in self.backward(0, stop):
             yield from reversed(block.split(b"\n"))
 
@@ -267,32 +311,35 @@ class Segment:
         return self.record_from(0)[1]
 
     def last(self) -> Position | None:
-        return next(filter(None, map(place_of, self.lines_before(self.end))), None)
+        return next(filter(None, map(position_of, self.lines_before(self.end))), None)
 
     def find(self, reached: Callable[[Position], bool]) -> int:
-        """The offset of the first record that has `reached` something which all later ones have."""
+        """Return the offset of the first record for which `reached` is true, or else `end`.
+
+        This bisects, so `reached` must also be true for every later record.
+        """
 
         def reached_at(offset: int) -> bool:
-            place = self.record_from(offset)[1]
-            return place is None or reached(place)
+            position = self.record_from(offset)[1]
+            return position is None or reached(position)
 
         if reached_at(0):
             return 0
         return self.record_from(bisect_left(range(self.end), True, key=reached_at))[0]
 
     def record_from(self, offset: int) -> tuple[int, Position | None]:
-        """The first record that begins at or after `offset`."""
+        """Return the offset and position of the first record that begins at or after `offset`."""
         self._file.seek(max(offset - 1, 0))
         if offset:
             offset += len(self._file.readline()) - 1
         while offset < self.end and (line := self._file.readline()):
-            if place := place_of(line):
-                return offset, place
+            if position := position_of(line):
+                return offset, position
             offset += len(line)
         return self.end, None
 
     def _line_start(self, offset: int) -> int:
-        """Where the line that reaches `offset` begins."""
+        """Return the offset just after the last newline before `offset`, or 0."""
         while offset > 0:
             start = max(offset - 4096, 0)
             if (newline := self.read(start, offset).rfind(b"\n")) >= 0:

@@ -1,4 +1,9 @@
-"""From lines, wherever they are kept, to rows: a call's decision and its result as one."""
+"""Turning audit records into rows: selecting, joining and rendering them. No I/O.
+
+A call has two records, its decision and later its result. A row shows both as one, at the
+decision's position. An event is a row by itself, and checkpoints are left out. `Joiner` makes rows
+from oldest to newest, and `page_of` makes the same rows from newest to oldest.
+"""
 
 import json
 import re
@@ -11,21 +16,29 @@ from typing import Any, Literal
 
 import msgspec
 
-from mtlsgw.audit.format import END, place_of, stamp
+from mtlsgw.audit.format import END, position_of, stamp
 from pki.names import printable
-
-# Which rows are wanted.
 
 Row = dict[str, Any]
 
-# Of a decision and its result.
+# The fields that both a decision and its result have.
 IN_BOTH = ("identity", "agent", "person", "tool", "backend", "request")
 FIELDS = (*IN_BOTH, "decision", "reason", "outcome")
+
+# A result more than this many records after its decision is a row of its own. That limits what is
+# held in memory going forward, and what is read twice going back.
+WINDOW = 10_000
+# Limits on the work for one page: records decoded, and records scanned.
+MAX_DECODED = 40_000
+MAX_SCANNED = 1_000_000
+
+
+# Selecting rows.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    """A row must pass all that is given. Text is matched whole, or up to a closing `*`."""
+    """The conditions that a row must all meet. Text matches exactly, or as a prefix with `*`."""
 
     identity: str | None = None
     agent: str | None = None
@@ -41,8 +54,8 @@ class Filter:
     until: float | None = None  # Not included.
 
     @cached_property
-    def needle(self) -> bytes:
-        """Bytes that every line of a wanted row holds, so that others need no decoding."""
+    def prefilter(self) -> bytes:
+        """Bytes that every line of a wanted row contains, so that others need no decoding."""
         if self.only == "events":
             return b'"type":"event"'
         for name, text in self._wanted:
@@ -53,7 +66,7 @@ class Filter:
     @property
     def skips(self) -> bool:
         """Whether parts of the log can go unread."""
-        return bool(self.needle) or (self.since, self.until) != (None, None)
+        return bool(self.prefilter) or (self.since, self.until) != (None, None)
 
     def passes(self, row: Row) -> bool:
         if self.only and (row["type"] == "event") != (self.only == "events"):
@@ -67,6 +80,7 @@ class Filter:
 
     @cached_property
     def times(self) -> tuple[str, str]:
+        """`since` and `until` as records write times. The defaults sort before and after all."""
         since, until = self.since, self.until
         return "" if since is None else stamp(since), "~" if until is None else stamp(until)
 
@@ -83,28 +97,28 @@ def _matches(value: str, text: str) -> bool:
 
 
 def _as_logged(name: str, text: str) -> bytes:
+    """The field as it appears in a line. For a prefix, without the closing quote."""
     field = msgspec.json.encode({name: text.removesuffix("*").encode(errors="replace").decode()})
     return field[1:-2] if text.endswith("*") else field[1:-1]
 
 
-# From lines, wherever they are kept, to rows: a call's decision and its result as one.
-
-# A result more than this many records after its decision is a row of its own.
-# That bounds what is held going forward, and what is read twice going back.
-WINDOW = 10_000
-# The work of one page.
-MOST_DECODED = 40_000
-MOST_PASSED = 1_000_000
+# Joining each decision with its result.
 
 
 class Page(msgspec.Struct):
-    rows: list[Row]  # Newest first. May be short, or empty, while there is more.
+    """One page of a search, with the number of lines that could not be decoded."""
+
+    rows: list[Row]  # Newest first. It may be short or empty even though there are more.
     cursor: int | None  # The next page's `before`; None at the log's beginning.
     unreadable: int = 0
 
 
 class Joiner:
-    """Oldest first. Holds each allowed call back, with all after it, until its result comes."""
+    """Makes the wanted rows from lines that come oldest first.
+
+    To keep the order, it holds back an allowed call, and all rows after it, until the call's result
+    comes, WINDOW records have passed, or `release` is called.
+    """
 
     def __init__(self, wanted: Filter) -> None:
         self.unreadable = 0
@@ -118,14 +132,15 @@ class Joiner:
         return bool(self._open)
 
     def rows(self, lines: Iterable[bytes]) -> Iterator[Row]:
-        """For lines that are all there is."""
+        """Yield all rows, when no more lines will follow these."""
         yield from self.feed(lines)
         yield from self.release()
 
     def feed(self, lines: Iterable[bytes]) -> Iterator[Row]:
-        needle = self.wanted.needle
+        """Take more lines, and yield the rows that are complete."""
+        prefilter = self.wanted.prefilter
         for line in lines:
-            if needle not in line:
+            if prefilter not in line:
                 continue
             if (record := _decode(line.removeprefix(BOM_UTF8))) is None:
                 self.unreadable += bool(line.strip())
@@ -134,7 +149,7 @@ class Joiner:
             yield from self._ready(record["seq"] - WINDOW)
 
     def release(self, through: int = END) -> Iterator[Row]:
-        """Stop waiting for calls up to this record. Their results become rows of their own."""
+        """Stop waiting for the calls up to this record. Their results become rows of their own."""
         self._released = max(self._released, through)
         yield from self._ready(through)
 
@@ -146,11 +161,11 @@ class Joiner:
             if record.get("decision") == "allowed":
                 self._open[record["seq"]] = record
         elif _is_late(record):
-            self._rows.append(_alone(record))
+            self._rows.append(_unjoined(record))
         elif call := self._open.pop(record["of"], None):
             _join(call, record)
         elif record["of"] <= self._released:
-            self._rows.append(_alone(record))
+            self._rows.append(_unjoined(record))
 
     def _ready(self, overdue: int) -> Iterator[Row]:
         rows = self._rows
@@ -164,29 +179,33 @@ class Joiner:
 def page_of(
     newest_first: Iterable[bytes], wanted: Filter, limit: int = 100, before: int | None = None
 ) -> Page:
-    """Rows before record `before`. The lines must begin WINDOW records after it, or later."""
+    """Make a page of the rows before record `before`.
+
+    The lines must begin at least WINDOW records after it, so that they include the rows' results.
+    """
     page, results, decoded = Page([], None), dict[int, Row](), 0
     for line in newest_first:
-        if not (place := place_of(line)):
+        if not (position := position_of(line)):
             page.unreadable += 1
             continue
-        seq = place.seq
+        seq = position.seq
         before = before or seq + 1
-        if wanted.needle in line:
+        if wanted.prefilter in line:
             decoded += 1
             record = _decode(line)
             page.unreadable += record is None
             row = record and _going_back(record, results)
             if row and seq < before and wanted.passes(row):
                 page.rows.append(row)
-        spent = decoded >= MOST_DECODED or before - seq >= MOST_PASSED
-        if seq < before and (spent or len(page.rows) >= limit):
+        exhausted = decoded >= MAX_DECODED or before - seq >= MAX_SCANNED
+        if seq < before and (exhausted or len(page.rows) >= limit):
             page.cursor = seq
             break
     return page
 
 
 def _going_back(record: Row, results: dict[int, Row]) -> Row | None:
+    """Return the row that this record completes. A result waits in `results` for its decision."""
     if record["type"] == "checkpoint":
         return None
     if record["type"] != "result":
@@ -194,7 +213,7 @@ def _going_back(record: Row, results: dict[int, Row]) -> Row | None:
             _join(record, result)
         return record
     if _is_late(record):
-        return _alone(record)
+        return _unjoined(record)
     results[record["of"]] = record
     return None
 
@@ -223,11 +242,12 @@ def _join(call: Row, result: Row) -> None:
     del call["of"]
 
 
-def _alone(result: Row) -> Row:
+def _unjoined(result: Row) -> Row:
+    """Make a row of a result that is not joined to its decision."""
     return result | {"decision": "allowed"}
 
 
-# Rows as text, JSON and CSV. What a caller wrote stays inert in each.
+# Rendering. No text from a caller may act on a terminal or a spreadsheet.
 
 COLUMNS = (
     *("time", "seq", "request", "identity", "serial", "agent", "address", "method", "tool"),
@@ -235,6 +255,9 @@ COLUMNS = (
     *("arguments", "digest", "values", "config", "event"),
 )
 CSV_HEADER = ",".join((*COLUMNS, "other"))
+
+_IN_COLUMNS = frozenset((*COLUMNS, "type"))
+
 IN_TEXT = ("agent", "person", "class", "approval", "replay_of", "count", "values", "detail", "node")
 NOT_IN_EVENT_TEXT = ("seq", "time", "type", "event", "chain")
 
@@ -250,14 +273,15 @@ def as_text(row: Row) -> str:
         return " ".join([f"{time}  {'event':7}  {_word(row.get('event'))}", *facts])
     get = row.get
     who, what = get("identity") or get("address"), get("tool") or get("method")
-    fate = [_word(row[name]) for name in ("outcome", "reason") if name in row]
+    details = [_word(row[name]) for name in ("outcome", "reason") if name in row]
     if "duration_ms" in row:
-        fate.append(f"{_word(row['duration_ms'])}ms")
-    if get("tool") and get("method", "tools/call") != "tools/call":  # Else it reads as a call.
-        fate.append(f"method={_word(row['method'])}")
-    fate += [f"{name}={_word(row[name])}" for name in IN_TEXT if name in row]
+        details.append(f"{_word(row['duration_ms'])}ms")
+    # Or it would look like a tool call.
+    if get("tool") and get("method", "tools/call") != "tools/call":
+        details.append(f"method={_word(row['method'])}")
+    details += [f"{name}={_word(row[name])}" for name in IN_TEXT if name in row]
     line = f"{time}  {_word(get('decision')):7}  {_word(who):12}  {_word(what):20}  "
-    return (line + " ".join(fate)).rstrip()
+    return (line + " ".join(details)).rstrip()
 
 
 def as_json(row: Row) -> str:
@@ -270,11 +294,8 @@ def as_csv(row: Row) -> str:
     return ",".join([*(_cell(row.get(name)) for name in COLUMNS), _cell(other or None)])
 
 
-_IN_COLUMNS = frozenset((*COLUMNS, "type"))
-
-
 def _word(value: Any) -> str:
-    """One word, or else quoted, so that no value can pose as the columns after it."""
+    """Render a value as one word, or else quoted, so that it cannot imitate further columns."""
     if value is None:
         return "-"
     return _visible(value if isinstance(value, str) and BARE.fullmatch(value) else _json(value))

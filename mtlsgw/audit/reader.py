@@ -1,4 +1,9 @@
-"""Reading an audit folder while the gateway writes it. Blocking, and safe from any thread."""
+"""Reading one gateway's audit log, also while the gateway writes it.
+
+Everything here blocks, and is safe from any thread. There is no index: records are found by
+bisection on their number or time, and counts come from the totals in checkpoints. Nothing here
+verifies the log.
+"""
 
 import sys
 import time
@@ -21,7 +26,7 @@ from mtlsgw.audit.format import (
     Totals,
     audit_folder,
     hash_of,
-    place_of,
+    position_of,
     read_checkpoint,
     rotated_files,
     stamp,
@@ -30,11 +35,15 @@ from mtlsgw.audit.query import WINDOW, Filter, Joiner, Page, Row, page_of
 from pki.durations import parse_duration
 from pki.errors import UserError
 
-# Reading an audit folder while the gateway writes it. Blocking, and safe from any thread.
+# Seconds between looks at a followed log. A call waits as long for its result to join its row.
+POLL = 0.25
+
+STDIN = Path("-")
+LINES_PER_STEP = 2000
 
 
 class Summary(msgspec.Struct):
-    """What the log's two ends say of it. Nothing here is verified."""
+    """An overview of a log, taken from its two ends and not verified."""
 
     chain: str
     first: Position
@@ -47,24 +56,30 @@ class Summary(msgspec.Struct):
 
 
 class Reader:
-    """Keeps nothing between calls: each sees the log as it then is."""
+    """Reads an audit folder. It keeps no state, so each call sees the log as it is then.
+
+    Its methods raise UserError if the folder holds no log.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def lines(self, start: int = 0, stop: int = END, needle: bytes = b"") -> Iterator[bytes]:
-        """Records `start` to `stop - 1`, without newlines. Some without `needle` are left out."""
+    def lines(self, start: int = 0, stop: int = END, prefilter: bytes = b"") -> Iterator[bytes]:
+        """Yield records `start` to `stop - 1`, without newlines.
+
+        Blocks that do not contain `prefilter` are skipped. Other lines without it still come.
+        """
         for block in self.blocks(start, stop):
-            if needle in block:
+            if prefilter in block:
                 yield from block.split(b"\n")
 
     def blocks(self, start: int, stop: int) -> Iterator[bytes]:
-        """The same records, many at a time. No block reaches from one file into the next."""
+        """Yield the same records in blocks of whole lines. No block spans two files."""
         for segment in self._segments(start, stop):
             yield from segment.forward(*_offsets(segment, start, stop))
 
     def every_line(self) -> Iterator[bytes]:
-        """All that the files hold, for the verifier: damaged and unfinished lines too."""
+        """Yield every line, for the verifier: damaged and unfinished ones too."""
         for segment in self._segments():
             for block in segment.forward(0, segment.end):
                 yield from block.split(b"\n")
@@ -72,20 +87,21 @@ class Reader:
                 yield segment.read(segment.end, segment.size)
 
     def page(self, wanted: Filter, limit: int = 100, before: int | None = None) -> Page:
+        """Return up to `limit` wanted rows before record `before`, newest first."""
         start, stop = self.span(wanted)
         stop = min(stop, before or END)
-        lines = self._newest_first(start, stop + WINDOW, wanted.needle)
+        lines = self._newest_first(start, stop + WINDOW, wanted.prefilter)
         return page_of(lines, wanted, limit, None if stop == END else stop)
 
     def span(self, wanted: Filter) -> tuple[int, int]:
-        """Numbers of records, as a range, outside which none is of the wanted time."""
+        """Return the range of sequence numbers that holds all records of the wanted period."""
         start = 0 if wanted.since is None else self._first_since(stamp(wanted.since))
         return start, END if wanted.until is None else self._first_beyond(stamp(wanted.until))
 
     def counts(self, edges: Sequence[float]) -> list[Totals]:
-        """Decisions between each pair of these ascending times, from the running totals."""
+        """Count the decisions between each pair of these ascending times."""
         begun = [first for segment in self._segments() if (first := segment.first())]
-        return between([self._totals_at(stamp(edge), begun) for edge in edges])
+        return differences([self._totals_at(stamp(edge), begun) for edge in edges])
 
     def summary(self) -> Summary:
         files = size = 0
@@ -95,10 +111,10 @@ class Reader:
         for segment in self._segments(newest_first=True):
             if first and (found := _last_checkpoint(segment, segment.end)):
                 checkpoint, line = found
-                place, last = place_of(line), segment.last()
-                assert place and last
-                signed = Head(checkpoint.chain, place.seq, hash_of(line).decode())
-                closed = checkpoint.closed and place == last
+                position, last = position_of(line), segment.last()
+                assert position and last
+                signed = Head(checkpoint.chain, position.seq, hash_of(line).decode())
+                closed = checkpoint.closed and position == last
                 return Summary(
                     checkpoint.chain, first, last, signed, closed, checkpoint.totals, files, size
                 )
@@ -107,12 +123,12 @@ class Reader:
     def size(self) -> int:
         return sum(segment.size for segment in self._segments())
 
-    def _newest_first(self, start: int, stop: int, needle: bytes) -> Iterator[bytes]:
+    def _newest_first(self, start: int, stop: int, prefilter: bytes) -> Iterator[bytes]:
         for segment in self._segments(start, stop, newest_first=True):
             for block in segment.backward(*_offsets(segment, start, stop)):
-                if needle in block:
+                if prefilter in block:
                     yield from reversed(block.split(b"\n"))
-                else:  # One line shows the page how far it has come.
+                else:  # One line is enough to tell `page_of` how far the search has come.
                     yield block.partition(b"\n")[0]
 
     # Time runs forward within a file, but may have stepped back between two.
@@ -130,11 +146,12 @@ class Reader:
         return 1
 
     def _totals_at(self, time: str, begun: list[Position]) -> Totals:
-        # Before the log begins, its opening checkpoint stands for all that was pruned.
+        # For a time before the log begins, use its first checkpoint, which counts all that was
+        # pruned.
         oldest = begun[0].seq if begun else 0
         seq = next((first.seq for first in reversed(begun) if first.time < time), oldest)
         for segment in self._segments(seq):
-            offset = segment.find(lambda place: place.seq > seq and place.time >= time)
+            offset = segment.find(lambda position: position.seq > seq and position.time >= time)
             if found := _last_checkpoint(segment, offset):
                 return found[0].totals
         return Totals()
@@ -142,7 +159,7 @@ class Reader:
     def _segments(
         self, start: int = 0, stop: int = END, *, newest_first: bool = False
     ) -> Iterator[Segment]:
-        """The files that hold records in that range, each open for as long as its turn lasts."""
+        """Yield the files that hold records in that range. Use each before taking the next."""
         with self._files() as files:
             firsts = list(files)
             chosen = [s for s in firsts[max(bisect_right(firsts, start) - 1, 0) :] if s < stop]
@@ -150,7 +167,7 @@ class Reader:
                 if isinstance(file, Segment):
                     yield file
                     continue
-                with suppress(FileNotFoundError), Segment(file) as segment:  # Else just pruned.
+                with suppress(FileNotFoundError), Segment(file) as segment:  # It may be pruned.
                     yield segment
 
     @contextmanager
@@ -173,7 +190,8 @@ class Reader:
             yield dict(sorted(files.items()))
 
 
-def between(running: Sequence[Totals]) -> list[Totals]:
+def differences(running: Sequence[Totals]) -> list[Totals]:
+    """Turn running totals into the counts between each pair of them."""
     return [
         Totals(max(b.allowed - a.allowed, 0), max(b.refused - a.refused, 0))
         for a, b in pairwise(running)
@@ -181,19 +199,21 @@ def between(running: Sequence[Totals]) -> list[Totals]:
 
 
 def _offsets(segment: Segment, start: int, stop: int) -> tuple[int, int]:
-    begin = segment.find(lambda place: place.seq >= start)
-    return begin, segment.end if stop >= END else segment.find(lambda place: place.seq >= stop)
+    begin = segment.find(lambda position: position.seq >= start)
+    return begin, segment.end if stop >= END else segment.find(
+        lambda position: position.seq >= stop
+    )
 
 
 def _first_at(segment: Segment, time: str) -> int:
-    """The number of the first record at or after `time`, be it the next one to be written."""
-    offset = segment.find(lambda place: place.time >= time)
-    place, last = segment.record_from(offset)[1], segment.last()
-    return place.seq if place else last.seq + 1 if last else END
+    """The number of the first record at or after `time`. It may be the next to be written."""
+    offset = segment.find(lambda position: position.time >= time)
+    position, last = segment.record_from(offset)[1], segment.last()
+    return position.seq if position else last.seq + 1 if last else END
 
 
 def _last_checkpoint(segment: Segment, offset: int) -> tuple[Checkpoint, bytes] | None:
-    """The last one before `offset`, with its totals brought up to there, and its line."""
+    """Return the last checkpoint before `offset` and its line. Its totals count up to `offset`."""
     later: list[bytes] = []
     for line in segment.lines_before(offset):
         if b'"type":"checkpoint"' in line and (checkpoint := read_checkpoint(line)):
@@ -204,13 +224,11 @@ def _last_checkpoint(segment: Segment, offset: int) -> tuple[Checkpoint, bytes] 
     return None
 
 
-# Rows from an audit folder, oldest first: those there now, or also those to come.
-
-POLL = 0.25  # Seconds. Also how long a call is given to show its result in the same row.
+# Reading oldest first, for `mtlsgw audit show`.
 
 
 def start_of_last(reader: Reader, wanted: Filter, count: int) -> int:
-    """The record with which the last `count` wanted rows begin."""
+    """Return the sequence number at which the last `count` wanted rows begin."""
     before = reader.summary().last.seq + 1
     while count > 0:
         page = reader.page(wanted, min(count, WINDOW), before)
@@ -221,34 +239,31 @@ def start_of_last(reader: Reader, wanted: Filter, count: int) -> int:
 
 
 def present_lines(reader: Reader, wanted: Filter, start: int = 0) -> Iterator[bytes]:
-    """Enough of the log to make every wanted row from record `start` on."""
+    """Yield enough of the log, as it is now, to make every wanted row from record `start` on."""
     since, until = reader.span(wanted)
-    return reader.lines(max(start, since), min(until + WINDOW, END), wanted.needle)
+    return reader.lines(max(start, since), min(until + WINDOW, END), wanted.prefilter)
 
 
 def followed_rows(reader: Reader, joiner: Joiner, start: int = 0) -> Iterator[Row | None]:
-    """Never ends. Gives None before each wait, which is the time to flush."""
+    """Yield rows as they are written, for ever. None comes before each wait: flush output then."""
     followed = reader.summary()
     seen = min(max(start, reader.span(joiner.wanted)[0], 1) - 1, followed.last.seq)
     while True:
         now = reader.summary()
         if now.chain != followed.chain:
             raise UserError(f"a new chain has begun in {reader.folder}; run the command again")
-        yield from joiner.feed(reader.lines(seen + 1, now.last.seq + 1, joiner.wanted.needle))
+        yield from joiner.feed(reader.lines(seen + 1, now.last.seq + 1, joiner.wanted.prefilter))
         yield from joiner.release(seen)
         seen = now.last.seq
         yield None
         time.sleep(POLL)
 
 
-# What `mtlsgw audit` is pointed at: a folder, loose files or standard input.
-
-STDIN = Path("-")
-LINES_PER_STEP = 2000
+# The input of `mtlsgw audit`: a folder, single files or standard input, and times.
 
 
 def reader_of(paths: Sequence[Path]) -> Reader | None:
-    """For an audit folder, or the state folder above it. None for files."""
+    """Return a Reader for an audit folder, or for the state folder above it. None for files."""
     if not any(path.is_dir() for path in paths):
         return None
     if len(paths) > 1:
@@ -263,27 +278,28 @@ def lines_of(paths: Sequence[Path]) -> Iterator[bytes]:
 
 
 def size_of(paths: Sequence[Path]) -> int | None:
+    """The total size in bytes. None unless all are regular files."""
     return sum(path.stat().st_size for path in paths) if all(map(Path.is_file, paths)) else None
 
 
-def with_progress(lines: Iterator[bytes], size: int | None, doing: str) -> Iterator[bytes]:
-    """Draws a bar while the lines are read, if standard error is a terminal."""
-    return _drawing(lines, size, doing) if sys.stderr.isatty() else lines
+def with_progress(lines: Iterator[bytes], size: int | None, label: str) -> Iterator[bytes]:
+    """Draw a progress bar while the lines are read, if standard error is a terminal."""
+    return _with_bar(lines, size, label) if sys.stderr.isatty() else lines
 
 
-def _drawing(lines: Iterator[bytes], size: int | None, doing: str) -> Iterator[bytes]:
+def _with_bar(lines: Iterator[bytes], size: int | None, label: str) -> Iterator[bytes]:
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(doing, total=size)
+        task = progress.add_task(label, total=size)
         while some := list(islice(lines, LINES_PER_STEP)):
             yield from some
             progress.advance(task, sum(map(len, some)))
 
 
 def parse_time(text: str) -> float:
-    """A time in ISO 8601, in UTC unless it says otherwise, or a duration before now."""
+    """Parse an ISO 8601 time, in UTC unless it has an offset, or a duration before now."""
     try:
         return max(time.time() - parse_duration(text.strip().removesuffix("ago")), 0)
     except ValueError:

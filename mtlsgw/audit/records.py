@@ -1,4 +1,8 @@
-"""What each kind of record says. Whatever a caller chose is capped here."""
+"""The content of audit records: decisions, results and events.
+
+Text that a caller chose is capped here, so that no request makes a large record. Arguments are
+recorded as their names and a keyed digest. Their values appear only if the entry lists them.
+"""
 
 import hmac
 import random
@@ -11,10 +15,40 @@ from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Access
 
-# What the gateway knows of one request, filled in as it goes.
+# The caps are in characters.
+TEXT_CAP = 256
+NAME_CAP = 64
+VALUES_CAP = 16_384
+REFUSED_VALUES_CAP = 1024
+MAX_NAMES = 32
+# A limit on the whole: the caps add up, and JSON can take six bytes for a character.
+REFUSAL_BYTES = 2560
+
+# The text for each combination of access classes.
+CLASSES = {
+    Access(bits): ",".join(str(each.name).lower() for each in Access(bits))
+    for bits in range(2 ** len(Access))
+}
+# The fields that give a record its meaning. No extra field may replace one.
+RESERVED_FIELDS = frozenset(
+    {"seq", "time", "type", "hash", "event", "decision", "count", "of", "happened"}
+)
+
+ENCODING_ERRORS = (ValueError, TypeError, OverflowError, RecursionError)  # From `encode`.
+
+_new_id = random.Random().getrandbits  # Ids must be unique, but are not secret.
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class AuditEntry(msgspec.Struct):
+    """The facts about one request that its decision record and its result record are made from.
+
+    It is built once, from the decision. The log then sets `id` and `seq`, which tie the result to
+    the decision.
+    """
+
     caller: Caller | None
     address: str
     method: str
@@ -24,32 +58,14 @@ class AuditEntry(msgspec.Struct):
     arguments: dict[str, Any] | None = None  # Logged as names and a keyed digest.
     values: dict[str, Any] | None = None  # Already chosen and redacted. Logged.
     approval: str | None = None
-    extra: dict[str, Any] | None = None  # Further fields, uncapped, for the next record alone.
-    id: str = ""  # Set by the log. Random, so it says nothing of other callers' traffic.
-    seq: int | None = None  # Set by the log: the record that allowed the call.
-
-
-# What each kind of record says. Whatever a caller chose is capped here.
-
-# In characters.
-TEXT_CAP = 256
-NAME_CAP = 64
-VALUES_CAP = 16_384
-REFUSED_VALUES_CAP = 1024
-MOST_NAMES = 32
-REFUSAL_BYTES = 2560  # JSON can take six bytes for a character, and the caps add up.
-
-CLASSES = {
-    Access(bits): ",".join(str(each.name).lower() for each in Access(bits))
-    for bits in range(2 ** len(Access))
-}
-# What makes a record mean what it does. No extra field may stand in for these.
-FRAME = frozenset({"seq", "time", "type", "hash", "event", "decision", "count", "of", "happened"})
-
-_new_id = random.Random().getrandbits  # Ids must differ, but are no secret.
+    extra: dict[str, Any] | None = None  # More fields, not capped, for the next record only.
+    id: str = ""  # Random, so that it says nothing about other callers' traffic.
+    seq: int | None = None  # The record that allowed the call.
 
 
 class DecisionRecord(msgspec.Struct, tag="decision", omit_defaults=True):
+    """A request that was allowed or refused, or a count of refusals. See docs/audit.md."""
+
     request: str | None = None
     identity: str | None = None
     serial: str | None = None
@@ -76,6 +92,8 @@ class DecisionRecord(msgspec.Struct, tag="decision", omit_defaults=True):
 
 
 class ResultRecord(msgspec.Struct, tag="result", omit_defaults=True):
+    """How an allowed request ended. `of` is the sequence number of its decision."""
+
     request: str
     of: int | None = None
     identity: str | None = None
@@ -89,14 +107,18 @@ class ResultRecord(msgspec.Struct, tag="result", omit_defaults=True):
     reason: Reason | None = None
 
 
-def allowance(entry: AuditEntry, config: str, digest_key: bytes) -> bytes:
+# Each of these returns a record as JSON, without its position and hash.
+
+
+def allowed_decision(entry: AuditEntry, config: str, digest_key: bytes) -> bytes:
     record = _decision(entry, "allowed", config, VALUES_CAP)
     if entry.arguments is not None:
         record.digest = digest(digest_key, entry.arguments)
     return _with_extra(record, entry)
 
 
-def refusal(entry: AuditEntry, config: str, digest_key: bytes, refused: Refused) -> bytes:
+def refused_decision(entry: AuditEntry, config: str, digest_key: bytes, refused: Refused) -> bytes:
+    """A refusal that would be too long loses its argument names, values and messages."""
     record = _decision(entry, "refused", config, REFUSED_VALUES_CAP)
     record.reason = refused.reason
     # A message about arguments may quote them, and values are logged only where asked for.
@@ -105,8 +127,8 @@ def refusal(entry: AuditEntry, config: str, digest_key: bytes, refused: Refused)
     record.detail = refused.detail and cap(refused.detail, 2 * TEXT_CAP)
     try:
         record.digest = None if entry.arguments is None else digest(digest_key, entry.arguments)
-    except UNWRITABLE:
-        record.values = None  # The refusal matters more than what it carried.
+    except ENCODING_ERRORS:
+        record.values = None  # Record the refusal even if its arguments cannot be encoded.
     if len(encode(record)) > REFUSAL_BYTES:
         record.arguments = record.values = record.message = None
         record.tool = entry.tool and cap(entry.tool, NAME_CAP)
@@ -115,6 +137,7 @@ def refusal(entry: AuditEntry, config: str, digest_key: bytes, refused: Refused)
 
 
 def counted_refusals(identity: str | None, reasons: dict[str, int], config: str) -> bytes:
+    """One record for many refusals. Its `reason` is the most frequent one."""
     return encode(
         DecisionRecord(
             identity=identity,
@@ -149,21 +172,34 @@ def result(entry: AuditEntry, outcome: str, seconds: float, reason: Reason | Non
 
 
 def event(name: str, fields: dict[str, Any]) -> bytes:
-    return encode({"type": "event", "event": name, **_apart_from(FRAME, fields)})
+    return encode({"type": "event", "event": name, **_without_clashes(RESERVED_FIELDS, fields)})
 
 
 def delayed(record: bytes, happened: str) -> bytes:
+    """Add the time when it really happened to a record that will be written late."""
     return b'%b,"happened":"%b"}' % (record[:-1], happened.encode())
 
 
+# Fields and their encoding.
+
+
 def digest(key: bytes, arguments: dict[str, Any]) -> str:
-    """Keyed, so that a reader of the log cannot test guesses at a short argument."""
-    # Not canonical CBOR, which for many small values costs over ten times as much.
+    """Digest a call's arguments. It is keyed, so that a reader of the log cannot test guesses."""
+    # Sorted JSON, because canonical CBOR costs over ten times as much for many small values.
     return hmac.digest(key, _encode_sorted(arguments), "sha256")[:16].hex()
 
 
-def cap(text: str, most: int = TEXT_CAP) -> str:
-    return text if len(text) <= most else f"{text[:most]}… ({len(text)} characters)"
+def cap(text: str, limit: int = TEXT_CAP) -> str:
+    """Shorten a long text, and say how long it was."""
+    return text if len(text) <= limit else f"{text[:limit]}… ({len(text)} characters)"
+
+
+def encode(value: Any) -> bytes:
+    """Encode as JSON, escaping text that is not valid Unicode."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # Half a surrogate pair, as in a file name that is not UTF-8.
+        return _encode(_well_formed(msgspec.to_builtins(value, enc_hook=str)))
 
 
 def _decision(entry: AuditEntry, decision: str, config: str, values_cap: int) -> DecisionRecord:
@@ -200,40 +236,35 @@ def _request_id(entry: AuditEntry) -> str:
 
 
 def _names(arguments: dict[str, Any]) -> list[str]:
-    names = [cap(name, NAME_CAP) for name in islice(arguments, MOST_NAMES)]
-    if len(arguments) > MOST_NAMES:
+    names = [cap(name, NAME_CAP) for name in islice(arguments, MAX_NAMES)]
+    if len(arguments) > MAX_NAMES:
         names.append(f"… ({len(arguments)} names)")
     return names
 
 
-def _values(values: dict[str, Any], most: int) -> dict[str, Any]:
-    kept = list(islice(values.items(), MOST_NAMES))
-    return {cap(name, NAME_CAP): _value(value, most // len(kept)) for name, value in kept}
+def _values(values: dict[str, Any], limit: int) -> dict[str, Any]:
+    kept = list(islice(values.items(), MAX_NAMES))
+    return {cap(name, NAME_CAP): _value(value, limit // len(kept)) for name, value in kept}
 
 
-def _value(value: Any, most: int) -> Any:
+def _value(value: Any, limit: int) -> Any:
     if isinstance(value, str):
-        return cap(value, most)
+        return cap(value, limit)
     text = encode(value).decode()
-    return value if len(text) <= most else cap(text, most)
+    return value if len(text) <= limit else cap(text, limit)
 
 
 def _with_extra(record: DecisionRecord | ResultRecord, entry: AuditEntry) -> bytes:
+    """Encode the record with the entry's extra fields, and clear those."""
     if not entry.extra:
         return encode(record)
     fields, extra, entry.extra = msgspec.to_builtins(record), entry.extra, None
-    return encode(fields | _apart_from(FRAME | fields.keys(), extra))
+    return encode(fields | _without_clashes(RESERVED_FIELDS | fields.keys(), extra))
 
 
-def _apart_from(taken: frozenset[str], fields: dict[str, Any]) -> dict[str, Any]:
+def _without_clashes(taken: frozenset[str], fields: dict[str, Any]) -> dict[str, Any]:
+    """Put `extra_` before each name that is taken."""
     return {f"extra_{name}" if name in taken else name: value for name, value in fields.items()}
-
-
-def encode(value: Any) -> bytes:
-    try:
-        return _encode(value)
-    except UnicodeEncodeError:  # Half a surrogate pair, as in a file name that is not UTF-8.
-        return _encode(_well_formed(msgspec.to_builtins(value, enc_hook=str)))
 
 
 def _well_formed(value: Any) -> Any:
@@ -242,8 +273,3 @@ def _well_formed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_well_formed(each) for each in value]
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-_encode = msgspec.json.Encoder(enc_hook=str).encode
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
-UNWRITABLE = (ValueError, TypeError, OverflowError, RecursionError)

@@ -1,7 +1,11 @@
-"""Copying this node's log to the fleet's database, with no gap and no repeat.
+"""Copying this node's audit log to the fleet's database, with no gap and no duplicate.
 
-The database alone says how far it has come, in the transaction that takes it further. So neither
-a crash, nor a commit whose answer was lost, nor a database restored from a backup can mislead.
+The database holds each node's lines unchanged, in blocks, so they can still be verified. It also
+holds one `Chain` for each node's log, which says how far that has been shipped.
+
+Only the database keeps this progress, and one transaction both adds blocks and advances it. So
+shipping continues at the right record after a crash, after a commit whose answer was lost, and
+after the database is restored from a backup.
 """
 
 import hmac
@@ -16,7 +20,15 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from mtlsgw.audit.format import FORMAT, Position, Totals, hash_of, place_of, read_checkpoint, stamp
+from mtlsgw.audit.format import (
+    FORMAT,
+    Position,
+    Totals,
+    hash_of,
+    position_of,
+    read_checkpoint,
+    stamp,
+)
 from mtlsgw.audit.reader import Reader
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.protocol.refusals import Refused
@@ -25,24 +37,34 @@ from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 
-# How a fleet's database holds the nodes' logs: each chain as blocks of its lines, unchanged.
+log = logging.getLogger(__name__)
 
-MINUTE = len("2027-01-31T14:00")  # Of a time's text. No block reaches from one into the next.
+TICK = 0.5  # Seconds.
+RECHECK_EVERY = 20  # Ticks. Even with nothing to ship, check that the database has lost nothing.
+PRUNE_EVERY = 120  # Ticks.
+BLOCKS_AT_ONCE = 64
+PRUNED_AT_ONCE = 10_000
+
+# The length of a time up to its minute. No block spans two minutes.
+MINUTE = len("2027-01-31T14:00")
 KEY_PURPOSE = "audit-chains"
 COLUMNS = "id, chain, first_seq, last_seq, first_time, last_time"
 
 
+# What the database holds.
+
+
 class Chain(msgspec.Struct):
-    """One node's log, as far as it has been shipped."""
+    """The state of one node's log in the database."""
 
     format: int
     chain: str
     node: str
-    key: bytes  # Its public key.
-    proof: bytes  # That a holder of the fleet's key put it here.
-    first: int = 0
+    key: bytes  # The public key for its checkpoints.
+    proof: bytes  # A MAC, which shows that a holder of the fleet's key registered that public key.
+    first: int = 0  # The first record that the database keeps.
     last: Position | None = None
-    hash: bytes = b""
+    hash: bytes = b""  # The hash of `last`.
     signed: tuple[int, str] = (0, "")  # The last checkpoint's number and hash.
     closed: bool = False
     kept_from: int = 1
@@ -51,6 +73,7 @@ class Chain(msgspec.Struct):
 
     @property
     def reach(self) -> int:
+        """The sequence number of the last record that was shipped, or 0."""
         return self.last.seq if self.last else 0
 
     def proof_under(self, secret: bytes) -> bytes:
@@ -58,6 +81,8 @@ class Chain(msgspec.Struct):
 
 
 class Block(NamedTuple):
+    """Consecutive lines of one chain, all from one file and one minute."""
+
     id: int
     chain: str
     first_seq: int
@@ -88,7 +113,7 @@ def save_chain(records: Transaction, chain: Chain) -> None:
 def add_block(
     records: Transaction, chain: Chain, lines: bytes, first: Position, last: Position
 ) -> None:
-    """The block carries the chain's totals from before it."""
+    """Insert a block, with the chain's totals from before it."""
     records.execute(
         "INSERT INTO audit_blocks"
         " (chain, first_seq, last_seq, first_time, last_time, allowed, refused, lines)"
@@ -101,13 +126,13 @@ def add_block(
 
 
 def by_minute(lines: list[bytes]) -> Iterator[tuple[list[bytes], Position, Position]]:
-    """Lines of one file as blocks, each with its first and last record."""
-    first, last = place_of(lines[0]), place_of(lines[-1])
+    """Split lines of one file into blocks, each with the positions of its first and last record."""
+    first, last = position_of(lines[0]), position_of(lines[-1])
     if first and last and first.time[:MINUTE] == last.time[:MINUTE]:
         yield lines, first, last
         return
-    # A line that was damaged on disk has no place. Without it, `verify` reports the gap.
-    placed = [(place, line) for line in lines if (place := place_of(line))]
+    # A line that was damaged on disk has no position, and is left out. `verify` reports the gap.
+    placed = [(position, line) for line in lines if (position := position_of(line))]
     for _, group in groupby(placed, lambda each: each[0].time[:MINUTE]):
         minute = list(group)
         yield [line for _, line in minute], minute[0][0], minute[-1][0]
@@ -122,21 +147,15 @@ def _decode(name: str, state: bytes) -> Chain:
     raise UserError(f"the store's entry for audit chain {name} is damaged, or of a newer mtlsgw")
 
 
-# Copying this node's log to the fleet's database, with no gap and no repeat.
-#
-# The database alone says how far it has come, in the transaction that takes it further. So neither
-# a crash, nor a commit whose answer was lost, nor a database restored from a backup can mislead.
-
-log = logging.getLogger(__name__)
-
-TICK = 0.5
-RECHECK_EVERY = 20  # Ticks. With nothing to ship, too, the database may have lost something.
-PRUNE_EVERY = 120
-BLOCKS_AT_ONCE = 64
-PRUNED_AT_ONCE = 10_000
+# Shipping and pruning.
 
 
 class Shipper:
+    """Ships one node's log in the background, and prunes the logs in the database.
+
+    While the database is down, records wait on the node's disk and `last_error` says why.
+    """
+
     def __init__(self, audit: AuditLog, store: Store, keys: Keys) -> None:
         self.last_error: str | None = None
         self.shipped = 0  # The last record that the database is known to hold.
@@ -145,10 +164,11 @@ class Shipper:
         self._name = audit.head.chain
         self._node = os.environ.get("MTLSGW_NODE") or socket.gethostname()
         self._secret = keys.derive(KEY_PURPOSE)
-        self._hash: bytes | None = None  # Of the last record known to be both there and here.
+        # The hash of the last record that is known to be the same here and in the database.
+        self._hash: bytes | None = None
 
     async def start(self) -> None:
-        """Raises UserError if the database holds another past of this chain."""
+        """Ship nothing, but raise UserError if the database is down or has another history."""
         try:
             await self._step(0)
         except Refused as refusal:
@@ -161,7 +181,10 @@ class Shipper:
                 await self.ship(prune=ticks % PRUNE_EVERY == 0)
 
     async def ship(self, *, prune: bool = False) -> None:
-        """All that is safe on disk. After a power cut, later numbers would be used again."""
+        """Ship all records that are synced to disk. A failure is kept in `last_error`.
+
+        Later records must wait: a power cut could lose them, and their numbers would be used again.
+        """
         try:
             through = self._audit.synced
             while await self._step(through):
@@ -177,7 +200,7 @@ class Shipper:
             self.last_error = None
 
     async def _step(self, through: int) -> bool:
-        """Returns whether there may be more."""
+        """Ship one batch, up to record `through`. Return whether there may be more."""
         chain, more = await self._store.transact(
             lambda records: self._extend(records, through), lock=_lock(self._name)
         )
@@ -187,7 +210,7 @@ class Shipper:
     def _extend(self, records: Transaction, through: int) -> tuple[Chain, bool]:
         chain = read_chain(records, self._name) or self._new_chain()
         if chain.last and chain.hash != self._hash:
-            self._require_same_past(chain)
+            self._require_same_history(chain)
         blocks = list(islice(self._reader.blocks(chain.reach + 1, through + 1), BLOCKS_AT_ONCE))
         before = chain.reach
         for block in blocks:
@@ -204,7 +227,8 @@ class Shipper:
         chain.proof = chain.proof_under(self._secret)
         return chain
 
-    def _require_same_past(self, chain: Chain) -> None:
+    def _require_same_history(self, chain: Chain) -> None:
+        """Raise UserError unless the last shipped record matches ours, or ours was pruned."""
         ours = next(self._reader.lines(chain.reach, chain.reach + 1), None)
         pruned = ours is None and self._reader.summary().first.seq > chain.reach
         if not pruned and hash_of(ours or b"") != chain.hash:
@@ -230,6 +254,7 @@ def _lock(chain: str) -> str:
 def _append(
     records: Transaction, chain: Chain, lines: list[bytes], first: Position, last: Position
 ) -> None:
+    """Add a block, and update `chain` from its lines."""
     block = b"\n".join(lines)
     add_block(records, chain, block, first, last)
     chain.first, chain.last, chain.hash = chain.first or first.seq, last, hash_of(lines[-1])
@@ -243,7 +268,11 @@ def _append(
 
 
 def _prune(records: Transaction, name: str, cutoff: str) -> bool:
-    """What its node has signed away, or all of a chain that ended before `cutoff`."""
+    """Delete some of a chain's old blocks, and return whether there may be more.
+
+    Old are the blocks before the `kept_from` that its node has signed, or all of them if the
+    chain's last record is older than `cutoff`.
+    """
     if (chain := read_chain(records, name)) is None:
         return False
     ended = chain.last is not None and chain.last.time < cutoff

@@ -1,4 +1,12 @@
-"""Checking a chain from its lines and the public key alone, in one pass and flat memory."""
+"""Verifying an audit log: its chain, and the signatures of callers who signed their calls.
+
+`verify` needs only the lines and the public key, and takes one pass in constant memory. It checks
+each record's number and hash, and the checkpoints' signatures; `format` describes these. After a
+bad record it skips to the next checkpoint, and goes on to look for more.
+
+`SignedCalls` adds a check that does not trust the gateway: that the callers' own keys signed the
+calls that are recorded as signed.
+"""
 
 import hashlib
 from codecs import BOM_UTF8
@@ -14,16 +22,16 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.audit.format import (
-    ENDING,
     HASH_FIELD,
-    MOST_UNSIGNED,
-    OPENING,
+    LINE_START,
+    MAX_UNSIGNED,
+    SUFFIX_BYTES,
     Checkpoint,
     Head,
     follows,
     hash_of,
     is_signed,
-    place_of,
+    position_of,
     read_checkpoint,
 )
 from mtlsgw.audit.records import cap
@@ -33,51 +41,37 @@ from pki.errors import UserError
 from pki.names import common_name, printable
 from pki.verify import check_key_strength, parsing
 
-# Checking a chain from its lines and the public key alone, in one pass and flat memory.
-
-# One good signature vouches for every record before it, earlier checkpoints included. So of a
-# batch only the last is checked, and the others only to find where a bad one's trouble began.
+# Checkpoints whose signatures are checked together. A valid signature covers every record before
+# it, so only the last of a batch is checked. If that is bad, the others show where the damage
+# begins.
 BATCH = 256
-MOST_FINDINGS = 20
+MAX_FINDINGS = 20
 
 
 class Finding(msgspec.Struct):
+    """A statement about a record. `text` continues the phrase "record SEQ ..."."""
+
     seq: int
     text: str
 
 
 class VerifyReport(msgspec.Struct):
+    """The result of verifying one chain. It is intact if there are no `problems`."""
+
     problems: list[Finding] = []  # The first names the first bad record.
-    notes: list[Finding] = []  # No fault in the chain, but worth knowing.
+    notes: list[Finding] = []  # Not errors, but worth knowing.
     chain: str | None = None
     first: int = 0
     last: int = 0
     signed_through: int = 0
-    head: str | None = None  # That of record `signed_through`.
+    head: str | None = None  # The head at record `signed_through`.
     closed: bool = False
-    signed_calls: int = 0  # That callers signed, and whose signatures hold.
+    signed_calls: int = 0  # Calls with a valid signature by their caller.
     issuers_checked: bool = False  # Whether those callers' certificates were traced to a CA.
 
     @property
     def ok(self) -> bool:
         return not self.problems
-
-
-class _Seal(NamedTuple):
-    seq: int
-    line: bytes
-    checkpoint: Checkpoint
-
-
-class _Event(msgspec.Struct):
-    event: str
-    set_aside: str | None = None
-    records: int = 0
-    unsigned: int = 0
-
-
-class _Enough(Exception):
-    """Reading on would tell nothing more."""
 
 
 def verify(
@@ -90,19 +84,44 @@ def verify(
 ) -> VerifyReport:
     """Check one chain's lines, oldest first, with or without their line ends.
 
-    The log must still hold each of `heads`. `partial` lets it begin anywhere; checking then
-    starts at its first checkpoint. `examine` sees each linked line and returns its fault, if any.
+    The log must still hold each of `heads`. With `partial` it may begin anywhere, and checking
+    starts at its first checkpoint. `examine` is given each line that continues the chain, and
+    returns what is wrong with it, if anything.
     """
-    walk = _Walk(key, list(heads), partial, examine)
-    with suppress(_Enough):
+    verifier = _ChainVerifier(key, list(heads), partial, examine)
+    with suppress(_StopVerifying):
         for line in lines:
-            walk.step(line.rstrip(b"\r\n"))
-        walk.finish()
-    walk.report.problems.sort(key=lambda problem: problem.seq)
-    return walk.report
+            verifier.step(line.rstrip(b"\r\n"))
+        verifier.finish()
+    verifier.report.problems.sort(key=lambda problem: problem.seq)
+    return verifier.report
 
 
-class _Walk:
+# The chain.
+
+
+class _PendingCheckpoint(NamedTuple):
+    """A checkpoint whose hash is right, and whose signature has yet to be checked."""
+
+    seq: int
+    line: bytes
+    checkpoint: Checkpoint
+
+
+class _Event(msgspec.Struct):
+    event: str
+    set_aside: str | None = None
+    records: int = 0
+    unsigned: int = 0
+
+
+class _StopVerifying(Exception):
+    """Ends the verification, when reading further would show nothing more."""
+
+
+class _ChainVerifier:
+    """The state of one verification. Call `step` with each line, then `finish`."""
+
     def __init__(
         self,
         key: Ed25519PublicKey,
@@ -113,40 +132,41 @@ class _Walk:
         self.report = VerifyReport()
         self._key, self._heads, self._partial, self._examine = key, heads, partial, examine
         self._hashes: dict[int, str | None] = dict.fromkeys(head.seq for head in heads)
-        self._previous: bytes | None = None  # None: waiting for a checkpoint to go on from.
-        self._seals: list[_Seal] = []
-        self._unvouched = 0  # The first record that no good signature covers.
+        # The previous record's hash. None while we look for a checkpoint to start from.
+        self._previous: bytes | None = None
+        self._pending: list[_PendingCheckpoint] = []
+        self._first_unsigned = 0  # The first record that no valid signature covers.
         self._last_checkpoint = 0
-        self._forged = False
+        self._forged = False  # Within a run of bad checkpoints, which is reported once.
         self._kept_from: int | None = None
-        self._unfinished = False  # A line broke off, which only the last may do.
+        self._unfinished = False  # A line was cut short, which is allowed only for the last.
 
     def step(self, line: bytes) -> None:
-        report, opening = self.report, OPENING.match(line)
+        report, start = self.report, LINE_START.match(line)
         if not (
-            opening
+            start
             and self._previous
-            and int(opening[1]) == report.last + 1
+            and int(start[1]) == report.last + 1
             and follows(self._previous, line)
         ):
-            self._stray(line)
+            self._unlinked(line)
             return
         report.last += 1
         self._previous = hash_of(line)
         if report.last in self._hashes:
             self._hashes[report.last] = self._previous.decode()
-        if opening[3] == b"checkpoint":
+        if start[3] == b"checkpoint":
             self._checkpoint(line)
-        elif report.last - self._last_checkpoint == MOST_UNSIGNED + 1:
+        elif report.last - self._last_checkpoint == MAX_UNSIGNED + 1:
             self._problem(self._last_checkpoint + 1, "and those after it lack their checkpoint")
-        elif opening[3] == b"event":
+        elif start[3] == b"event":
             self._event(line)
-        if self._examine and (fault := self._examine(line)):
-            self._problem(report.last, fault)
+        if self._examine and (problem := self._examine(line)):
+            self._problem(report.last, problem)
 
     def finish(self) -> None:
         report = self.report
-        self._settle()
+        self._check_signatures()
         if report.chain is None:
             self._problem(1, "is missing: no line is a checkpoint. Was the log reformatted?")
             return
@@ -158,8 +178,8 @@ class _Walk:
         for head in self._heads:
             self._check_head(head)
 
-    def _stray(self, line: bytes) -> None:
-        """A line that does not simply continue the chain."""
+    def _unlinked(self, line: bytes) -> None:
+        """Handle a line that does not continue the chain."""
         if line.startswith(BOM_UTF8):
             self.step(line.removeprefix(BOM_UTF8))
         elif line.strip():
@@ -167,80 +187,91 @@ class _Walk:
                 self._unfinished = False
                 self._problem(self.report.last + 1, "is cut short, or is not a record")
             if self._previous:
-                self._break(line)
-            self._anchor(line)
+                self._report_break(line)
+            self._start_at(line)
 
-    def _break(self, line: bytes) -> None:
+    def _report_break(self, line: bytes) -> None:
+        """Report how this line breaks the chain."""
         self._previous = None
-        self._settle()
-        expected, place = self.report.last + 1, place_of(line)
-        if not line[-ENDING:].startswith(HASH_FIELD):
+        self._check_signatures()
+        expected, position = self.report.last + 1, position_of(line)
+        if not line[-SUFFIX_BYTES:].startswith(HASH_FIELD):
             self._unfinished = True
-        elif place is None:
+        elif position is None:
             self._problem(expected, "is not a record")
-        elif place.seq > expected:
-            self._problem(expected, _missing(expected, place.seq))
-        elif place.seq < expected:
-            self._problem(expected, f"has record {place.seq} in its place: repeated or reordered")
+        elif position.seq > expected:
+            self._problem(expected, _missing(expected, position.seq))
+        elif position.seq < expected:
+            self._problem(
+                expected, f"has record {position.seq} in its place: repeated or reordered"
+            )
         else:
             self._problem(expected, "does not match its hash: it or the one before was changed")
 
-    def _anchor(self, line: bytes) -> None:
-        report, place, checkpoint = self.report, place_of(line), self._read(line)
-        if not (place and checkpoint) or place.seq <= report.last:
+    def _start_at(self, line: bytes) -> None:
+        """Start or resume checking at this line, if it is a checkpoint after the last record."""
+        report, position, checkpoint = self.report, position_of(line), self._read(line)
+        if not (position and checkpoint) or position.seq <= report.last:
             if report.chain is None and not (report.problems or self._partial):
-                self._problem(place.seq if place else 1, "should be a checkpoint, and is not")
+                self._problem(position.seq if position else 1, "should be a checkpoint, and is not")
             return
         if report.chain is None:
-            report.chain, report.first = checkpoint.chain, place.seq
+            report.chain, report.first = checkpoint.chain, position.seq
             if not is_signed(self._key, line):
-                self._problem(place.seq, "is not signed by this key: a forgery, or the wrong key")
-                raise _Enough
-        self._previous, self._unvouched = checkpoint.prev.encode(), place.seq
-        report.last = place.seq - 1
+                self._problem(
+                    position.seq, "is not signed by this key: a forgery, or the wrong key"
+                )
+                raise _StopVerifying
+        self._previous, self._first_unsigned = checkpoint.prev.encode(), position.seq
+        report.last = position.seq - 1
         self.step(line)
 
     def _checkpoint(self, line: bytes) -> None:
         self._last_checkpoint, checkpoint = self.report.last, self._read(line)
         if checkpoint is None or checkpoint.chain != self.report.chain:
-            self._settle()
+            self._check_signatures()
             self._forgery(self.report.last)
             return
-        self._seals.append(_Seal(self.report.last, line, checkpoint))
-        if len(self._seals) >= BATCH:
-            self._settle()
+        self._pending.append(_PendingCheckpoint(self.report.last, line, checkpoint))
+        if len(self._pending) >= BATCH:
+            self._check_signatures()
 
     def _read(self, line: bytes) -> Checkpoint | None:
         try:
             return read_checkpoint(line)
         except UserError:
-            self._settle()
-            place = place_of(line)
-            self._problem(place.seq if place else 1, "is of a newer format; upgrade mtlsgw")
-            raise _Enough from None
+            self._check_signatures()
+            position = position_of(line)
+            self._problem(position.seq if position else 1, "is of a newer format; upgrade mtlsgw")
+            raise _StopVerifying from None
 
-    def _settle(self) -> None:
-        seals, self._seals = self._seals, []
-        if seals and not self._forged and is_signed(self._key, seals[-1].line):
-            self._vouch(seals[-1])
+    def _check_signatures(self) -> None:
+        """Check the signatures of the pending checkpoints."""
+        batch, self._pending = self._pending, []
+        if batch and not self._forged and is_signed(self._key, batch[-1].line):
+            self._accept(batch[-1])
             return
-        for seal in seals:
-            if is_signed(self._key, seal.line):
-                self._vouch(seal)
+        for pending in batch:
+            if is_signed(self._key, pending.line):
+                self._accept(pending)
             else:
-                self._forgery(seal.seq)
+                self._forgery(pending.seq)
 
-    def _vouch(self, seal: _Seal) -> None:
-        report, checkpoint = self.report, seal.checkpoint
-        report.signed_through, report.closed = seal.seq, checkpoint.closed
-        report.head = str(Head(checkpoint.chain, seal.seq, hash_of(seal.line).decode()))
-        self._unvouched, self._kept_from, self._forged = seal.seq + 1, checkpoint.kept_from, False
+    def _accept(self, pending: _PendingCheckpoint) -> None:
+        report, checkpoint = self.report, pending.checkpoint
+        report.signed_through, report.closed = pending.seq, checkpoint.closed
+        report.head = str(Head(checkpoint.chain, pending.seq, hash_of(pending.line).decode()))
+        self._first_unsigned, self._kept_from, self._forged = (
+            pending.seq + 1,
+            checkpoint.kept_from,
+            False,
+        )
 
     def _forgery(self, seq: int) -> None:
         if not self._forged:
             self._forged = True
             text = f"or one after it was rewritten: checkpoint {seq} does not vouch for them"
-            self._problem(self._unvouched, text)
+            self._problem(self._first_unsigned, text)
 
     def _event(self, line: bytes) -> None:
         with suppress(ValueError):
@@ -266,27 +297,27 @@ class _Walk:
 
     def _problem(self, seq: int, text: str) -> None:
         self.report.problems.append(Finding(seq, text))
-        if len(self.report.problems) >= MOST_FINDINGS:
-            raise _Enough
+        if len(self.report.problems) >= MAX_FINDINGS:
+            raise _StopVerifying
 
     def _note(self, seq: int, text: str) -> None:
         notes = self.report.notes
         notes.append(Finding(seq, text))
-        del notes[:-MOST_FINDINGS]
+        del notes[:-MAX_FINDINGS]
 
 
 def _missing(first: int, found: int) -> str:
     return "is missing" + (f", as are all up to {found - 1}" if found - first > 1 else "")
 
 
-# Checking the callers' own signatures in a log. Nothing here rests on the gateway's word.
+# Callers' signatures.
 
 
-class _Any(msgspec.Struct):
+class _MaybeSigned(msgspec.Struct):
     signature: object = None  # A checkpoint's is a string.
 
 
-class _Record(msgspec.Struct):
+class _SignedRecord(msgspec.Struct):
     time: datetime
     signature: Proof
     identity: str = ""
@@ -294,7 +325,11 @@ class _Record(msgspec.Struct):
 
 
 class SignedCalls:
-    """With no `authorities`, a signature is shown to be its certificate's, whoever issued that."""
+    """Checks and counts callers' signatures. Pass its `examine` to `verify`.
+
+    A signature must match the certificate, identity and tool in its record, and appear only once.
+    The certificate's issuer is checked only if `authorities` are given.
+    """
 
     def __init__(self, authorities: Sequence[x509.Certificate] = ()) -> None:
         self.count = 0
@@ -303,19 +338,19 @@ class SignedCalls:
         self._seen: set[bytes] = set()
 
     def examine(self, line: bytes) -> str | None:
-        """The record's fault, if it has one."""
-        # This spares most records a parse. A forger may spell the word with escapes.
+        """Return what is wrong with the caller's signature in this record, if anything."""
+        # Most records need no parsing. But a forger could spell the field's name with escapes.
         if b"signature" not in line and b"\\u00" not in line:
             return None
         try:
-            if isinstance(msgspec.json.decode(line, type=_Any).signature, dict):
-                self._check(msgspec.json.decode(line, type=_Record))
+            if isinstance(msgspec.json.decode(line, type=_MaybeSigned).signature, dict):
+                self._check(msgspec.json.decode(line, type=_SignedRecord))
                 self.count += 1
         except (UserError, ValueError, UnsupportedAlgorithm) as error:
             return f"has a caller's signature that proves nothing: {printable(str(error))}"
         return None
 
-    def _check(self, record: _Record) -> None:
+    def _check(self, record: _SignedRecord) -> None:
         proof = record.signature
         with parsing("its certificate"):
             leaf, *issuers = map(x509.load_der_x509_certificate, proof.certificates)
@@ -323,7 +358,7 @@ class SignedCalls:
         check_key_strength(key)
         if not signature_matches(key, proof.statement, proof.value):
             raise UserError(f"{signer}'s key did not sign this")
-        # A delegate signs for its people, whose names begin with its own.
+        # A delegate signs for the people behind it, whose identities begin with its name.
         if signer != printable(record.identity.partition("/token/")[0]):
             raise UserError(f"it is {signer}'s, but the record names {record.identity}")
         if record.tool != cap(proof.tool):
@@ -335,5 +370,5 @@ class SignedCalls:
         self._seen.add(mark)
 
     def _trust(self, issuers: tuple[x509.Certificate, ...]) -> Authorities:
-        """The record may supply intermediates, but never a root."""
+        """The CAs to verify against. A record may supply intermediates, but never a root."""
         return Authorities([*self._roots, *(c for c in issuers if c.issuer != c.subject)])

@@ -1,4 +1,18 @@
-"""The audit log as the gateway uses it: no record, no call."""
+"""The audit log as the gateway writes it. A call that cannot be recorded does not run.
+
+Records are written at once, on the event loop, so they survive a kill of the process. A background
+task syncs them to disk within a second, and `AuditLog.sync` does so on demand. The same task
+writes checkpoints, and rotates and prunes files.
+
+When the disk fails, what happens depends on the record:
+
+- An allowed decision raises Refused, so its call is not sent.
+- A refusal is counted, and the count is written later.
+- A result or an event has already happened, so it waits in memory, in the `Backlog`.
+
+The log then stays unhealthy until the disk has free space again. The backlog is written first, then
+an `audit_resumed` event, and only then any new record.
+"""
 
 import fcntl
 import logging
@@ -8,14 +22,15 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from mtlsgw.audit import appender, records
-from mtlsgw.audit.appender import Appender, log_files, recover
+from mtlsgw.audit import records
+from mtlsgw.audit.appender import Appender, first_to_keep, log_files, recover, remove_before
 from mtlsgw.audit.format import (
     CONFIGS,
     END,
@@ -33,61 +48,40 @@ from mtlsgw.settings.model import Audit, Config
 from pki.errors import UserError
 from pki.files import replace_file
 
-# Records of what has already happened, waiting in memory until the disk has room.
+log = logging.getLogger(__name__)
 
-MOST_BYTES = 8 * 2**20
+TICK = 0.5  # Seconds. A record is synced within one second, and the disk gets half of that.
+# Intervals in ticks: to write counted refusals, to sign, to log the head, and to prune.
+COUNT_EVERY = 2
+SIGN_EVERY = 10
+LOG_HEAD_EVERY = 120
+PRUNE_EVERY = 120
 
-
-class Backlog:
-    def __init__(self) -> None:
-        self._waiting: deque[bytes] = deque()
-        self._size = 0
-        self._lost = 0
-
-    def add(self, record: bytes) -> None:
-        record = records.delayed(record, stamp(time.time()))
-        if self._size + len(record) > MOST_BYTES:
-            self.count_loss()
-        else:
-            self._waiting.append(record)
-            self._size += len(record)
-
-    def count_loss(self) -> None:
-        self._lost += 1
-
-    def drain(self, append: Callable[[bytes], None]) -> None:
-        while self._waiting:
-            append(self._waiting[0])
-            self._size -= len(self._waiting.popleft())
-        if self._lost:
-            append(records.event("records_lost", {"records": self._lost}))
-            self._lost = 0
-
+# Seconds. If the clock steps back by less, records' times stand still until it catches up.
+CLOCK_STEP = 2
+# Files also rotate by age, so that a quiet log is pruned soon after `audit.keep`.
+FILES_PER_KEEP = 10
 
 # For each identity. Further ones are only counted, so that a flood cannot fill the disk.
 REFUSALS_PER_SECOND = 10
 
+MAX_BACKLOG_BYTES = 8 * 2**20
 
-# The audit log as the gateway uses it: no record, no call.
 
-if TYPE_CHECKING:
-    from mtlsgw.audit.shipping import Shipper
+class LogShipper(Protocol):
+    """What the log needs to know of `shipping.Shipper`, which only a fleet loads."""
 
-log = logging.getLogger(__name__)
+    shipped: int
+    last_error: str | None
 
-TICK = 0.5  # Leaves half of the promised second to the disk.
-# In ticks.
-COUNT_EVERY = 2
-SIGN_EVERY = 10
-ANNOUNCE_EVERY = 120
-PRUNE_EVERY = 120
-
-CLOCK_STEP = 2  # Seconds. Through a smaller step back, records' times just stand still.
-FILES_PER_KEEP = 10  # So that a quiet log, too, is pruned soon after `audit.keep`.
+    async def run(self) -> None: ...
 
 
 class AuditLog:
-    """For the event loop's thread alone. Readers in other threads open the files themselves."""
+    """The open audit log of one gateway. Raises UserError if it cannot be opened.
+
+    Use it only from the event loop's thread. Readers in other threads open the files themselves.
+    """
 
     def __init__(self, state_dir: Path, settings: Audit, digest_key: bytes) -> None:
         self.settings = settings
@@ -99,11 +93,12 @@ class AuditLog:
         self._unrecorded: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
         self._backlog = Backlog()
         self._configs: dict[str, bytes] = {}  # Not yet archived.
-        self._failure: str | None = None
-        self._sync_failed = self._misplaced = self._closed = False
+        self._failure: str | None = None  # Why the log cannot be written, if it cannot.
+        self._sync_failed = self._file_moved = self._closed = False
         self._syncing = trio.Lock()  # Also keeps the file from changing under a sync.
-        self.synced = self._announced = 0
-        self.shipper: Shipper | None = None  # In a fleet.
+        # The last record that is known to be on disk, and the last head that was logged.
+        self.synced = self._logged_head = 0
+        self.shipper: LogShipper | None = None  # In a fleet, set this before `run`.
         self._open(state_dir)
 
     @property
@@ -121,18 +116,22 @@ class AuditLog:
             return 0
 
     def allowed(self, entry: AuditEntry) -> None:
+        """Record that a request is allowed, and set `entry.seq`. Raises Refused if it cannot."""
         try:
-            self._append(records.allowance(entry, self.config_digest, self._digest_key))
-        except (OSError, *records.UNWRITABLE) as error:
+            self._append(records.allowed_decision(entry, self.config_digest, self._digest_key))
+        except (OSError, *records.ENCODING_ERRORS) as error:
             raise _unavailable(error) from None
         entry.seq = self._file.tip.seq
         self._file.tip.totals.allowed += 1
 
     def refused(self, entry: AuditEntry, refusal: Refused) -> None:
+        """Record a refusal. Past the rate limit, or if the disk fails, it is only counted."""
         name = entry.caller.name if entry.caller else None
         if self._refusal_limit.allow(name):
-            with suppress(OSError, *records.UNWRITABLE):
-                self._append(records.refusal(entry, self.config_digest, self._digest_key, refusal))
+            with suppress(OSError, *records.ENCODING_ERRORS):
+                self._append(
+                    records.refused_decision(entry, self.config_digest, self._digest_key, refusal)
+                )
                 self._file.tip.totals.refused += 1
                 return
         self._unrecorded[name][refusal.reason.value] += 1
@@ -140,21 +139,24 @@ class AuditLog:
     def finished(
         self, entry: AuditEntry, outcome: str, seconds: float, reason: Reason | None = None
     ) -> None:
-        self._append_or_keep(records.result, entry, outcome, seconds, reason)
+        """Record the result of an allowed request. Never raises."""
+        self._append_or_queue(records.result, entry, outcome, seconds, reason)
 
     def event(self, name: str, /, **fields: Any) -> None:
-        self._append_or_keep(records.event, name, fields)
+        """Record something that is not a request, such as a reload. Never raises."""
+        self._append_or_queue(records.event, name, fields)
 
     def archive_config(self, config: Config) -> None:
-        """Never raises: a configuration that finds no room is archived when there is some."""
+        """Save a copy of a configuration under its digest: now, or once the disk works again."""
         self._configs[config.digest] = config.whole
-        with self._watching():
+        with self._catching_disk_errors():
             self._archive()
 
     async def sync(self) -> None:
+        """Wait until all records so far are on disk. Raises Refused if the sync fails."""
         wanted = self._file.tip.seq
         async with self._syncing:
-            if self.synced < wanted or self._sync_failed:  # Else one sync has served many.
+            if self.synced < wanted or self._sync_failed:  # Else another task's sync covered ours.
                 try:
                     await self._sync()
                 except OSError as error:
@@ -170,52 +172,53 @@ class AuditLog:
         return self._file.tip.seq - self.shipper.shipped if self.shipper else 0
 
     async def run(self) -> None:
+        """Maintain the log, and in a fleet ship it, until it is closed."""
         async with trio.open_nursery() as tasks:
             if self.shipper:
                 tasks.start_soon(self.shipper.run)
-            await self._keep_up()
+            for ticks in count():
+                await trio.sleep(TICK)
+                if self._closed:
+                    break
+                await self.maintain(ticks)
             tasks.cancel_scope.cancel()
 
-    async def _keep_up(self) -> None:
-        ticks = 0
-        while True:
-            await trio.sleep(TICK)
-            if self._closed:
-                return
-            await self.maintain(ticks)
-            ticks += 1
-
     async def maintain(self, ticks: int = 0) -> None:
-        """One round of upkeep; at tick 0 all of it. No step waits on another's success."""
-        with self._watching():
-            self._catch_up()
+        """Do the maintenance that is due at this tick; at tick 0, all of it.
+
+        Writing, syncing, rotating and pruning are each tried even if the step before failed. On a
+        full disk, only pruning may free the space that the others need.
+        """
+        with self._catching_disk_errors():
+            self._write_pending()
             if ticks % COUNT_EVERY == 0:
-                self._count_refusals()
+                self._write_counted_refusals()
             if ticks % SIGN_EVERY == 0 and self._file.tip.unsigned:
                 self._file.checkpoint()
         signed = None if self._file.tip.unsigned else self.head
         with suppress(Refused):
             await self.sync()
-            if signed and ticks % ANNOUNCE_EVERY == 0:
-                self._announce(signed)
-        seldom = ticks % PRUNE_EVERY == 0
-        for chore in (self._rotate_if_due, self._prune) if seldom else (self._rotate_if_due,):
+            if signed and ticks % LOG_HEAD_EVERY == 0:
+                self._log_head(signed)
+        pruning = ticks % PRUNE_EVERY == 0
+        for step in (self._rotate_if_due, self._prune) if pruning else (self._rotate_if_due,):
             try:
-                await chore()
+                await step()
             except (OSError, Refused) as error:
-                if seldom:
+                if pruning:
                     log.error("cannot rotate or prune the audit log in %s: %s", self.folder, error)
 
     def close(self) -> None:
+        """Write what is pending and a last checkpoint. From then on, calls are refused."""
         if self._closed:
             return
-        with self._watching():
-            self._catch_up()
-            self._count_refusals()
+        with self._catching_disk_errors():
+            self._write_pending()
+            self._write_counted_refusals()
             self._file.checkpoint(closed=True)
             self._file.sync()
             self.synced = self._file.tip.seq
-            self._announce(self.head)
+            self._log_head(self.head)
         self._closed, self._failure = True, "the audit log is closed"
         self._held.close()
 
@@ -240,16 +243,16 @@ class AuditLog:
     def _append(self, record: bytes) -> None:
         try:
             if self._failure is not None:
-                self._catch_up()
+                self._write_pending()
             self._file.append(record)
         except OSError as error:
             self._fail(error)
             raise
 
-    def _append_or_keep(self, make: Callable[..., bytes], *facts: Any) -> None:
+    def _append_or_queue(self, make: Callable[..., bytes], *facts: Any) -> None:
         try:
             record = make(*facts)
-        except records.UNWRITABLE as error:
+        except records.ENCODING_ERRORS as error:
             log.error("an audit record cannot be written as JSON: %s", error)
             self._backlog.count_loss()
             return
@@ -258,12 +261,15 @@ class AuditLog:
         except OSError:
             self._backlog.add(record)
 
-    def _catch_up(self) -> None:
-        """Write all that waits, or raise OSError. No new record may overtake it."""
-        if self._closed or self._sync_failed or self._misplaced:
+    def _write_pending(self) -> None:
+        """Write all that is pending and end a failure, or raise OSError.
+
+        New records are written only after this succeeds, so the log keeps its order.
+        """
+        if self._closed or self._sync_failed or self._file_moved:
             raise OSError(self._failure)
         if self._failure is not None:
-            self._file.prove_room()
+            self._file.require_free_space()
         self._archive()
         self._backlog.drain(self._file.append)
         if self._failure is not None:
@@ -271,7 +277,7 @@ class AuditLog:
             self._failure = None
             log.warning("the audit log can be written again; calls resume")
 
-    def _count_refusals(self) -> None:
+    def _write_counted_refusals(self) -> None:
         for name, reasons in list(self._unrecorded.items()):
             self._append(records.counted_refusals(name, dict(reasons), self.config_digest))
             self._file.tip.totals.refused += sum(reasons.values())
@@ -296,24 +302,26 @@ class AuditLog:
             raise
         self.synced, self._sync_failed = reached, False
 
-    def _announce(self, head: Head) -> None:
-        if head.seq > self._announced:
-            self._announced = head.seq
+    def _log_head(self, head: Head) -> None:
+        """Put the head in the gateway's own log, where it can later show a cut-off end."""
+        if head.seq > self._logged_head:
+            self._logged_head = head.seq
             log.info("audit head %s", head)
 
     async def _rotate_if_due(self) -> None:
+        """Begin a new file if this one is large, old or moved, or if the clock has stepped back."""
         file, keep, now = self._file, self.settings.keep, time.time()
         moved, behind = not file.is_in_place(), file.tip.time - now
         aged = keep is not None and file.begun < stamp(max(now - keep / FILES_PER_KEEP, 0))
         due = (aged or file.size >= self.settings.rotate) and file.tip.seq > file.first_seq
         if not (due or moved or behind > CLOCK_STEP):
             return
-        if moved:  # A record in a file that nobody can find is no record.
-            self._misplaced = True
+        if moved:  # Records written there could not be found, so refuse calls until we rotate.
+            self._file_moved = True
             self._fail(OSError("another program moved or changed its file"))
         async with self._syncing:
             file.rotate()
-            self._misplaced = False
+            self._file_moved = False
         if moved:
             self.event("audit_file_changed")
         if behind > CLOCK_STEP:
@@ -325,21 +333,22 @@ class AuditLog:
         cutoff = stamp(max(time.time() - self.settings.keep, 0))
         shipped = self.shipper.shipped if self.shipper else END
         first = await trio.to_thread.run_sync(
-            appender.first_to_keep, self.folder, self._file.first_seq, cutoff, shipped
+            first_to_keep, self.folder, self._file.first_seq, cutoff, shipped
         )
         if first is None:
             return
         tip = self._file.tip
         tip.kept_from = max(tip.kept_from, first)
-        # Signed before the files go, unless only their going can make the room for it.
+        # Sign the new `kept_from` before the files go, so that `verify` does not miss them. On a
+        # full disk this fails, and the files are removed anyway to make space.
         with suppress(OSError):
             self._file.checkpoint()
         await self.sync()
-        await trio.to_thread.run_sync(appender.remove_before, self.folder, first)
+        await trio.to_thread.run_sync(remove_before, self.folder, first)
         self.event("audit_pruned", kept_from=first)
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _catching_disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -351,14 +360,42 @@ class AuditLog:
             log.error("calls are refused: cannot write the audit log in %s: %s", self.folder, error)
 
 
-def _unavailable(error: BaseException) -> Refused:
-    message = "The gateway cannot record this call, so it did not run it. Try again later."
-    return Refused(Reason.AUDIT_UNAVAILABLE, message, detail=str(error))
+class Backlog:
+    """Results and events that wait in memory until the disk works again.
+
+    Those that do not fit are counted, and reported in a `records_lost` event.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[bytes] = deque()
+        self._size = 0
+        self._lost = 0
+
+    def add(self, record: bytes) -> None:
+        record = records.delayed(record, stamp(time.time()))
+        if self._size + len(record) > MAX_BACKLOG_BYTES:
+            self.count_loss()
+        else:
+            self._waiting.append(record)
+            self._size += len(record)
+
+    def count_loss(self) -> None:
+        self._lost += 1
+
+    def drain(self, append: Callable[[bytes], None]) -> None:
+        """Pass each record to `append`, oldest first. If that raises, the record is kept."""
+        while self._waiting:
+            append(self._waiting[0])
+            self._size -= len(self._waiting.popleft())
+        if self._lost:
+            append(records.event("records_lost", {"records": self._lost}))
+            self._lost = 0
 
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    # The folder itself is locked, so there is no lock file for anyone to tidy away.
+    """Hold the lock that lets one process write the log. Raises UserError if it is taken."""
+    # The folder itself is locked, because someone might delete a lock file.
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -374,6 +411,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 def _signing_key(state_dir: Path) -> Ed25519PrivateKey:
+    """Load the key. It is created only if there is no log yet."""
     path, folder = key_path(state_dir), audit_folder(state_dir)
     if not path.exists():
         if log_files(folder):
@@ -383,3 +421,8 @@ def _signing_key(state_dir: Path) -> Ed25519PrivateKey:
             )
         create_key(path)
     return read_private_key(path)
+
+
+def _unavailable(error: BaseException) -> Refused:
+    message = "The gateway cannot record this call, so it did not run it. Try again later."
+    return Refused(Reason.AUDIT_UNAVAILABLE, message, detail=str(error))

@@ -9,7 +9,7 @@ import pytest
 from tests.support.gateway import eventually
 
 
-def test_the_trail_survives_kill_9_and_verifies_against_the_logged_head(gateway):
+def test_the_log_survives_kill_9_and_verifies_against_the_logged_head(gateway):
     gateway.start(backends={"b": gateway.backend()})
     alice = gateway.client("alice", tools=["echo"])
     assert alice.call("echo", text="hunter2").reason is None

@@ -1,4 +1,4 @@
-"""Full disks, crashes, and other programs' hands on the files."""
+"""Full disks, crashes, and other programs that change the files."""
 
 import errno
 import os
@@ -46,7 +46,7 @@ async def test_a_full_disk_refuses_calls_until_there_is_room(log, disk, room):
 
 
 def test_what_memory_cannot_hold_is_counted(log, disk, monkeypatch):
-    monkeypatch.setattr(writer, "MOST_BYTES", 500)
+    monkeypatch.setattr(writer, "MAX_BACKLOG_BYTES", 500)
     disk.room = 0
     for _ in range(50):
         log.event("reload")
@@ -167,7 +167,7 @@ def test_a_crash_between_the_renames_of_a_rotation(log, tmp_path):
     assert verified(reopened).ok and len(records(reopened, "decision")) == 1
 
 
-def test_a_clean_restart_goes_on_without_remark(log):
+def test_a_clean_restart_records_no_recovery(log):
     call(log)
     log.close()
     reopened = open_log(log.folder.parent)

@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 import pytest
 
 from mtlsgw.audit import format, query, reader
-from mtlsgw.audit.format import place_of, stamp
+from mtlsgw.audit.format import position_of, stamp
 from mtlsgw.audit.query import Filter, Joiner, page_of
 from mtlsgw.audit.reader import Reader, followed_rows, present_lines, start_of_last
 from mtlsgw.audit.verify import verify
@@ -22,8 +22,8 @@ NAMES = ["alice", "alicia", 'zoë "z"']
 def small_bounds(monkeypatch):
     for module in (query, reader, reader):
         monkeypatch.setattr(module, "WINDOW", WINDOW)
-    monkeypatch.setattr(query, "MOST_DECODED", 40)
-    monkeypatch.setattr(query, "MOST_PASSED", 100)
+    monkeypatch.setattr(query, "MAX_DECODED", 40)
+    monkeypatch.setattr(query, "MAX_SCANNED", 100)
     monkeypatch.setattr(format, "BLOCK", 1000)
     monkeypatch.setattr(reader, "POLL", 0)
 
@@ -158,7 +158,7 @@ async def test_following_from_a_thread_misses_nothing_across_rotations(log):
     def ship():
         while True:
             finished = done.is_set()
-            start = place_of(shipped[-1]).seq + 1 if shipped else 1
+            start = position_of(shipped[-1]).seq + 1 if shipped else 1
             more = list(islice(Reader(log.folder).lines(start), 7))
             shipped.extend(more)
             if finished and not more:

@@ -159,7 +159,7 @@ def test_configurations_are_archived_and_all_is_private(log):
     assert modes == {0o600, 0o700}
 
 
-async def test_running_syncs_within_a_second_and_announces_heads(
+async def test_running_syncs_within_a_second_and_logs_heads(
     log, autojump_clock, monkeypatch, caplog
 ):
     async def on_the_loop(function, *arguments):  # A thread would let the virtual clock race on.

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.audit.format import MOST_UNSIGNED
+from mtlsgw.audit.format import MAX_UNSIGNED
 from mtlsgw.audit.verify import verify
 from tests.audit.logs import call, events, lines, open_log, records, verified
 
@@ -92,7 +92,7 @@ async def test_rewriting_the_hashes_fails_at_the_signature(log, chain):
 
 
 def test_stripping_the_checkpoints_does_not_make_a_long_unsigned_end(log):
-    for _ in range(MOST_UNSIGNED):
+    for _ in range(MAX_UNSIGNED):
         call(log)
     assert verified(log).ok
     first, *rest = lines(log)
