@@ -131,10 +131,8 @@ def hash_of(line: bytes) -> bytes:
 
 def follows(previous: bytes, line: bytes) -> bool:
     """Whether this line's hash is right, given the previous record's hash."""
-    return line[-SUFFIX_BYTES:] == b'%b%b"}' % (
-        HASH_FIELD,
-        chain_hash(previous, line[:-SUFFIX_BYTES]),
-    )
+    expected = chain_hash(previous, line[:-SUFFIX_BYTES])
+    return line[-SUFFIX_BYTES:] == b'%b%b"}' % (HASH_FIELD, expected)
 
 
 def position_of(line: bytes) -> Position | None:

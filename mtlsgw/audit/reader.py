@@ -199,10 +199,8 @@ def differences(running: Sequence[Totals]) -> list[Totals]:
 
 
 def _offsets(segment: Segment, start: int, stop: int) -> tuple[int, int]:
-    begin = segment.find(lambda position: position.seq >= start)
-    return begin, segment.end if stop >= END else segment.find(
-        lambda position: position.seq >= stop
-    )
+    begin = segment.find(lambda at: at.seq >= start)
+    return begin, segment.end if stop >= END else segment.find(lambda at: at.seq >= stop)
 
 
 def _first_at(segment: Segment, time: str) -> int:

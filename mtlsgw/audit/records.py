@@ -30,9 +30,7 @@ CLASSES = {
     for bits in range(2 ** len(Access))
 }
 # The fields that give a record its meaning. No extra field may replace one.
-RESERVED_FIELDS = frozenset(
-    {"seq", "time", "type", "hash", "event", "decision", "count", "of", "happened"}
-)
+RESERVED = {"seq", "time", "type", "hash", "event", "decision", "count", "of", "happened"}
 
 ENCODING_ERRORS = (ValueError, TypeError, OverflowError, RecursionError)  # From `encode`.
 
@@ -164,15 +162,13 @@ def result(entry: AuditEntry, outcome: str, seconds: float, reason: Reason | Non
         reason=reason,
     )
     if caller and caller.token:
-        record.delegate, record.person = (
-            caller.delegate.name if caller.delegate else None,
-            caller.token.person,
-        )
+        record.delegate = caller.delegate.name if caller.delegate else None
+        record.person = caller.token.person
     return _with_extra(record, entry)
 
 
 def event(name: str, fields: dict[str, Any]) -> bytes:
-    return encode({"type": "event", "event": name, **_without_clashes(RESERVED_FIELDS, fields)})
+    return encode({"type": "event", "event": name, **_without_clashes(RESERVED, fields)})
 
 
 def delayed(record: bytes, happened: str) -> bytes:
@@ -221,10 +217,8 @@ def _decision(entry: AuditEntry, decision: str, config: str, values_cap: int) ->
         config=config or None,
     )
     if caller and (token := caller.token):
-        record.delegate, record.person = (
-            caller.delegate.name if caller.delegate else None,
-            token.person,
-        )
+        record.delegate = caller.delegate.name if caller.delegate else None
+        record.person = token.person
         record.client = token.client and cap(token.client)
     return record
 
@@ -259,10 +253,10 @@ def _with_extra(record: DecisionRecord | ResultRecord, entry: AuditEntry) -> byt
     if not entry.extra:
         return encode(record)
     fields, extra, entry.extra = msgspec.to_builtins(record), entry.extra, None
-    return encode(fields | _without_clashes(RESERVED_FIELDS | fields.keys(), extra))
+    return encode(fields | _without_clashes(RESERVED | fields.keys(), extra))
 
 
-def _without_clashes(taken: frozenset[str], fields: dict[str, Any]) -> dict[str, Any]:
+def _without_clashes(taken: set[str], fields: dict[str, Any]) -> dict[str, Any]:
     """Put `extra_` before each name that is taken."""
     return {f"extra_{name}" if name in taken else name: value for name, value in fields.items()}
 

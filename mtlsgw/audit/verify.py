@@ -194,36 +194,32 @@ class _ChainVerifier:
         """Report how this line breaks the chain."""
         self._previous = None
         self._check_signatures()
-        expected, position = self.report.last + 1, position_of(line)
+        expected, found = self.report.last + 1, position_of(line)
         if not line[-SUFFIX_BYTES:].startswith(HASH_FIELD):
             self._unfinished = True
-        elif position is None:
+        elif found is None:
             self._problem(expected, "is not a record")
-        elif position.seq > expected:
-            self._problem(expected, _missing(expected, position.seq))
-        elif position.seq < expected:
-            self._problem(
-                expected, f"has record {position.seq} in its place: repeated or reordered"
-            )
+        elif found.seq > expected:
+            self._problem(expected, _missing(expected, found.seq))
+        elif found.seq < expected:
+            self._problem(expected, f"has record {found.seq} in its place: repeated or reordered")
         else:
             self._problem(expected, "does not match its hash: it or the one before was changed")
 
     def _start_at(self, line: bytes) -> None:
         """Start or resume checking at this line, if it is a checkpoint after the last record."""
-        report, position, checkpoint = self.report, position_of(line), self._read(line)
-        if not (position and checkpoint) or position.seq <= report.last:
+        report, found, checkpoint = self.report, position_of(line), self._read(line)
+        if not (found and checkpoint) or found.seq <= report.last:
             if report.chain is None and not (report.problems or self._partial):
-                self._problem(position.seq if position else 1, "should be a checkpoint, and is not")
+                self._problem(found.seq if found else 1, "should be a checkpoint, and is not")
             return
         if report.chain is None:
-            report.chain, report.first = checkpoint.chain, position.seq
+            report.chain, report.first = checkpoint.chain, found.seq
             if not is_signed(self._key, line):
-                self._problem(
-                    position.seq, "is not signed by this key: a forgery, or the wrong key"
-                )
+                self._problem(found.seq, "is not signed by this key: a forgery, or the wrong key")
                 raise _StopVerifying
-        self._previous, self._first_unsigned = checkpoint.prev.encode(), position.seq
-        report.last = position.seq - 1
+        self._previous, self._first_unsigned = checkpoint.prev.encode(), found.seq
+        report.last = found.seq - 1
         self.step(line)
 
     def _checkpoint(self, line: bytes) -> None:
@@ -241,8 +237,8 @@ class _ChainVerifier:
             return read_checkpoint(line)
         except UserError:
             self._check_signatures()
-            position = position_of(line)
-            self._problem(position.seq if position else 1, "is of a newer format; upgrade mtlsgw")
+            found = position_of(line)
+            self._problem(found.seq if found else 1, "is of a newer format; upgrade mtlsgw")
             raise _StopVerifying from None
 
     def _check_signatures(self) -> None:
@@ -261,11 +257,8 @@ class _ChainVerifier:
         report, checkpoint = self.report, pending.checkpoint
         report.signed_through, report.closed = pending.seq, checkpoint.closed
         report.head = str(Head(checkpoint.chain, pending.seq, hash_of(pending.line).decode()))
-        self._first_unsigned, self._kept_from, self._forged = (
-            pending.seq + 1,
-            checkpoint.kept_from,
-            False,
-        )
+        self._first_unsigned, self._kept_from = pending.seq + 1, checkpoint.kept_from
+        self._forged = False
 
     def _forgery(self, seq: int) -> None:
         if not self._forged:

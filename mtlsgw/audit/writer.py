@@ -254,7 +254,7 @@ class AuditLog:
             record = make(*facts)
         except records.ENCODING_ERRORS as error:
             log.error("an audit record cannot be written as JSON: %s", error)
-            self._backlog.count_loss()
+            self._backlog.lost += 1
             return
         try:
             self._append(record)
@@ -332,9 +332,8 @@ class AuditLog:
             return
         cutoff = stamp(max(time.time() - self.settings.keep, 0))
         shipped = self.shipper.shipped if self.shipper else END
-        first = await trio.to_thread.run_sync(
-            first_to_keep, self.folder, self._file.first_seq, cutoff, shipped
-        )
+        current = self._file.first_seq
+        first = await trio.to_thread.run_sync(first_to_keep, self.folder, current, cutoff, shipped)
         if first is None:
             return
         tip = self._file.tip
@@ -369,27 +368,24 @@ class Backlog:
     def __init__(self) -> None:
         self._waiting: deque[bytes] = deque()
         self._size = 0
-        self._lost = 0
+        self.lost = 0
 
     def add(self, record: bytes) -> None:
         record = records.delayed(record, stamp(time.time()))
         if self._size + len(record) > MAX_BACKLOG_BYTES:
-            self.count_loss()
+            self.lost += 1
         else:
             self._waiting.append(record)
             self._size += len(record)
-
-    def count_loss(self) -> None:
-        self._lost += 1
 
     def drain(self, append: Callable[[bytes], None]) -> None:
         """Pass each record to `append`, oldest first. If that raises, the record is kept."""
         while self._waiting:
             append(self._waiting[0])
             self._size -= len(self._waiting.popleft())
-        if self._lost:
-            append(records.event("records_lost", {"records": self._lost}))
-            self._lost = 0
+        if self.lost:
+            append(records.event("records_lost", {"records": self.lost}))
+            self.lost = 0
 
 
 @contextmanager
