@@ -1,4 +1,18 @@
-"""Blocks: stopping someone now, while the CA is offline. They last until they are lifted."""
+"""Blocks: stopping a caller at once, without the offline CA. A block lasts until it is lifted.
+
+A block has one of two targets:
+
+- A name: every certificate of that name, and every token of a person known by it. With
+  `issued_before`, only those issued up to that time, so that a replacement works.
+- A serial number, or the start of one: that certificate.
+
+A block that covers a certificate also covers its key. A renewal keeps the key and is public, so
+otherwise whoever stole the key could come back with the next renewal. For this, the store remembers
+the key of each certificate that the gateway has seen. A published renewal whose key is of unknown
+age counts as old, and is blocked with its name.
+
+Blocks are kept in the store. `Blocklist` holds a copy in memory, so a check needs no I/O.
+"""
 
 import math
 import shlex
@@ -26,14 +40,20 @@ from pki.names import (
 )
 from pki.verify import find_extension, moment
 
-# Blocks: stopping someone now, while the CA is offline. They last until they are lifted.
-
-KIND = "block"
+KIND = "block"  # The kind of a block's record in the store, and the lock for changing one.
 FORMAT = 1
 MAX_NOTE = 500
 
-# JSON as it is: name, serial, issued_before, by, note, at (Unix seconds).
+# The kind of the records of keys seen, and their lock. KEY is a `Caller.key_id`.
+# - "serial/SERIAL/KEY" and "name/NAME/KEY" hold the earliest time of issue that was seen.
+# - "renewal/NAME/KEY/SERIAL" marks a published renewal. Its date does not show its key's age.
+SEEN = "keys_seen_v1"
+
+# A block as it is stored and shown: name, serial, issued_before, by, note, at (Unix seconds).
 Block = dict[str, Any]
+
+
+# Setting and lifting blocks.
 
 
 async def block(
@@ -45,7 +65,10 @@ async def block(
     by: str,
     note: str = "",
 ) -> Block:
-    """Returns the block now in force. Blocking again can widen a block, but never narrows it."""
+    """Block a name or a serial, and return the block now in force.
+
+    Blocking the same target again can widen its block, but never narrows it.
+    """
     name, serial = _target(name, serial)
     if issued_before is not None and not (name and 0 < issued_before < 2**37):
         raise Refused(Reason.BAD_REQUEST, "`--issued-before` takes a date, and goes with a name.")
@@ -55,15 +78,15 @@ async def block(
     wanted |= {"by": by, "note": note, "at": time.time()}
 
     def put(records: Transaction) -> Block:
-        standing: Block | None = records.get(KIND, _key(name, serial))
-        if standing and reach(standing) > reach(wanted):
-            return standing
+        existing: Block | None = records.get(KIND, _key(name, serial))
+        if existing and covers_until(existing) > covers_until(wanted):
+            return existing
         records.put(KIND, _key(name, serial), wanted)
         return wanted
 
     in_force = await store.transact(put, lock=KIND)
-    # Certificates are dated in whole seconds, and all of the block's own second counts as before
-    # it. Wait that second out, so that whatever is issued after we return is spared.
+    # Certificates are dated in whole seconds, so the block covers all of its last second. Wait
+    # until that has passed, so that a certificate issued after we return is not blocked.
     if issued_before and 0 < (rest := math.floor(issued_before) + 1 - time.time()) <= 1:
         await trio.sleep(rest)
     return in_force
@@ -72,14 +95,14 @@ async def block(
 async def unblock(
     store: Store, *, name: str | None = None, serial: str | None = None
 ) -> Block | None:
-    """Returns the block that was lifted, or None if there was none."""
+    """Lift a block and return it. None if there was none."""
     key = _key(*_target(name, serial))
 
     def delete(records: Transaction) -> Block | None:
-        standing: Block | None = records.get(KIND, key)
-        if standing:
+        existing: Block | None = records.get(KIND, key)
+        if existing:
             records.delete(KIND, key)
-        return standing
+        return existing
 
     return await store.transact(delete, lock=KIND)
 
@@ -88,23 +111,12 @@ async def list_blocks(store: Store) -> list[Block]:
     return list((await store.transact(lambda records: records.scan(KIND))).values())
 
 
-def reach(entry: Block) -> float:
-    """The last time of issue that a block covers."""
-    return float(entry["issued_before"] or math.inf)
-
-
-def folded(name: str) -> str:
-    """The CA takes `Alice` for `alice`, so a block must too. A token's subject is exact."""
-    certificate, slash, subject = name.partition("/")
-    return certificate.casefold() + slash + subject
-
-
 def _key(name: str | None, serial: str | None) -> str:
-    return f"name/{folded(name)}" if name else f"serial/{serial}"
+    return f"name/{fold_name(name)}" if name else f"serial/{serial}"
 
 
 def _target(name: str | None, serial: str | None) -> tuple[str | None, str | None]:
-    """In the spelling that callers have: a block that matched nobody would be a false comfort."""
+    """Normalize a name or serial as callers have it. Refuse one that no caller could have."""
     try:
         if name is not None and serial is None and is_subject_name(name.strip()):
             check_text(name.strip(), "the name")
@@ -119,133 +131,101 @@ def _target(name: str | None, serial: str | None) -> tuple[str | None, str | Non
         raise Refused(Reason.BAD_REQUEST, f"That names nobody: {error}.") from None
 
 
-# Judging callers by the blocks in the store.
-#
-# A renewal keeps its key, and is public. Were a block to stop one certificate only, whoever stole
-# the key would come back with the next. So the store remembers the key of each certificate seen,
-# and a block that covers a certificate covers its key.
-
-# "serial/SERIAL/KEY" and "name/NAME/KEY", each with the earliest time of issue seen; and
-# "renewal/NAME/KEY/SERIAL" for a published renewal, whose own date says nothing of its key's age.
-SEEN = "keys_seen_v1"
+# Enforcing blocks.
 
 
 @dataclass
-class _Standing:
+class _ActiveBlocks:
+    """The blocks in force, indexed for checking."""
+
     by_name: dict[str, Block] = field(default_factory=dict)
     by_serial: dict[str, Block] = field(default_factory=dict)
     by_key: dict[str | None, Block] = field(default_factory=dict)
 
     def on_certificate(self, caller: Caller) -> Block | None:
+        """The block on this caller's serial or key, if any."""
         serials = filter(None, map(self.by_serial.get, spellings(caller.serial or "")))
         return next(serials, None) or self.by_key.get(caller.key_id)
 
 
 class Blocklist:
+    """The blocks in force, copied from the store. Calls `changed` whenever they change."""
+
     def __init__(self, store: Store, changed: Callable[[], None]) -> None:
+        # Each is set when the store has changes that are not in our copy.
         self.blocks_changed = self.keys_changed = trio.Event()
-        self.unrecorded: set[Caller] = set()
+        self.unrecorded: set[Caller] = set()  # Callers whose keys the next `sync` saves.
         self._store = store
         self._changed = changed
-        self._standing = _Standing()
+        self._active = _ActiveBlocks()
         self._lock = trio.Lock()
 
     def check(self, caller: Caller) -> None:
+        """Raise Refused if a block covers this caller."""
         if caller.token:
             return self._check_person(caller, caller.token)
-        entry = self._standing.by_name.get(folded(caller.name))
-        if entry is None or issued_at(caller) > reach(entry):
-            entry = self._standing.on_certificate(caller)
+        entry = self._active.by_name.get(fold_name(caller.name))
+        if entry is None or issued_at(caller) > covers_until(entry):
+            entry = self._active.on_certificate(caller)
         if entry:
             raise _refusal(caller.name, "key", entry)
 
     def _check_person(self, caller: Caller, token: Token) -> None:
-        """By any name that an administrator may know the person by, in any case."""
+        """Check the delegate, then every name that an administrator may know the person by."""
         if caller.delegate:
             self.check(caller.delegate)
         names = token.person.casefold(), token.subject.casefold()
-        for name, entry in self._standing.by_name.items():
-            known = name in (folded(caller.name), caller.owner) or name.casefold() in names
-            if known and token.issued <= reach(entry):
+        for name, entry in self._active.by_name.items():
+            known = name in (fold_name(caller.name), caller.owner) or name.casefold() in names
+            if known and token.issued <= covers_until(entry):
                 raise _refusal(token.person, "login", entry)
 
     def is_behind(self) -> bool:
         return bool(self.unrecorded) or self.blocks_changed.is_set() or self.keys_changed.is_set()
 
     async def catch_up(self) -> None:
+        """Sync if there is anything to save or to read."""
         async with self._lock:
             if self.is_behind():
                 await self.sync()
 
     async def sync(self) -> None:
+        """Save newly seen keys and read all blocks. Raises Refused if the store is down."""
+        # Taken before the read, so that no change after it is missed.
         changes = self._store.next_change(KIND), self._store.next_change(SEEN)
         callers = set(self.unrecorded)
 
-        def exchange(records: Transaction) -> _Standing:
+        def save_and_read(records: Transaction) -> _ActiveBlocks:
             for caller in callers:
                 _record(records, caller)
             return _read(records)
 
-        standing = await self._store.transact(exchange, lock=SEEN)
+        active = await self._store.transact(save_and_read, lock=SEEN)
         self.blocks_changed, self.keys_changed = changes
         self.unrecorded -= callers
-        if standing != self._standing:
-            self._standing = standing
+        if active != self._active:
+            self._active = active
             self._changed()
 
 
-def issued_at(caller: Caller) -> float:
-    """How far other CAs backdate is unknown: taking none of it off errs towards blocking."""
-    if not caller.chain:
-        return caller.not_before
-    leaf = caller.chain[0]
-    return leaf.not_valid_before_utc.timestamp() + (BACKDATE_SECONDS if _is_ours(leaf) else 0)
-
-
-def _is_ours(leaf: x509.Certificate) -> bool:
-    """mtlsgw-ca alone gives a client its own subject as its only alternative name."""
-    names = find_extension(leaf, x509.SubjectAlternativeName)
-    return list(names or ()) == [x509.DirectoryName(leaf.subject)]
-
-
-def record_renewal(records: Transaction, renewal: Caller) -> None:
-    """Under the lock SEEN."""
-    records.put(SEEN, _renewal_key(renewal), True)
-    _record(records, renewal)
-
-
-def _renewal_key(caller: Caller) -> str:
-    return f"renewal/{folded(caller.name)}/{caller.key_id}/{caller.serial}"
-
-
-def _record(records: Transaction, caller: Caller) -> None:
-    issued = issued_at(caller)
-    keys = [f"serial/{caller.serial}/{caller.key_id}"]
-    if not records.get(SEEN, _renewal_key(caller)):
-        keys.append(f"name/{folded(caller.name)}/{caller.key_id}")
-    for key in keys:
-        earliest = records.get(SEEN, key)
-        if earliest is None or issued < earliest:
-            records.put(SEEN, key, issued)
-
-
-def _read(records: Transaction) -> _Standing:
-    standing = _Standing()
+def _read(records: Transaction) -> _ActiveBlocks:
+    """Read the blocks, and extend each to the keys that it covers."""
+    active = _ActiveBlocks()
     for target, entry in records.scan(KIND).items():
-        may_be_a_start = len(entry["serial"] or "") >= MIN_START_DIGITS
-        seen = records.scan(SEEN, target if may_be_a_start else f"{target}/")
-        ages = {key.rpartition("/")[2]: age for key, age in seen.items()}
-        standing.by_key |= {key: entry for key, age in ages.items() if age <= reach(entry)}
+        may_be_prefix = len(entry["serial"] or "") >= MIN_START_DIGITS
+        seen = records.scan(SEEN, target if may_be_prefix else f"{target}/")
+        issued = {key.rpartition("/")[2]: at for key, at in seen.items()}
+        active.by_key |= {key: entry for key, at in issued.items() if at <= covers_until(entry)}
         if not entry["name"]:
-            standing.by_serial[entry["serial"]] = entry
+            active.by_serial[entry["serial"]] = entry
             continue
-        name = folded(entry["name"])
-        standing.by_name[name] = entry
+        name = fold_name(entry["name"])
+        active.by_name[name] = entry
         for renewal in records.scan(SEEN, f"renewal/{name}/"):
             *_, key, serial = renewal.split("/")
-            if key not in ages:  # Until its first certificate shows otherwise, the key is old.
-                standing.by_serial.setdefault(serial, entry)
-    return standing
+            if key not in issued:  # Its key's age is unknown, so count it as old.
+                active.by_serial.setdefault(serial, entry)
+    return active
 
 
 def _refusal(name: str, credential: str, entry: Block) -> Refused:
@@ -258,3 +238,56 @@ def _refusal(name: str, credential: str, entry: Block) -> Refused:
         f"an administrator lifts that with `mtlsgw unblock {target}`.",
         detail=f"blocked by {entry['by']}: {entry['note'] or 'no note'}",
     )
+
+
+def covers_until(entry: Block) -> float:
+    """The latest time of issue that a block covers."""
+    return float(entry["issued_before"] or math.inf)
+
+
+def fold_name(name: str) -> str:
+    """Fold the case of a certificate's name, as the CA does. A token's subject stays exact."""
+    certificate, slash, subject = name.partition("/")
+    return certificate.casefold() + slash + subject
+
+
+def issued_at(caller: Caller) -> float:
+    """When the caller's certificate was issued, as far as can be told.
+
+    mtlsgw-ca backdates by a known amount, which is added back. For another CA the amount is
+    unknown, so the certificate's start is used as it is. That errs towards blocking.
+    """
+    if not caller.chain:
+        return caller.not_before
+    leaf = caller.chain[0]
+    return leaf.not_valid_before_utc.timestamp() + (BACKDATE_SECONDS if _is_ours(leaf) else 0)
+
+
+def _is_ours(leaf: x509.Certificate) -> bool:
+    """Whether mtlsgw-ca issued it: only that CA makes the subject the only alternative name."""
+    names = find_extension(leaf, x509.SubjectAlternativeName)
+    return list(names or ()) == [x509.DirectoryName(leaf.subject)]
+
+
+# Remembering which certificate has which key.
+
+
+def record_renewal(records: Transaction, renewal: Caller) -> None:
+    """Remember a published renewal and its key. Hold the lock SEEN."""
+    records.put(SEEN, _renewal_key(renewal), True)
+    _record(records, renewal)
+
+
+def _renewal_key(caller: Caller) -> str:
+    return f"renewal/{fold_name(caller.name)}/{caller.key_id}/{caller.serial}"
+
+
+def _record(records: Transaction, caller: Caller) -> None:
+    issued = issued_at(caller)
+    keys = [f"serial/{caller.serial}/{caller.key_id}"]
+    if not records.get(SEEN, _renewal_key(caller)):
+        keys.append(f"name/{fold_name(caller.name)}/{caller.key_id}")
+    for key in keys:
+        earliest = records.get(SEEN, key)
+        if earliest is None or issued < earliest:
+            records.put(SEEN, key, issued)

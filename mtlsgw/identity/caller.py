@@ -1,4 +1,7 @@
-"""Who is calling. Only verification builds a Caller, so holding one means it was checked."""
+"""A verified caller: its name, grants and attributes, from a certificate, a token or both.
+
+Only verification builds a `Caller`, so code that holds one need not check its credential again.
+"""
 
 import hashlib
 import re
@@ -10,46 +13,38 @@ from typing import TYPE_CHECKING, Any
 from mtlsgw.protocol.sealing import canonical
 from pki.grant import Grant, Role
 
-# The names of tokens' subjects. Each has a slash, so none can pass for a certificate's.
-
-PREFIX = "token/"
-MOST_CHARACTERS = 255  # OpenID Connect Core, 2.
-
-
-def subject_name(subject: str) -> str:
-    return PREFIX + subject.replace("%", "%25").replace("/", "%2F")
-
-
-def is_subject_name(name: str) -> bool:
-    """Alone, or behind a delegate."""
-    return bool(re.fullmatch(rf"([^/]{{1,64}}/)?{PREFIX}[^/]{{1,{3 * MOST_CHARACTERS}}}", name))
-
-
-# Who is calling. Only verification builds a Caller, so holding one means it was checked.
-
 if TYPE_CHECKING:
     from cryptography import x509
+
+# Begins the name of a token's subject. A certificate's name has no slash, so the two cannot clash.
+PREFIX = "token/"
+MAX_SUBJECT_LENGTH = 255  # OpenID Connect Core, 2.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Token:
-    """What a verified access token said. The token itself goes no further."""
+    """The contents of a verified access token. The token itself is not kept here or passed on."""
 
     issuer: str
     subject: str
-    person: str  # By `oauth.name_claim`.
+    person: str  # The value of the claim that `oauth.name_claim` names.
     client: str | None = None
-    issued: float = 0
+    issued: float = 0  # When it was issued or, if that is earlier, when the person logged in.
     scopes: frozenset[str] = frozenset()
-    claims: Mapping[str, str] = field(default_factory=dict)  # Those fit for a template.
-    lasting: Mapping[str, str] = field(default_factory=dict)  # Those that `oauth.claims` lists.
+    claims: Mapping[str, str] = field(default_factory=dict)  # Those that a template may use.
+    # Those in `oauth.claims`, which a refreshed token is expected to repeat.
+    stable_claims: Mapping[str, str] = field(default_factory=dict)
     # A grant for each scope, and one for the tags. Each one's `access` limits only its own tools.
     parts: tuple[Grant, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Caller:
-    """Revocation, blocks and the clock are not settled here: each request checks them again."""
+    """A peer whose credential was verified: a certificate, a token, or a delegate with a token.
+
+    Revocation, blocks and expiry can change after that, so `Trust.check` tests them on each
+    request. Two Callers are equal only if they are the same object.
+    """
 
     # A certificate's name, token/SUBJECT, or DELEGATE/token/SUBJECT. No certificate's has a slash.
     name: str
@@ -58,7 +53,7 @@ class Caller:
     # From the leaf up to its trust anchor.
     chain: "tuple[x509.Certificate, ...]" = ()
     serial: str | None = None  # The leaf's, in lower-case hex.
-    key_id: str | None = None  # Stands for name and public key, which a renewal keeps.
+    key_id: str | None = None  # A digest of name and public key. A renewal keeps it.
     # Unix times between which the whole chain, and the token, is valid.
     not_before: float = 0
     not_after: float = float("inf")
@@ -67,24 +62,25 @@ class Caller:
 
     @cached_property
     def key(self) -> str:
-        """Stands for name and attributes, which children, homes and sealed state follow.
+        """A digest of name and attributes. Child processes, homes and sealed state are kept by it.
 
-        Of a token it takes only what a refreshed one will say again.
+        From a token it takes only the issuer and the stable claims, so a refresh does not change
+        it.
         """
-        lasting = [self.token.issuer, dict(self.token.lasting)] if self.token else []
-        parts = [self.name, dict(self.attributes), *lasting]
+        stable_claims = [self.token.issuer, dict(self.token.stable_claims)] if self.token else []
+        parts = [self.name, dict(self.attributes), *stable_claims]
         return hashlib.sha256(canonical(parts)).hexdigest()[:32]
 
     @cached_property
     def owner(self) -> str:
-        """Whose its homes and secrets are: the person's, whichever delegate brought them."""
+        """The name that owns its homes and secrets. With a token, the same through any delegate."""
         return subject_name(self.token.subject) if self.token else self.name
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """Whoever counts as this caller. No approver who shares one may decide its calls."""
+        """The names that count as this caller. No approver who shares one may decide its calls."""
         own = {self.name, self.token.person} if self.token else {self.name}
-        # Issuers and CAs differ on case, and a doubt must count against the approver.
+        # Issuers and CAs treat case differently. When in doubt, count two names as the same.
         folded = {name.casefold() for name in own}
         return frozenset(own).union(folded, self.delegate.names if self.delegate else ())
 
@@ -95,7 +91,7 @@ class Caller:
 
     @cached_property
     def values(self) -> Mapping[tuple[str, str], str]:
-        """What templates can name: `{{cert:tenant}}` is `values["cert", "tenant"]`."""
+        """The values that templates can use: `{{cert:tenant}}` is `values["cert", "tenant"]`."""
         if self.token is None:
             return {("cert", k): v for k, v in {**self.attributes, "name": self.name}.items()}
         claims = {("token", claim): value for claim, value in self.token.claims.items()}
@@ -112,3 +108,13 @@ class Caller:
 
     def has_role(self, role: Role) -> bool:
         return all(role in grant.roles for grant in self.grants)
+
+
+def subject_name(subject: str) -> str:
+    """The caller's name for a token's subject, with any slash in the subject escaped."""
+    return PREFIX + subject.replace("%", "%25").replace("/", "%2F")
+
+
+def is_subject_name(name: str) -> bool:
+    """Whether the name has the form token/SUBJECT or DELEGATE/token/SUBJECT."""
+    return bool(re.fullmatch(rf"([^/]{{1,64}}/)?{PREFIX}[^/]{{1,{3 * MAX_SUBJECT_LENGTH}}}", name))

@@ -1,4 +1,8 @@
-"""From a certificate to a Caller: all that is checked once, and not on every request."""
+"""Verifying a client certificate and turning it into a Caller.
+
+These checks depend only on the certificate and the configuration, so they are not repeated on each
+request. Revocation and blocks are checked in `trust`.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -21,18 +25,16 @@ from pki.pem import read_certificates
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """Turn a failed verification into the refusal of the same name."""
+    """Turn a failed certificate check into a refusal with the reason of the same name."""
     try:
         yield
     except verify.Unverified as error:
-        raise Refused(Reason(error.fault), sentence(str(error))) from None
-
-
-def sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."
+        text = str(error)
+        raise Refused(Reason(error.fault), f"{text[0].upper()}{text[1:]}.") from None
 
 
 def load_authorities(settings: Settings) -> Authorities:
+    """Read the CA certificates in `trust.ca`. Raises UserError if any is unusable."""
     files = {c: path for path in settings.trust.ca for c in read_certificates(path)}
     if not files:
         raise UserError("`trust.ca` is empty; list the ca.pem that `mtlsgw-ca init` wrote")
@@ -44,9 +46,10 @@ def load_authorities(settings: Settings) -> Authorities:
 
 
 def read_caller(der: bytes, authorities: Authorities, settings: Settings, now: float) -> Caller:
+    """Verify a certificate's chain, usage, name, grant and gateway. Raises Refused."""
     with refusing(), verify.parsing("the certificate"):
         leaf = x509.load_der_x509_certificate(der)
-        # The chain first: until it holds, every field of the leaf is the peer's own claim.
+        # The chain first: until it is verified, every field of the leaf is the peer's own claim.
         chain = authorities.chain_for(leaf, now)
         verify.check_client_usage(leaf)
         name = _read_name(leaf)
@@ -66,6 +69,7 @@ def read_caller(der: bytes, authorities: Authorities, settings: Settings, now: f
 
 
 def check_gateway(grant: Grant, name: str | None) -> None:
+    """Refuse a grant that is limited to other gateways than the one named `name`."""
     if grant.gateways and name not in grant.gateways:
         this = f"is named {name}; `mtlsgw-ca issue --gateway {name}` makes one for it"
         raise Refused(
@@ -91,7 +95,7 @@ def _read_grant(leaf: x509.Certificate, oid: str) -> Grant:
         if grant := read_grant(leaf, oid):
             check_delegate(grant)
     except UserError as error:
-        message = f"The certificate grants nothing: {error}. `mtlsgw-ca issue` makes a sound one."
+        message = f"The certificate grants nothing: {error}. `mtlsgw-ca issue` makes a valid one."
         raise Refused(Reason.MALFORMED_GRANT, message) from None
     if grant is None:
         raise Refused(

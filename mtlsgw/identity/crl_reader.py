@@ -1,7 +1,11 @@
-"""Reading CRLs without holding up the event loop.
+"""Parsing and verifying CRLs without stalling the event loop.
 
-cryptography keeps the GIL while it parses, and a million entries take hundreds of megabytes on
-the way to their table. So large input goes to a process of its own: this module, run as a program.
+`cryptography` holds the GIL while it parses, so a thread is not enough. And parsing a million
+entries takes hundreds of megabytes, far more than the resulting table. So large input goes to a
+subprocess, which runs this module as a program.
+
+The subprocess reads the CA certificates and then the input. It writes a CBOR summary and then each
+CRL's table of serials. Each part but the input has its length in front.
 """
 
 import dataclasses
@@ -29,42 +33,48 @@ IN_PROCESS_BYTES = 64 * 2**10  # About a thousand entries.
 READ_SECONDS = 300
 
 
-class Reading(NamedTuple):
+class ParsedCrls(NamedTuple):
+    """The CRLs in one input that a trusted CA signed, and what was wrong with the rest."""
+
     verified: list[Revocations]
     problems: list[str]
 
 
-async def read_crls(source: IO[bytes], authorities: Sequence[x509.Certificate]) -> Reading:
-    """Raises OSError when the fault lies with this machine, and not with the data."""
+async def read_crls(source: IO[bytes], authorities: Sequence[x509.Certificate]) -> ParsedCrls:
+    """Parse and verify all CRLs in `source`. Their dates are not checked.
+
+    Bad data is reported in the result. OSError means that this machine failed, so a retry may work.
+    """
     return await trio.to_thread.run_sync(_read, source, authorities, abandon_on_cancel=True)
 
 
-def _read(source: IO[bytes], authorities: Sequence[x509.Certificate]) -> Reading:
+def _read(source: IO[bytes], authorities: Sequence[x509.Certificate]) -> ParsedCrls:
     size = source.seek(0, os.SEEK_END)
     source.seek(0)
     if size > MAX_BYTES:
-        return Reading([], [f"it is over {MAX_BYTES >> 20} MiB; check that it is the right file"])
+        problem = f"it is over {MAX_BYTES >> 20} MiB; check that it is the right file"
+        return ParsedCrls([], [problem])
     if size > IN_PROCESS_BYTES:
-        return _verify_apart(source, authorities)
+        return _verify_in_child(source, authorities)
     return _verify(source.read(size), authorities)
 
 
-def _verify(data: bytes, authorities: Sequence[x509.Certificate]) -> Reading:
+def _verify(data: bytes, authorities: Sequence[x509.Certificate]) -> ParsedCrls:
     try:
         crls = load_crls(data)
     except UserError as error:
-        return Reading([], [str(error)])
-    reading = Reading([], [])
-    for crl in crls:  # A stranger in a bundle must not keep the others from being heard.
+        return ParsedCrls([], [str(error)])
+    result = ParsedCrls([], [])
+    for crl in crls:  # One bad CRL in a bundle must not hide the others.
         try:
-            reading.verified.append(verify_crl(crl, authorities))
+            result.verified.append(verify_crl(crl, authorities))
         except UserError as error:
-            reading.problems.append(str(error))
-    return reading
+            result.problems.append(str(error))
+    return result
 
 
-def _verify_apart(source: IO[bytes], authorities: Sequence[x509.Certificate]) -> Reading:
-    """The input streams through and each table arrives in place, so nothing is held twice."""
+def _verify_in_child(source: IO[bytes], authorities: Sequence[x509.Certificate]) -> ParsedCrls:
+    """The input is streamed and each table is read as one piece, so nothing is held twice."""
     command = [sys.executable, "-P", "-m", __name__]
     with Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as reader:
         assert reader.stdin and reader.stdout
@@ -74,9 +84,10 @@ def _verify_apart(source: IO[bytes], authorities: Sequence[x509.Certificate]) ->
         parts = list(iter(partial(_receive, reader.stdout), None))
     if reader.returncode or not parts:
         raise OSError(f"its reader ended with status {reader.returncode}, perhaps out of memory")
-    heads, problems = cbor2.loads(parts[0])
-    tables = zip(heads, parts[1:], strict=True)
-    return Reading([Revocations(**head | {"serials": table}) for head, table in tables], problems)
+    headers, problems = cbor2.loads(parts[0])
+    tables = zip(headers, parts[1:], strict=True)
+    crls = [Revocations(**header | {"serials": table}) for header, table in tables]
+    return ParsedCrls(crls, problems)
 
 
 def _send(pipe: IO[bytes], part: bytes) -> None:
@@ -92,8 +103,8 @@ def _main() -> None:
     signal.alarm(READ_SECONDS)
     authorities = load_certificates(_receive(sys.stdin.buffer) or b"")
     verified, problems = _verify(sys.stdin.buffer.read(MAX_BYTES), authorities)
-    heads = [dataclasses.asdict(crl) | {"serials": None} for crl in verified]
-    for part in (cbor2.dumps([heads, problems]), *(crl.serials for crl in verified)):
+    headers = [dataclasses.asdict(crl) | {"serials": None} for crl in verified]
+    for part in (cbor2.dumps([headers, problems]), *(crl.serials for crl in verified)):
         _send(sys.stdout.buffer, part)
 
 

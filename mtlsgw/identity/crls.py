@@ -1,4 +1,19 @@
-"""Keeping the CRLs in force up to date with their files, their URLs and the store."""
+"""Keeping the newest valid CRL of each CA in force.
+
+CRLs come from the files and URLs in `trust.crl`, from `mtlsgw publish`, and from other gateways
+through the store. `Crls` follows these sources, `crl_reader` verifies what they hold, and
+`CurrentCrls` keeps the newest. `trust` checks certificates against them.
+
+The guarantees:
+
+- Only a newer CRL replaces the one in force. An old, damaged or forged one is reported and ignored,
+  so it cannot undo a revocation. The store keeps the newest across restarts.
+- A change to a file applies to the very next request. Each request compares the files' metadata
+  (`Crls.is_behind`), and waits until a changed file has been read (`Crls.catch_up`).
+- If a CRL's file can no longer be read, the CRL counts as missing (`Crls.check_present`). A URL
+  that fails is only reported, and its last CRL stays in force until it expires.
+- A new CRL is in force even if the store is down. It is saved later.
+"""
 
 import dataclasses
 import hashlib
@@ -16,7 +31,7 @@ from urllib.parse import urlsplit
 import trio
 from cryptography import x509
 
-from mtlsgw.identity.crl_reader import MAX_BYTES, Reading, read_crls
+from mtlsgw.identity.crl_reader import MAX_BYTES, ParsedCrls, read_crls
 from mtlsgw.identity.download import download
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store.records import Transaction
@@ -26,31 +41,46 @@ from pki.errors import UserError
 from pki.revocation import CLOCK_SKEW_SECONDS, REPLACE_CRL, Revocations
 from pki.verify import moment
 
-# The places that `trust.crl` lists. Each can tell cheaply whether it has changed.
-
 FETCH_SECONDS = 120
-# File times move in ticks of up to 10 ms, so a second write within one tick can look like none.
+
+FIRST_FETCH_SECONDS = 10  # How long loading a configuration waits for a URL.
+FETCH_RETRY_SECONDS = 30  # The longest pause after a failed fetch.
+
+# File times move in ticks of up to 10 ms, so a second write within one tick may not change them.
 SETTLE_SECONDS = 0.02
+
+# Kinds in the store. A CRL's header is kept apart from its serials, so comparing CRLs is cheap.
+HEADERS, SERIALS = "crl", "crl_serials"
+FORMAT = 1
+PART_BYTES = 2**18  # Serials are saved in parts, since the store copies a value several times.
+PUBLISHED = "mtlsgw publish"  # The origin of an uploaded CRL.
+
+CrlHeader = dict[str, Any]
+
+
+# The sources that `trust.crl` lists.
 
 
 @dataclass
 class SourceStatus:
-    """What a source held when it was last looked at."""
+    """The outcome of the last attempt to read a source."""
 
-    unreadable: str | None = None
+    unreadable: str | None = None  # Why it could not be read at all.
     problems: list[str] = field(default_factory=list)
-    digests: set[bytes] = field(default_factory=set)
-    earliest: float = math.inf  # When a CRL that is dated in the future can be taken.
+    digests: set[bytes] = field(default_factory=set)  # Of its CRLs that were accepted.
+    retry_at: float = math.inf  # When a CRL that is dated in the future becomes acceptable.
 
 
 class CrlFile:
+    """A file in `trust.crl`."""
+
     def __init__(self, path: str) -> None:
         self.name = path
-        self.findings: SourceStatus | None = None
-        self.seen: tuple[int, ...] | None = None  # The stamp that `findings` belong to.
+        self.status: SourceStatus | None = None
+        self.seen: tuple[int, ...] | None = None  # The file's stamp when it was last read.
 
     def stamp(self) -> tuple[int, ...]:
-        """Differs after any write, rename, removal or change of rights. One system call."""
+        """Metadata that changes with any write, rename, removal or chmod. One system call."""
         try:
             status = os.stat(self.name)
         except OSError:
@@ -58,7 +88,11 @@ class CrlFile:
         return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
 
     def open(self) -> IO[bytes]:
-        """Blocks. Any write that the reader may miss comes late enough to change the stamp."""
+        """Open the file. This blocks.
+
+        If the file has only just changed, wait a moment first. Any write that the reader then
+        misses comes late enough to change the stamp.
+        """
         status = os.stat(self.name)
         if not stat.S_ISREG(status.st_mode):
             raise OSError("it is not a file")
@@ -68,6 +102,8 @@ class CrlFile:
 
 
 class CrlUrl:
+    """A URL in `trust.crl`."""
+
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
@@ -77,31 +113,28 @@ class CrlUrl:
             raise UserError(f"trust.crl: a URL is malformed ({error}); correct it") from None
         # A password or a signed query stays out of logs and the store.
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self.findings: SourceStatus | None = None
+        self.status: SourceStatus | None = None
         self.etag: bytes | None = None
         self._url = url
 
     async def fetch(self, seconds: float = FETCH_SECONDS) -> tuple[BytesIO, bytes | None] | None:
-        """The content and its ETag, or None if `etag` still holds. Raises OSError."""
+        """Return the content and its ETag, or None if it is unchanged. Raises OSError."""
         return await download(self._url, MAX_BYTES, seconds, etag=self.etag)
 
 
-def is_url(place: str) -> bool:
-    return place.lower().startswith(("http://", "https://"))
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
 
 
-# The newest good CRL of each CA, in memory and in the store. It only ever moves forward.
-
-# Apart, so that seeing whether a CRL has changed does not mean reading its entries.
-HEADS, SERIALS = "crl", "crl_serials"
-FORMAT = 1
-PART_BYTES = 2**18  # The store copies each value several times over.
-PUBLISHED = "mtlsgw publish"
-
-Head = dict[str, Any]
+# The CRLs in force, and their copy in the store.
 
 
-class CrlMemory:
+class CurrentCrls:
+    """The newest valid CRL of each CA, by `holder_id`, in memory and in the store.
+
+    A CRL is never replaced by an older one. `changed` is called whenever one is put in force.
+    """
+
     def __init__(self, store: Store, issuers: Iterable[str], changed: Callable[[], None]) -> None:
         self.newest: dict[str, Revocations] = {}
         self.origins: dict[str, str] = {}  # Where each came from: a path, a URL or PUBLISHED.
@@ -112,15 +145,20 @@ class CrlMemory:
         self._changed = changed
         self._lock = trio.Lock()
 
-    def inherit(self, previous: "CrlMemory") -> None:
+    def inherit(self, previous: "CurrentCrls") -> None:
+        """Take over the CRLs from before a reload, for the CAs that are still trusted."""
         for issuer in self._issuers & previous.newest.keys():
             self._keep(previous.newest[issuer], previous.origins[issuer])
 
-    async def offer(self, crl: Revocations, origin: str) -> bool:
-        """Put `crl` in force unless it is older, and say whether it is. `sync` then saves it."""
+    async def update(self, crl: Revocations, origin: str) -> bool:
+        """Put `crl` in force unless it is older. Return whether it is in force.
+
+        It is not in the store until the next `sync`.
+        """
         async with self._lock:
             held = self.newest.get(crl.issuer)
             if held and held.digest == crl.digest:
+                # Publishing the same CRL changes its origin, so that its file is no longer needed.
                 if origin != PUBLISHED:
                     return True
             elif held and not await trio.to_thread.run_sync(crl.supersedes, held):
@@ -132,8 +170,8 @@ class CrlMemory:
     async def sync(self) -> None:
         """Save what is newer here, and take what is newer in the store."""
         async with self._lock:
-            next_change = self._store.next_change(HEADS)
-            for crl, origin in await self._store.transact(self._exchange, lock=HEADS):
+            next_change = self._store.next_change(HEADERS)
+            for crl, origin in await self._store.transact(self._reconcile_all, lock=HEADERS):
                 self._keep(crl, origin)
             self.store_changed, self.unsaved = next_change, False
 
@@ -141,75 +179,78 @@ class CrlMemory:
         self.newest[crl.issuer], self.origins[crl.issuer] = crl, origin
         self._changed()
 
-    def _exchange(self, records: Transaction) -> list[tuple[Revocations, str]]:
-        return [taken for issuer in self._issuers if (taken := self._settle(records, issuer))]
+    def _reconcile_all(self, records: Transaction) -> list[tuple[Revocations, str]]:
+        return [taken for issuer in self._issuers if (taken := self._reconcile(records, issuer))]
 
-    def _settle(self, records: Transaction, issuer: str) -> tuple[Revocations, str] | None:
-        """Save our CRL of this issuer, or return the store's with its origin, or neither."""
-        head, ours = records.get(HEADS, issuer), self.newest.get(issuer)
-        if ours and (not head or ours.lead_over(_outline(head)) > 0):
-            _save(records, ours, self.origins[issuer], head)
-        elif ours and ours.digest == _outline(head).digest:
-            if head["origin"] == PUBLISHED:
+    def _reconcile(self, records: Transaction, issuer: str) -> tuple[Revocations, str] | None:
+        """Save our CRL of this issuer if it is newer, or return the stored one to put in force."""
+        header, ours = records.get(HEADERS, issuer), self.newest.get(issuer)
+        if ours and (not header or ours.lead_over(_without_serials(header)) > 0):
+            _save(records, ours, self.origins[issuer], header)
+        elif ours and ours.digest == _without_serials(header).digest:
+            if header["origin"] == PUBLISHED:
                 return ours, PUBLISHED
             if self.origins[issuer] == PUBLISHED:
-                records.put(HEADS, issuer, {**head, "origin": PUBLISHED})
-        elif head:
-            theirs = _load(records, head)
+                records.put(HEADERS, issuer, {**header, "origin": PUBLISHED})
+        elif header:
+            theirs = _load(records, header)
             if not ours or theirs.supersedes(ours):
-                return theirs, head["origin"]
+                return theirs, header["origin"]
             if ours.supersedes(theirs):
-                _save(records, ours, self.origins[issuer], head)
+                _save(records, ours, self.origins[issuer], header)
         return None
 
 
-def _save(records: Transaction, crl: Revocations, origin: str, before: Head | None) -> None:
+def _save(records: Transaction, crl: Revocations, origin: str, before: CrlHeader | None) -> None:
     starts = range(0, len(crl.serials), PART_BYTES)
     for part, start in enumerate(starts):
         records.put(SERIALS, f"{crl.issuer}/{part}", crl.serials[start : start + PART_BYTES])
     for part in range(len(starts), before["parts"] if before else 0):
         records.delete(SERIALS, f"{crl.issuer}/{part}")
-    outline = dataclasses.asdict(crl) | {"serials": b""}
-    head = {"format": FORMAT, "origin": origin, "parts": len(starts), "crl": outline}
-    records.put(HEADS, crl.issuer, head)
+    fields = dataclasses.asdict(crl) | {"serials": b""}
+    header = {"format": FORMAT, "origin": origin, "parts": len(starts), "crl": fields}
+    records.put(HEADERS, crl.issuer, header)
 
 
-def _outline(head: Head) -> Revocations:
-    """The stored CRL without its entries: fit to be compared, never to be put in force."""
-    if head["format"] != FORMAT:
+def _without_serials(header: CrlHeader) -> Revocations:
+    """The stored CRL without its serials. It may be compared, but must never be put in force."""
+    if header["format"] != FORMAT:
         detail = "a newer mtlsgw wrote the CRL there; upgrade this gateway"
         raise Refused(Reason.STORE_UNAVAILABLE, "The gateway cannot read its store.", detail=detail)
-    return Revocations(**head["crl"])
+    return Revocations(**header["crl"])
 
 
-def _load(records: Transaction, head: Head) -> Revocations:
-    crl, table = _outline(head), BytesIO()
-    table.writelines(records.get(SERIALS, f"{crl.issuer}/{part}") for part in range(head["parts"]))
+def _load(records: Transaction, header: CrlHeader) -> Revocations:
+    crl, table = _without_serials(header), BytesIO()
+    table.writelines(records.get(SERIALS, f"{crl.issuer}/{n}") for n in range(header["parts"]))
     return dataclasses.replace(crl, serials=table.getvalue())
 
 
-# Keeping the CRLs in force up to date with their files, their URLs and the store.
-
-FIRST_FETCH_SECONDS = 10
-FETCH_AGAIN_SECONDS = 30
+# Following the sources.
 
 
 class Crls:
+    """Follows one configuration's CRL sources, and keeps `memory` up to date.
+
+    `changed` is called whenever the CRLs in force or the status of a source change.
+    """
+
     def __init__(
         self,
-        places: Sequence[str],
+        locations: Sequence[str],
         authorities: tuple[x509.Certificate, ...],
         store: Store,
         changed: Callable[[], None],
     ) -> None:
-        self.memory = CrlMemory(store, map(holder_id, authorities), changed)
-        self.files = {place: CrlFile(place) for place in places if not is_url(place)}
-        self.urls = [CrlUrl(place) for place in places if is_url(place)]
+        self.memory = CurrentCrls(store, map(holder_id, authorities), changed)
+        self.files = {location: CrlFile(location) for location in locations if not is_url(location)}
+        self.urls = [CrlUrl(location) for location in locations if is_url(location)]
         self.authorities = authorities
         self._changed = changed
         self._catching_up = trio.Lock()
 
     async def start(self, previous: "Crls | None") -> None:
+        """Load from the store and the files. Wait for the URLs only if a CA lacks a current CRL."""
         if previous:
             self._inherit(previous)
         await self.memory.sync()
@@ -222,19 +263,21 @@ class Crls:
 
     def _inherit(self, previous: "Crls") -> None:
         self.memory.inherit(previous.memory)
-        if previous.authorities == self.authorities:  # Else a file may read differently now.
+        if previous.authorities == self.authorities:  # Other CAs may verify a file differently.
             for path in self.files.keys() & previous.files.keys():
                 file, before = self.files[path], previous.files[path]
-                file.seen, file.findings = before.seen, before.findings
+                file.seen, file.status = before.seen, before.status
 
     def is_behind(self) -> bool:
+        """Whether a file or the store has changed. It is cheap enough for every request."""
         for file in self.files.values():
             if file.stamp() != file.seen:
                 return True
         return self.memory.store_changed.is_set()
 
     async def catch_up(self) -> None:
-        # `seen` moves only once the content is in force, so every request waits here till then.
+        """Read the files and the stored CRLs that have changed."""
+        # `seen` changes only once the content is in force. Until then, every request waits here.
         async with self._catching_up:
             for file in self.files.values():
                 if file.stamp() != file.seen:
@@ -243,74 +286,86 @@ class Crls:
                 await self.memory.sync()
 
     async def retry(self) -> None:
-        """Try again what may have come right with no change to any file."""
+        """Retry what can succeed with no change to a file: failed reads, early CRLs and saving."""
         now = time.time()
         async with self._catching_up:
             for file in self.files.values():
-                if _may_have_mended(file.findings, now):
+                if _should_retry(file.status, now):
                     await self._read(file)
         await self._save()
 
     async def poll(self, url: CrlUrl, interval: float) -> None:
+        """Fetch a URL every `interval` seconds, for ever, and sooner after a failure."""
         fetched = b""
         while True:
             fetched = await self._fetch(url, FETCH_SECONDS, fetched)
-            await trio.sleep(interval if fetched else min(interval, FETCH_AGAIN_SECONDS))
+            await trio.sleep(interval if fetched else min(interval, FETCH_RETRY_SECONDS))
 
     def check_present(self, authority: x509.Certificate) -> None:
-        """A CRL whose file is gone is missing, for the next revocation would go unheard."""
+        """Refuse if this CA's CRL came from a file that can no longer be read.
+
+        The copy in memory is not enough, because the gateway would miss the next revocation. It is
+        fine if another source holds the same CRL.
+        """
         issuer = holder_id(authority)
         crl = self.memory.newest.get(issuer)
-        if not crl or any(crl.digest in findings.digests for _, findings in self._findings()):
+        if not crl or any(crl.digest in status.digests for _, status in self._statuses()):
             return
         for file in self._possible_files(self.memory.origins[issuer]):
-            if file.findings and file.findings.unreadable:
+            if file.status and file.status.unreadable:
                 raise Refused(
                     Reason.CRL_MISSING,
                     f"The gateway cannot read its CRL of {title(authority)}; "
                     f"put the file back at `trust.crl`, or run `mtlsgw publish CA_DIR`.",
-                    detail=f"{file.name}: {file.findings.unreadable}",
+                    detail=f"{file.name}: {file.status.unreadable}",
                 )
 
     def _possible_files(self, origin: str) -> list[CrlFile]:
-        """If `trust.crl` no longer lists a CRL's origin, any file may be meant to succeed it."""
+        """The files that a CRL of this origin depends on.
+
+        If `trust.crl` no longer lists the origin, any file may be meant to replace it.
+        """
         if origin in self.files:
             return [self.files[origin]]
         is_elsewhere = origin == PUBLISHED or any(url.name == origin for url in self.urls)
         return [] if is_elsewhere else [*self.files.values()]
 
     def problems(self) -> Iterator[str]:
-        for name, findings in self._findings():
-            if findings.unreadable:
-                mend = "correct `trust.crl`, or remove it there and use `mtlsgw publish CA_DIR`"
-                yield f"cannot read the CRL at {name}: {findings.unreadable}; {mend}"
-            yield from (f"{name}: {problem}" for problem in findings.problems)
+        """Yield warnings for the operator."""
+        for name, status in self._statuses():
+            if status.unreadable:
+                remedy = "correct `trust.crl`, or remove it there and use `mtlsgw publish CA_DIR`"
+                yield f"cannot read the CRL at {name}: {status.unreadable}; {remedy}"
+            yield from (f"{name}: {problem}" for problem in status.problems)
         if self.memory.unsaved:
             yield "the newest CRL is in force but not yet in the store; `mtlsgw check` tests it"
 
     def describe_older(self, crl: Revocations) -> str:
         held = self.memory.newest[crl.issuer]
         return (
-            f"the CRL of {crl.issuer_label} ({_edition(crl)}) is older than the one in force "
-            f"({_edition(held)}), and is ignored; {REPLACE_CRL}"
+            f"the CRL of {crl.issuer_label} ({_version(crl)}) is older than the one in force "
+            f"({_version(held)}), and is ignored; {REPLACE_CRL}"
         )
 
-    def _findings(self) -> list[tuple[str, SourceStatus]]:
+    def _statuses(self) -> list[tuple[str, SourceStatus]]:
         sources: list[CrlFile | CrlUrl] = [*self.files.values(), *self.urls]
-        return [(source.name, source.findings) for source in sources if source.findings]
+        return [(source.name, source.status) for source in sources if source.status]
 
     async def _read(self, file: CrlFile) -> None:
         stamp = file.stamp()
         try:
             with await trio.to_thread.run_sync(file.open) as source:
-                await self._take(file, await read_crls(source, self.authorities))
+                await self._apply(file, await read_crls(source, self.authorities))
         except OSError as error:
-            self._note(file, SourceStatus(unreadable=error.strerror or str(error)))
+            self._set_status(file, SourceStatus(unreadable=error.strerror or str(error)))
         file.seen = stamp
 
     async def _fetch(self, url: CrlUrl, seconds: float, before: bytes = b"") -> bytes:
-        """Returns a digest of what the URL holds, or nothing if it could not be read."""
-        if not before or _may_have_mended(url.findings, time.time()):
+        """Fetch a URL, and apply its content unless that still has the digest `before`.
+
+        Returns the content's digest, or b"" if the URL could not be read.
+        """
+        if not before or _should_retry(url.status, time.time()):
             url.etag, before = None, b""
         try:
             if not (fetched := await url.fetch(seconds)):
@@ -318,45 +373,46 @@ class Crls:
             body, url.etag = fetched
             digest = (await trio.to_thread.run_sync(hashlib.sha256, body.getvalue())).digest()
             if digest != before:
-                await self._take(url, await read_crls(body, self.authorities))
+                await self._apply(url, await read_crls(body, self.authorities))
         except OSError as error:
-            self._note(url, SourceStatus(unreadable=str(error)))
+            self._set_status(url, SourceStatus(unreadable=str(error)))
             return b""
         return digest
 
-    async def _take(self, source: CrlFile | CrlUrl, reading: Reading) -> None:
-        findings = SourceStatus(problems=reading.problems)
-        for crl in reading.verified:
+    async def _apply(self, source: CrlFile | CrlUrl, result: ParsedCrls) -> None:
+        """Put a source's verified CRLs in force, and record its status."""
+        status = SourceStatus(problems=result.problems)
+        for crl in result.verified:
             try:
                 crl.check_date(time.time())
             except UserError as error:
-                findings.problems.append(str(error))
-                findings.earliest = min(findings.earliest, crl.this_update - CLOCK_SKEW_SECONDS)
+                status.problems.append(str(error))
+                status.retry_at = min(status.retry_at, crl.this_update - CLOCK_SKEW_SECONDS)
                 continue
-            if await self.memory.offer(crl, source.name):
-                findings.digests.add(crl.digest)
-            # Where CRLs arrive by `publish`, the first file staying as it was is no news.
-            elif source.findings or self.memory.origins[crl.issuer] != PUBLISHED:
-                findings.problems.append(self.describe_older(crl))
-        self._note(source, findings)
+            if await self.memory.update(crl, source.name):
+                status.digests.add(crl.digest)
+            # If CRLs arrive by `publish`, the file is expected to be older when it is first read.
+            elif source.status or self.memory.origins[crl.issuer] != PUBLISHED:
+                status.problems.append(self.describe_older(crl))
+        self._set_status(source, status)
         await self._save()
 
-    def _note(self, source: CrlFile | CrlUrl, findings: SourceStatus) -> None:
-        if findings != source.findings:
-            source.findings = findings
+    def _set_status(self, source: CrlFile | CrlUrl, status: SourceStatus) -> None:
+        if status != source.status:
+            source.status = status
             self._changed()
 
     async def _save(self) -> None:
-        """A store that is down delays no revocation: `retry` saves it later."""
+        """Save new CRLs. If the store is down they stay in force, and `retry` saves them later."""
         if self.memory.unsaved:
             with suppress(Refused):
                 await self.memory.sync()
 
 
-def _may_have_mended(findings: SourceStatus | None, now: float) -> bool:
-    return bool(findings and (findings.unreadable or now >= findings.earliest))
+def _should_retry(status: SourceStatus | None, now: float) -> bool:
+    return bool(status and (status.unreadable or now >= status.retry_at))
 
 
-def _edition(crl: Revocations) -> str:
+def _version(crl: Revocations) -> str:
     number = "" if crl.number is None else f"number {crl.number}, "
     return f"{number}dated {moment(crl.this_update)}"

@@ -1,4 +1,4 @@
-"""The daemon's own HTTP requests. The client library is loaded only when there is one to make."""
+"""The daemon's own HTTP requests. The client library is imported only when one is made."""
 
 import importlib
 import ssl
@@ -14,14 +14,18 @@ if TYPE_CHECKING:
 
 
 def client_for(url: str, verify: ssl.SSLContext | bool = True) -> "httpx2.AsyncClient":
-    """It follows no redirect and has no timeout. Slow, so call it in a thread. Raises OSError."""
+    """Make a client for this URL, with no redirects and no timeout. Raises OSError.
+
+    This is slow, so call it in a thread.
+    """
     import httpx2
 
-    # Given a transport it uses no proxy. Plain HTTP is trusted on loopback, and must stay there.
+    # A client with its own transport uses no proxy. Plain HTTP is safe only while it stays on
+    # loopback, so it must not go through one.
     direct = httpx2.AsyncHTTPTransport(verify=verify) if is_loopback(url) else None
     try:
         return httpx2.AsyncClient(timeout=None, verify=verify, transport=direct)
-    except (ImportError, ValueError, httpx2.InvalidURL):  # Their words may hold its password.
+    except (ImportError, ValueError, httpx2.InvalidURL):  # Their text may hold a password.
         raise OSError(
             "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY cannot be used;"
             " give it as http://HOST:PORT, and check NO_PROXY"
@@ -30,13 +34,16 @@ def client_for(url: str, verify: ssl.SSLContext | bool = True) -> "httpx2.AsyncC
 
 async def download(
     url: str,
-    most_bytes: int,
+    max_bytes: int,
     seconds: float,
     *,
     etag: bytes | None = None,
     verify: ssl.SSLContext | bool = True,
 ) -> tuple[BytesIO, bytes | None] | None:
-    """The content and its ETag, or None if `etag` still holds. No redirects. Raises OSError."""
+    """Return the content and its ETag, or None if it still has `etag`.
+
+    It follows no redirect. Any failure raises OSError.
+    """
     await trio.to_thread.run_sync(importlib.import_module, "httpx2")
     import httpx2
 
@@ -53,8 +60,8 @@ async def download(
                 body = BytesIO()
                 async for chunk in response.aiter_raw():
                     body.write(chunk)
-                    if body.tell() > most_bytes:
-                        raise OSError(f"it is over {most_bytes >> 20} MiB")
+                    if body.tell() > max_bytes:
+                        raise OSError(f"it is over {max_bytes >> 20} MiB")
                 return body, {k.lower(): v for k, v in response.headers.raw}.get(b"etag")
     except trio.TooSlowError:
         raise OSError(f"it did not arrive within {seconds:g} seconds") from None

@@ -1,4 +1,4 @@
-"""What will run out, when to start saying so, and what mends it."""
+"""When CRLs, CAs and the server's certificate expire, when to warn, and what to do about it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,9 +13,10 @@ from pki.verify import label, moment
 
 Kind = Literal["crl", "ca", "server"]
 NOUNS = {"crl": "the CRL of", "ca": "the CA", "server": "the gateway's certificate"}
-# A CA's is the longest: leaves are cut short from one leaf's lifetime before its end.
+# How long before an expiry to warn. A CA needs the most notice: no leaf outlives its CA, so new
+# leaves get shorter from one leaf's lifetime before its end.
 NOTICE_SECONDS = {"crl": 30 * DAY, "ca": 180 * DAY, "server": 30 * DAY}
-MENDS = {
+REMEDIES = {
     "crl": RENEW_CRL,
     "ca": REPLACE_CA,
     "server": "run `mtlsgw-ca renew HOST`, copy the renewal over `tls.cert` and reload the gateway",
@@ -24,10 +25,12 @@ MENDS = {
 
 @dataclass(frozen=True, slots=True)
 class Expiry:
+    """Something that expires. Its fields appear in the admin API's status."""
+
     kind: Kind
     subject: str
     not_after: float
-    mend: str
+    mend: str  # The remedy: what the operator should do.
     warn_from: float
 
     def describe(self, now: float) -> str:
@@ -40,7 +43,7 @@ def of_certificate(kind: Kind, certificate: x509.Certificate) -> Expiry:
 
 
 def of_authorities(authorities: Iterable[x509.Certificate]) -> list[Expiry]:
-    """A CA that was certified again lasts as long as its last certificate."""
+    """One Expiry for each CA. Of several certificates for one CA, the last to expire counts."""
     last = {holder_id(ca): ca for ca in sorted(authorities, key=lambda c: c.not_valid_after_utc)}
     return [of_certificate("ca", ca) for ca in last.values()]
 
@@ -50,6 +53,6 @@ def of_crl(crl: Revocations) -> Expiry:
 
 
 def _expiry(kind: Kind, quoted: str, start: float, end: float) -> Expiry:
-    # What is short-lived by design would otherwise warn from its first day.
+    # At most a third of its life, or something short-lived would warn from its first day.
     notice = min(NOTICE_SECONDS[kind], (end - start) / 3)
-    return Expiry(kind, quoted[1:-1], end, MENDS[kind], end - notice)
+    return Expiry(kind, quoted[1:-1], end, REMEDIES[kind], end - notice)

@@ -1,4 +1,10 @@
-"""The authorization server's public keys: discovered, fetched in the background, and rotated."""
+"""The OAuth issuer's public keys (JWKS): discovery, background fetching and rotation.
+
+One task fetches the keys every `oauth.poll`. A token that names an unknown key can ask for an
+earlier fetch. Anyone can send such a token, so both those fetches and the requests that wait for
+them are limited. If fetching fails, the last keys stay usable for a day from when they were
+fetched.
+"""
 
 import math
 import ssl
@@ -26,14 +32,16 @@ from pki.pem import read_certificates
 
 FETCH_SECONDS = 10
 WAIT_SECONDS = 5  # How long a request waits for a key that it names and we lack.
-MOST_WAITING = 512  # Nothing vouches for them yet.
-PAUSE_SECONDS = 10  # Between fetches that requests prompt, whatever anyone sends.
-USABLE_SECONDS = DAY  # Past this, a key may have been withdrawn without our hearing of it.
-MOST_KEYS = 256
-LEAST_RSA_BITS = 2048
+MAX_WAITING = 512  # Requests that may wait at once. They are not yet authenticated.
+PAUSE_SECONDS = 10  # The least time between fetches that requests ask for.
+USABLE_SECONDS = DAY  # After this, a key may have been withdrawn without our knowing.
+MAX_KEYS = 256
+MIN_RSA_BITS = 2048
 
 
 class Issuer:
+    """The signing keys of `oauth.issuer`. Calls `changed` whenever the published set changes."""
+
     def __init__(self, settings: OAuth, changed: Callable[[], None]) -> None:
         self.problem: str | None = None
         self.usable_until = -math.inf
@@ -42,30 +50,32 @@ class Issuer:
         self._published: list[Any] = []
         self._keys: list[jwk.Key] = []
         self._wanted, self._fetched = trio.Event(), trio.Event()
-        self._prompted = -math.inf
+        self._last_requested = -math.inf
         self._fetching = False
 
     def inherit(self, previous: "Issuer") -> None:
+        """Take over the keys from before a reload, if the issuer is the same."""
         if previous._settings.issuer == self._settings.issuer:
             self._published, self._keys = previous._published, previous._keys
             self.usable_until = previous.usable_until
 
     def keys_for(self, kid: object, now: float) -> list[jwk.Key]:
+        """Return the keys to try for a token's `kid`. Raises UnknownKey if there are none."""
         if now > self.usable_until:
             message = "The gateway cannot get the authorization server's keys; try again later."
             raise UnknownKey(Reason.ISSUER_UNAVAILABLE, message, detail=self.problem)
-        # A token need not name its key, unless trying every one would be dear.
+        # A token need not name its key. Only a few are tried, to limit the cost.
         keys = [key for key in self._keys if kid in (None, key.kid)][:4]
         if not keys:
             raise UnknownKey(Reason.INVALID_TOKEN, "The token's key is not one of the issuer's.")
         return keys
 
     async def catch_up(self) -> None:
-        """Wait for a fetch, if one is under way or may begin."""
-        if not self._fetching and time.monotonic() - self._prompted >= PAUSE_SECONDS:
-            self._prompted = time.monotonic()
+        """Ask for a fetch if the limit allows, and wait briefly for any that is under way."""
+        if not self._fetching and time.monotonic() - self._last_requested >= PAUSE_SECONDS:
+            self._last_requested = time.monotonic()
             self._wanted.set()
-        has_room = self._fetched.statistics().tasks_waiting < MOST_WAITING
+        has_room = self._fetched.statistics().tasks_waiting < MAX_WAITING
         if has_room and (self._fetching or self._wanted.is_set()):
             with trio.move_on_after(WAIT_SECONDS):
                 await self._fetched.wait()
@@ -81,20 +91,21 @@ class Issuer:
                 await self._wanted.wait()
 
     async def refresh(self) -> None:
+        """Fetch the keys once. A failure keeps the old keys, and is described in `problem`."""
         try:
             published = (await self._get(await self._discover())).get("keys")
-            if not isinstance(published, list) or len(published) > MOST_KEYS:
-                raise OSError(f"its jwks_uri does not hold a list of up to {MOST_KEYS} keys")
+            if not isinstance(published, list) or len(published) > MAX_KEYS:
+                raise OSError(f"its jwks_uri does not hold a list of up to {MAX_KEYS} keys")
         except OSError as error:
-            self.problem = self._trouble(f"cannot be fetched: {printable(str(error))[:500]}")
+            self.problem = self._describe(f"cannot be fetched: {printable(str(error))[:500]}")
             return
         if published != self._published:
             self._published, self._keys = published, list(_signing_keys(published))
             self._changed()
         self.usable_until = time.time() + USABLE_SECONDS
-        self.problem = None if self._keys else self._trouble("include none fit to check a token")
+        self.problem = None if self._keys else self._describe("include none fit to check a token")
 
-    def _trouble(self, text: str) -> str:
+    def _describe(self, text: str) -> str:
         return f"the keys of oauth.issuer {self._settings.issuer} {text}"
 
     async def _discover(self) -> str:
@@ -126,7 +137,7 @@ class Issuer:
 
 
 def discovery_urls(issuer: str) -> list[str]:
-    """In the order that MCP prescribes: RFC 8414, then OpenID Connect's two places."""
+    """Where the issuer's metadata may be, in MCP's order: RFC 8414, then OpenID Connect."""
     parts = urlsplit(issuer)
     origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
     urls = [
@@ -138,13 +149,13 @@ def discovery_urls(issuer: str) -> list[str]:
 
 
 def _signing_keys(published: list[Any]) -> Iterator[jwk.Key]:
-    """A key that is not understood is passed over (RFC 7517, 5), as is one that anyone has."""
+    """Yield the usable keys. Skip unknown (RFC 7517, 5), weak, symmetric and private ones."""
     for entry in published:
         with suppress(JoseError, ValueError, TypeError, LookupError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if entry["kty"] in ("RSA", "EC", "OKP") and "d" not in entry:
                 key = jwk.import_key(entry)
-                if not isinstance(key, jwk.RSAKey) or key.raw_value.key_size >= LEAST_RSA_BITS:
+                if not isinstance(key, jwk.RSAKey) or key.raw_value.key_size >= MIN_RSA_BITS:
                     yield key
 
 

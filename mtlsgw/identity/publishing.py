@@ -1,4 +1,7 @@
-"""What `mtlsgw publish` uploads: CRLs and renewed certificates. All is public, and verified."""
+"""Accepting what `mtlsgw publish` uploads: CRLs and renewed certificates.
+
+All of it is public, and is verified against the trusted CAs before it is used.
+"""
 
 import time
 from collections.abc import Iterable
@@ -26,13 +29,18 @@ RENEWALS = "renewal_v1"  # "KEY/SERIAL": the certificate's DER, until it expires
 
 @dataclass
 class PublishReport:
+    """What became of each item in one upload."""
+
     crls: list[dict[str, Any]] = field(default_factory=list)
     renewals: list[dict[str, Any]] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # Sound, but of no use here.
+    skipped: list[str] = field(default_factory=list)  # Valid, but of no use here.
     errors: list[str] = field(default_factory=list)
 
     def conclude(self) -> dict[str, Any]:
-        """One bad item never holds up a revocation beside it, but it does fail the upload."""
+        """Return the report as JSON, or raise Refused if any item was bad.
+
+        The good items are in force either way, so a bad one never delays a revocation.
+        """
         if self.errors:
             taken = f"{len(self.crls)} CRLs and {len(self.renewals)} renewals"
             rest = f"The rest is in force: {taken}." if self.crls or self.renewals else ""
@@ -53,12 +61,14 @@ class PublishReport:
         )
 
     def add_refused(self, leaf: x509.Certificate, refusal: Refused) -> None:
+        """A certificate that fails verification is an error. Any other is only skipped."""
         text = f"the certificate with serial {leaf.serial_number:x}: {refusal.message.rstrip('.')}"
         is_foreign = refusal.reason in (Reason.UNKNOWN_CA, Reason.BAD_CERTIFICATE)
         (self.errors if is_foreign else self.skipped).append(text)
 
 
 async def publish_crls(data: bytes, crls: Crls, report: PublishReport) -> None:
+    """Verify the uploaded CRLs, put the newer ones in force, and save them."""
     try:
         verified, problems = await read_crls(BytesIO(data), crls.authorities)
     except OSError as error:
@@ -72,16 +82,18 @@ async def publish_crls(data: bytes, crls: Crls, report: PublishReport) -> None:
         except UserError as error:
             report.errors.append(str(error))
             continue
-        if await crls.memory.offer(crl, PUBLISHED):
+        if await crls.memory.update(crl, PUBLISHED):
             report.add_crl(crl)
         else:
             older.append(crls.describe_older(crl))
-    # Beside its own CRL, an intermediate's folder may hold an old copy of its parent's.
+    # An older CRL is an error only if none was accepted: beside its own CRL, an intermediate's
+    # folder may hold an old copy of its parent's.
     (report.skipped if report.crls else report.errors).extend(older)
     await crls.memory.sync()
 
 
 def read_leaves(data: bytes, report: PublishReport) -> list[x509.Certificate]:
+    """Parse the uploaded certificates, leaving out CAs and duplicates. They are not verified."""
     try:
         with verify.parsing("one of them"):
             certificates = dict.fromkeys(load_certificates(data))
@@ -92,6 +104,7 @@ def read_leaves(data: bytes, report: PublishReport) -> list[x509.Certificate]:
 
 
 def save_renewals(records: Transaction, renewals: Iterable[Caller]) -> None:
+    """Store verified renewals for their holders to fetch. Hold the lock `blocks.SEEN`."""
     for renewal in renewals:
         der = renewal.chain[0].public_bytes(Encoding.DER)
         records.put(RENEWALS, f"{renewal.key_id}/{renewal.serial}", der, renewal.not_after)
@@ -99,10 +112,12 @@ def save_renewals(records: Transaction, renewals: Iterable[Caller]) -> None:
 
 
 def saved_renewals(records: Transaction, caller: Caller) -> list[bytes]:
+    """The DER of each stored certificate with this caller's name and key."""
     return list(records.scan(RENEWALS, f"{caller.key_id}/").values())
 
 
 def recency(caller: Caller) -> tuple[datetime, datetime]:
+    """A sort key by which the newest certificate comes last."""
     return caller.chain[0].not_valid_before_utc, caller.chain[0].not_valid_after_utc
 
 

@@ -16,7 +16,7 @@ from pki.verify import Fault
 from tests.support.certs import DAY, DEFECTS, SERVER, Issuer, unknown_extension
 
 
-async def test_a_sound_certificate_becomes_a_caller(site):
+async def test_a_valid_certificate_becomes_a_caller(site):
     grant = Grant(allow=(Selector(Kind.TAG, "pay"),), attributes=(("tenant", "acme"),))
     alice = site.ca.issue("Zoë", grant=grant)
     await site.start()

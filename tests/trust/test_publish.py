@@ -21,7 +21,7 @@ async def test_a_published_crl_is_in_force_on_return_and_after_a_restart(site):
     assert site.warnings() == ""
 
 
-async def test_publishing_alone_is_enough_and_mends_a_stale_crl(site):
+async def test_publishing_alone_is_enough_and_replaces_a_stale_crl(site):
     admin = site.ca.issue("admin")
     trust = await site.start(crl=[])
     assert await site.request(admin) is Reason.CRL_MISSING
@@ -72,7 +72,7 @@ async def test_a_renewal_goes_to_its_own_name_and_key_with_its_chain(site):
         assert await trust.renewal_for(site.caller(other)) is None
 
 
-async def test_the_newest_renewal_that_still_stands_is_given(site):
+async def test_the_newest_renewal_that_is_still_valid_is_given(site):
     key = new_key()
     alice, first, second = (site.ca.issue(key=key, starts=-days * DAY) for days in (3, 2, 1))
     trust = await site.start()
@@ -84,7 +84,7 @@ async def test_the_newest_renewal_that_still_stands_is_given(site):
     assert await trust.renewal_for(site.caller(alice)) == first.pem
 
 
-async def test_what_is_sound_but_of_no_use_here_is_skipped(site):
+async def test_what_is_valid_but_of_no_use_here_is_skipped(site):
     revoked, expired = site.ca.issue(), site.ca.issue(starts=-2 * DAY, ends=-DAY)
     await site.start()
     upload = revoked.pem + expired.pem + site.ca.issue_server().pem

@@ -236,7 +236,7 @@ async def test_gateways_that_share_a_store_share_the_newest_crl(site, alice, bob
     assert await site.request(bob) is Reason.REVOKED
 
 
-async def test_a_gateway_that_has_not_heard_cannot_set_the_store_back(site, alice, bob):
+async def test_a_gateway_that_is_behind_cannot_set_the_store_back(site, alice, bob):
     older, newer = site.ca.crl(), site.ca.crl(bob)
     slow = await site.start()
     site.store, unheard = Store.open(site.folder / "state"), site.store

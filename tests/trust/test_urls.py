@@ -61,7 +61,7 @@ async def test_a_url_is_polled_and_what_it_said_outlives_it(site, web):
 
 
 @pytest.mark.parametrize("report", ["older than", "holds no CRL", "over 1 MiB", "status 302"])
-async def test_a_bad_answer_is_reported_until_it_mends(site, web, monkeypatch, report):
+async def test_a_bad_answer_is_reported_until_it_is_fixed(site, web, monkeypatch, report):
     monkeypatch.setattr(crls, "MAX_BYTES", 2**20)
     bob, older = site.ca.issue("bob"), web.body
     good = web.body = site.ca.crl(bob)

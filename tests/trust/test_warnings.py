@@ -11,7 +11,7 @@ from tests.support.certs import DAY, HOUR
         ("ca", 3650 - 180, "mtlsgw-ca init --dir NEW --replaces"),
     ],
 )
-async def test_each_expiry_is_announced_with_its_mend(site, kind, days, command):
+async def test_each_expiry_is_announced_with_its_remedy(site, kind, days, command):
     trust = await site.start()
     [expiry] = (expiry for expiry in trust.expiries() if expiry.kind == kind)
     assert command in expiry.mend
