@@ -1,4 +1,4 @@
-"""The gateway's one symmetric secret, and the keys derived from it."""
+"""The gateway's master key, and the keys derived from it. A fleet's nodes share one."""
 
 import hmac
 import os
@@ -19,6 +19,8 @@ def master_path(state_dir: Path) -> Path:
 
 
 class Keys:
+    """Derives an independent key for each purpose from the master key."""
+
     def __init__(self, master: bytes) -> None:
         self._master = master
 
@@ -38,7 +40,7 @@ class Keys:
 
     @classmethod
     def parse(cls, text: str, what: str) -> Self:
-        """As `export` gives it, or as bare hex digits."""
+        """Parse what `export` returns, or bare hex digits. `what` names the source in an error."""
         master = text.encode().removeprefix(HEADER).lower()
         if not re.fullmatch(rb"[0-9a-f]{64}", master):
             raise UserError(
@@ -52,7 +54,7 @@ class Keys:
 
     @property
     def fingerprint(self) -> bytes:
-        """Tells keys apart, and gives nothing of them away."""
+        """A value that identifies the master key without revealing it."""
         return self.derive("fingerprint")
 
     def derive(self, purpose: str) -> bytes:

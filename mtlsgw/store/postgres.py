@@ -1,4 +1,11 @@
-"""The database of a fleet. Transactions take advisory locks, and tell every node of changes."""
+"""The database of a fleet: connections to PostgreSQL, transactions and change notifications.
+
+A connection never waits for ever, even on a server that has frozen. A server that lets us in with
+no password or certificate is refused, because a backend on this host could get in too.
+
+A transaction's lock is an advisory lock, so it holds across all nodes. Its commit notifies every
+node of the kinds that it changed.
+"""
 
 import hashlib
 import os
@@ -14,109 +21,26 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from mtlsgw.store.records import PATIENCE_SECONDS, UNWATCHED, Transaction, describe
+from mtlsgw.store.records import TIMEOUT_SECONDS, UNWATCHED, Transaction, describe
 from pki.errors import UserError
-
-# Connections to PostgreSQL that never hang, and only to a server that asks who we are.
 
 Parameters = Mapping[str, str]
 
-NO_FILE = f"{os.devnull}/none"
+NO_FILE = f"{os.devnull}/none"  # A path that cannot exist.
 LOCAL_HOSTS = ("", "localhost", "127.0.0.1", "::1")
 SESSION = (
     "SET synchronous_commit = on;"
-    f" SET statement_timeout = '{PATIENCE_SECONDS}s';"
-    # So that a node which freezes, or is cut off, lets go of its locks.
-    f" SET idle_in_transaction_session_timeout = '{2 * PATIENCE_SECONDS}s'"
+    f" SET statement_timeout = '{TIMEOUT_SECONDS}s';"
+    # So that a node which freezes, or is cut off, loses its locks.
+    f" SET idle_in_transaction_session_timeout = '{2 * TIMEOUT_SECONDS}s'"
 )
 
-
-class Silent(psycopg.OperationalError):
-    """The server did not answer in time."""
-
-
-class PostgresConnection(psycopg.Connection[tuple[Any, ...]]):
-    """A server that has frozen still acknowledges packets, so no TCP setting would notice it."""
-
-    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
-        return super().wait(_bounded(gen), *arguments, **options)
-
-
-def _bounded(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    deadline, ready = time.monotonic() + PATIENCE_SECONDS, None
-    try:
-        while ready or time.monotonic() < deadline:
-            ready = yield steps.send(ready)
-    except StopIteration as done:
-        return done.value
-    raise Silent(f"PostgreSQL did not answer within {PATIENCE_SECONDS} seconds")
-
-
-def read_url(url: str) -> dict[str, str]:
-    """libpq's parameters. Its own complaints can quote the password, so none is passed on."""
-    # After a stray @ or /, libpq would take a piece of the password for the host.
-    authority, _, rest = url.partition("://")[2].partition("/")
-    try:
-        if not url.startswith(("postgresql://", "postgres://")):
-            raise ValueError
-        if authority.count("@") > 1 or "@" in rest.partition("?")[0]:
-            raise ValueError
-        given = {name: str(value) for name, value in conninfo_to_dict(url).items()}
-        if not re.fullmatch(r"[\d,]*", given.get("port", "")):  # With no @, it is the password.
-            raise ValueError
-    except (psycopg.Error, ValueError):
-        raise UserError(
-            "`store` is not a URL like postgresql://USER:PASSWORD@HOST/DATABASE, or has an unknown"
-            " parameter; in a password, write @ as %40, / as %2F and % as %25"
-        ) from None
-    hosts = f"{given.get('host', '')},{given.get('hostaddr', '')}".split(",")
-    local = all(host in LOCAL_HOSTS or host.startswith("/") for host in hosts)
-    defaults = {"sslmode": "prefer" if local else "verify-full", "application_name": "mtlsgw"}
-    # Not from the home folder, where libpq would look and a backend might too.
-    defaults |= {"sslcert": NO_FILE, "target_session_attrs": "read-write"}
-    if not (defaults | given)["sslmode"].startswith("verify-"):
-        # While the server is down a backend could listen in its place, and ask for the password.
-        defaults["require_auth"] = "!password,!md5"
-    fixed = {"passfile": NO_FILE, "client_encoding": "UTF8"}
-    return defaults | given | fixed | {"connect_timeout": str(PATIENCE_SECONDS)}
-
-
-def connect(parameters: Parameters) -> PostgresConnection:
-    connection = PostgresConnection.connect(make_conninfo(**parameters), autocommit=True)
-    try:
-        if not (connection.pgconn.used_password or _demands_certificate(parameters)):
-            raise psycopg.OperationalError(
-                "PostgreSQL asks for neither a password nor a certificate, so it would let a"
-                " backend in too; use scram-sha-256 or cert in its pg_hba.conf"
-            )
-        connection.execute(SESSION)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
-
-
-def _demands_certificate(parameters: Parameters) -> bool:
-    """Servers ask for one even when they need none, so only going without it tells."""
-    if parameters["sslcert"] == NO_FILE:
-        return False
-    try:
-        PostgresConnection.connect(make_conninfo(**{**parameters, "sslcert": NO_FILE})).close()
-    except psycopg.OperationalError as error:
-        if not re.search(r"certificate|pg_hba\.conf|password", str(error)):
-            raise  # A full or restarting server proves nothing.
-        return True
-    return False
-
-
-# The database of a fleet. Transactions take advisory locks, and tell every node of changes.
-
-CHANGES = "mtlsgw_changes"
+CHANGES = "mtlsgw_changes"  # The notification channel. A payload is a kind of record.
 PURGED_AT_ONCE = 1000
 PURGE_DELAY_SECONDS = 300  # A node whose clock runs fast must not remove what others still need.
 
 # Append only: the position of a step is the schema version that it leads from. Nodes of the
-# version before go on running through an upgrade, so a step may only add.
+# previous version keep running during an upgrade, so a step may only add.
 MIGRATIONS = [
     [
         'CREATE TABLE records (kind TEXT COLLATE "C", key TEXT COLLATE "C", value BYTEA NOT NULL,'
@@ -135,9 +59,107 @@ MIGRATIONS = [
 ]
 
 
+# Connections.
+
+
+class PostgresTimeout(psycopg.OperationalError):
+    """The server did not answer in time."""
+
+
+class PostgresConnection(psycopg.Connection[tuple[Any, ...]]):
+    """A connection on which every wait has a deadline.
+
+    TCP settings are not enough, because a frozen server's kernel still acknowledges packets.
+    """
+
+    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        return super().wait(_with_deadline(gen), *arguments, **options)
+
+
+def _with_deadline(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """Drive one of psycopg's I/O generators, and fail if it is still waiting at the deadline."""
+    deadline, ready = time.monotonic() + TIMEOUT_SECONDS, None
+    try:
+        while ready or time.monotonic() < deadline:
+            ready = yield steps.send(ready)
+    except StopIteration as done:
+        return done.value
+    raise PostgresTimeout(f"PostgreSQL did not answer within {TIMEOUT_SECONDS} seconds")
+
+
+def read_url(url: str) -> dict[str, str]:
+    """Turn the `store` URL into libpq's parameters, with safe defaults. Raises UserError.
+
+    libpq's own error messages can quote the password, so none is passed on.
+    """
+    # After a stray @ or /, libpq would take a piece of the password for the host.
+    authority, _, rest = url.partition("://")[2].partition("/")
+    try:
+        if not url.startswith(("postgresql://", "postgres://")):
+            raise ValueError
+        if authority.count("@") > 1 or "@" in rest.partition("?")[0]:
+            raise ValueError
+        given = {name: str(value) for name, value in conninfo_to_dict(url).items()}
+        # If the @ is missing, libpq takes the password for the port.
+        if not re.fullmatch(r"[\d,]*", given.get("port", "")):
+            raise ValueError
+    except (psycopg.Error, ValueError):
+        raise UserError(
+            "`store` is not a URL like postgresql://USER:PASSWORD@HOST/DATABASE, or has an unknown"
+            " parameter; in a password, write @ as %40, / as %2F and % as %25"
+        ) from None
+    hosts = f"{given.get('host', '')},{given.get('hostaddr', '')}".split(",")
+    local = all(host in LOCAL_HOSTS or host.startswith("/") for host in hosts)
+    defaults = {"sslmode": "prefer" if local else "verify-full", "application_name": "mtlsgw"}
+    # No certificate by default: libpq would look in the home folder, and a backend might too.
+    defaults |= {"sslcert": NO_FILE, "target_session_attrs": "read-write"}
+    if not (defaults | given)["sslmode"].startswith("verify-"):
+        # While the server is down a backend could listen in its place, and ask for the password.
+        defaults["require_auth"] = "!password,!md5"
+    fixed = {"passfile": NO_FILE, "client_encoding": "UTF8"}
+    return defaults | given | fixed | {"connect_timeout": str(TIMEOUT_SECONDS)}
+
+
+def connect(parameters: Parameters) -> PostgresConnection:
+    """Connect, and fail unless the server demanded a password or a certificate."""
+    connection = PostgresConnection.connect(make_conninfo(**parameters), autocommit=True)
+    try:
+        if not (connection.pgconn.used_password or _demands_certificate(parameters)):
+            raise psycopg.OperationalError(
+                "PostgreSQL asks for neither a password nor a certificate, so it would let a"
+                " backend in too; use scram-sha-256 or cert in its pg_hba.conf"
+            )
+        connection.execute(SESSION)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _demands_certificate(parameters: Parameters) -> bool:
+    """Whether the server rejects a connection without our certificate.
+
+    Only trying shows that, because servers ask for a certificate even when they need none.
+    """
+    if parameters["sslcert"] == NO_FILE:
+        return False
+    try:
+        PostgresConnection.connect(make_conninfo(**{**parameters, "sslcert": NO_FILE})).close()
+    except psycopg.OperationalError as error:
+        if not re.search(r"certificate|pg_hba\.conf|password", str(error)):
+            raise  # A full or restarting server proves nothing.
+        return True
+    return False
+
+
+# Transactions and notifications.
+
+
 class SharedTransaction(Transaction):
+    """A transaction on PostgreSQL, where other nodes work at the same time."""
+
     def purge(self) -> bool:
-        """A few at a time, passing over those in use, so that it can be part of no deadlock."""
+        """Delete a batch of expired records. Locked ones are skipped, so it cannot deadlock."""
         purged = self.execute(
             "DELETE FROM records WHERE (kind, key) IN (SELECT kind, key FROM records"
             " WHERE expires <= ? LIMIT ? FOR UPDATE SKIP LOCKED) RETURNING 1",
@@ -147,14 +169,14 @@ class SharedTransaction(Transaction):
 
 
 class Postgres:
+    """The `Database` of a fleet, with a pool of connections. Opening it migrates the schema."""
+
     errors: tuple[type[Exception], ...] = (psycopg.Error,)
     conflicts: tuple[type[Exception], ...] = (psycopg.errors.SerializationFailure,)
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        self._idle: deque[PostgresConnection] = (
-            deque()
-        )  # Its appends and pops are safe from any thread.
+        self._idle: deque[PostgresConnection] = deque()  # Appends and pops are thread-safe.
         try:
             with self.transaction("schema") as transaction:
                 _migrate(transaction)
@@ -169,7 +191,7 @@ class Postgres:
             yield transaction
             _commit(connection, transaction.changed - UNWATCHED)
         except psycopg.Error:
-            connection.close()  # Which rolls back, and waits for nothing.
+            connection.close()  # This rolls back, without waiting.
             raise
         except BaseException:
             try:
@@ -182,12 +204,12 @@ class Postgres:
                 self._idle.append(connection)
 
     def _begin(self, lock: str | None) -> PostgresConnection:
-        """An idle connection may have died. Nothing has happened yet, so another can be tried."""
+        """Begin a transaction. If an idle connection is dead, try the next: no work has run."""
         with suppress(IndexError):
             while True:
                 try:
                     return _begin(self._idle.pop(), lock)
-                except (Silent, psycopg.errors.QueryCanceled):
+                except (PostgresTimeout, psycopg.errors.QueryCanceled):
                     self.close()
                     raise
                 except psycopg.Error:
@@ -195,18 +217,19 @@ class Postgres:
         return _begin(connect(self._parameters), lock)
 
     @contextmanager
-    def listen(self) -> Iterator["Ear"]:
+    def listen(self) -> Iterator["PostgresListener"]:
         with closing(connect(self._parameters)) as connection:
-            yield Ear(connection)
+            yield PostgresListener(connection)
 
     def close(self) -> None:
+        """Close the idle connections. Later transactions open new ones."""
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
 
-class Ear:
-    """Notifications come in the order of their commits: an echo shows that none is outstanding."""
+class PostgresListener:
+    """Receives the notifications of changes, and this node's own echoes (see `shared`)."""
 
     def __init__(self, connection: PostgresConnection) -> None:
         self._connection = connection
@@ -216,8 +239,8 @@ class Ear:
     def fileno(self) -> int:
         return self._connection.fileno()
 
-    def call(self, transaction: Transaction) -> float:
-        """Ask for an echo, and return the server's time.
+    def send_echo(self, transaction: Transaction) -> float:
+        """Send an echo when `transaction` commits, and return the server's time.
 
         It is sent on another connection, as real changes are, and only if records can be read.
         """
@@ -228,16 +251,16 @@ class Ear:
         )
         return float(rows[0][0])
 
-    def hear(self) -> tuple[set[str], bool]:
-        """The kinds that have changed, and whether the echo has come. Never waits."""
-        link = self._connection.pgconn
-        link.consume_input()
-        notes = [(each.relname.decode(), each.extra.decode()) for each in iter(link.notifies, None)]
-        return {kind for to, kind in notes if to == CHANGES}, (self._echoes, "") in notes
+    def receive(self) -> tuple[set[str], bool]:
+        """Return the kinds that have changed, and whether the echo has come. Never waits."""
+        pgconn = self._connection.pgconn
+        pgconn.consume_input()
+        received = [(n.relname.decode(), n.extra.decode()) for n in iter(pgconn.notifies, None)]
+        return {kind for to, kind in received if to == CHANGES}, (self._echoes, "") in received
 
 
 def _begin(connection: PostgresConnection, lock: str | None) -> PostgresConnection:
-    # With a lock, each read must see what its last holder wrote. With none, all see one moment.
+    # With a lock, reads must see what its last holder wrote. With none, they see one snapshot.
     opening = "BEGIN ISOLATION LEVEL REPEATABLE READ"
     if lock is not None:
         number = int.from_bytes(hashlib.sha256(ascii(lock).encode()).digest()[:8]) >> 1
@@ -258,8 +281,8 @@ def _execute(
 
 
 def _commit(connection: PostgresConnection, changed: set[str]) -> None:
-    notices = [f"NOTIFY {CHANGES}, {sql.quote(kind, connection)}" for kind in changed]
-    connection.execute("; ".join([*notices, "COMMIT"]), prepare=False)
+    notifications = [f"NOTIFY {CHANGES}, {sql.quote(kind, connection)}" for kind in changed]
+    connection.execute("; ".join([*notifications, "COMMIT"]), prepare=False)
 
 
 def _migrate(transaction: Transaction) -> None:

@@ -1,4 +1,4 @@
-"""The store's one table: records by kind and key, which may expire."""
+"""The store's key-value table: records by kind and key, which may expire."""
 
 import time
 from collections.abc import Sequence
@@ -10,19 +10,24 @@ from mtlsgw.protocol.sealing import canonical
 
 NEVER = 1e18
 AFTER_ALL_KEYS = "\U0010ffff"
-PATIENCE_SECONDS = 5  # For a turn at the store, for a connection, and for each answer.
-# Kinds that change with every call and that nobody waits on. PostgreSQL commits transactions
-# that notify one at a time, so a fleet is not told of these.
+TIMEOUT_SECONDS = 5  # For a free thread, for a connection, and for each answer.
+# Kinds whose changes a fleet is not notified of. They change with every call and nobody waits for
+# them, and PostgreSQL commits transactions that notify only one at a time.
 UNWATCHED = frozenset({"rate", "flow", "nonce", "round", "run-lease"})
 
 
 class Execute(Protocol):
+    """How a Transaction runs SQL on its database."""
+
     def __call__(self, sql: str, parameters: Sequence[Any] = (), /) -> list[tuple[Any, ...]]:
         """Run one statement, with `?` for each parameter, and return its rows."""
 
 
 class Transaction:
-    """Values are whatever CBOR holds. An expired record reads as absent."""
+    """Access to the records within one transaction. A value is anything that CBOR can hold.
+
+    An expired record reads as absent. `changed` collects the kinds that were written.
+    """
 
     def __init__(self, execute: Execute) -> None:
         self.execute = execute
@@ -30,6 +35,7 @@ class Transaction:
         self.changed: set[str] = set()
 
     def get(self, kind: str, key: str) -> Any:
+        """Return the value, or None if there is none."""
         rows = self.execute(
             "SELECT value FROM records WHERE kind = ? AND key = ? AND expires > ?",
             (kind, key, self.now),
@@ -37,6 +43,7 @@ class Transaction:
         return cbor2.loads(rows[0][0]) if rows else None
 
     def scan(self, kind: str, prefix: str = "") -> dict[str, Any]:
+        """Return the records whose keys begin with `prefix`, in the order of their keys."""
         rows = self.execute(
             "SELECT key, value FROM records"
             " WHERE kind = ? AND key >= ? AND key < ? AND expires > ? ORDER BY key",
@@ -45,6 +52,7 @@ class Transaction:
         return {key: cbor2.loads(value) for key, value in rows}
 
     def put(self, kind: str, key: str, value: Any, expires: float = NEVER) -> None:
+        """Add or replace a record. `expires` is a Unix time."""
         self.execute(
             "INSERT INTO records (kind, key, value, expires) VALUES (?, ?, ?, ?) ON CONFLICT"
             " (kind, key) DO UPDATE SET value = excluded.value, expires = excluded.expires",
@@ -57,11 +65,11 @@ class Transaction:
         self.changed.add(kind)
 
     def purge(self) -> bool:
-        """Remove what has expired. Returns whether there may be more."""
+        """Delete expired records. Return whether there may be more."""
         self.execute("DELETE FROM records WHERE expires <= ?", (self.now,))
         return False
 
 
 def describe(error: BaseException) -> str:
-    """A database's complaint, which can run over several lines, on one."""
+    """A database's error message on one line."""
     return " ".join(str(error).split())

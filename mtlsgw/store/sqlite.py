@@ -25,6 +25,8 @@ def store_path(state_dir: Path) -> Path:
 
 
 class Sqlite:
+    """The `Database` of a single gateway. Opening it creates or migrates the file."""
+
     errors: tuple[type[Exception], ...] = (sqlite3.Error,)
     conflicts: tuple[type[Exception], ...] = ()
 
@@ -58,7 +60,7 @@ class Sqlite:
 
     @contextmanager
     def transaction(self, lock: str | None) -> Iterator[Transaction]:
-        """SQLite has one writer at a time, which holds every lock at once."""
+        """`lock` is ignored: SQLite runs one writer at a time, so no transactions overlap."""
         with self._lock, self._db:
             self._execute("BEGIN IMMEDIATE")
             yield Transaction(self._execute)

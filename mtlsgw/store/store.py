@@ -1,4 +1,4 @@
-"""Transactions off the event loop, and word of what they changed."""
+"""Running transactions off the event loop, and notifying tasks of what they changed."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from typing import Protocol, Self, TypeVar
 import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.store.records import PATIENCE_SECONDS, UNWATCHED, Transaction, describe
+from mtlsgw.store.records import TIMEOUT_SECONDS, UNWATCHED, Transaction, describe
 from mtlsgw.store.sqlite import Sqlite, store_path
 
 T = TypeVar("T")
@@ -19,59 +19,66 @@ CONFLICT_RETRIES = 8
 
 
 class Database(Protocol):
+    """What a Store needs from SQLite or PostgreSQL. Its methods block."""
+
     errors: tuple[type[Exception], ...]
-    conflicts: tuple[type[Exception], ...]  # Those by which the database says that it rolled back.
+    conflicts: tuple[type[Exception], ...]  # Errors after which it has surely rolled back.
 
     def transaction(self, lock: str | None) -> AbstractContextManager[Transaction]: ...
     def close(self) -> None: ...
 
 
 class _RollBack(Exception):
-    """Leaves a transaction without a commit."""
+    """Raised to leave a transaction without committing it."""
 
 
 class Store:
+    """The gateway's durable records. A database failure raises Refused (`store_unavailable`).
+
+    This class serves a single gateway. `SharedStore` extends it for a fleet.
+    """
+
     shared = False  # Whether other gateways use it too.
     threads = 4
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.last_error: str | None = None  # While the database is known to be away, why.
+        self.last_error: str | None = None  # Why the database is down, while that is known.
         # If set, every transaction is rolled back. For commands that must change nothing.
         self.dry_run = False
         self._changes: dict[str, trio.Event] = defaultdict(trio.Event)
-        self._turns = trio.Semaphore(self.threads)
-        # Its own threads, so that a slow database holds up nothing else.
+        self._free_threads = trio.Semaphore(self.threads)
+        # Its own threads, so that a slow database delays nothing else.
         self._threads = trio.CapacityLimiter(self.threads)
 
     @classmethod
     def open(cls, state_dir: Path) -> Self:
-        """A lone gateway's. `settings.storage.open_store` opens the one that is configured."""
+        """Open a single gateway's store. `secrets.storage.open_store` opens the configured one."""
         return cls(Sqlite(store_path(state_dir)))
 
     async def transact(self, work: Callable[[Transaction], T], lock: str | None = None) -> T:
-        """Run `work` in a thread, all or nothing, and durably.
+        """Run `work` in a thread, as one atomic and durable transaction.
 
-        Transactions that name the same `lock` never overlap: take one to read and then write.
-        Work with no lock sees one moment, and starts again if another wrote what it writes.
-        After a refusal the work may have been committed or not; it is never repeated.
+        Transactions that name the same `lock` never overlap, so take one to read and then write.
+        Work with no lock sees one snapshot, and is run again if another transaction wrote the same
+        records. After Refused, the work may or may not have been committed, and it is not retried.
         """
 
-        def noting(transaction: Transaction) -> tuple[T, set[str]]:
+        def with_changes(transaction: Transaction) -> tuple[T, set[str]]:
             return work(transaction), transaction.changed
 
-        await self._take_turn()
+        await self._acquire_thread()
         try:
             result, changed = await trio.to_thread.run_sync(
-                self.transact_here, noting, lock, limiter=self._threads
+                self.transact_here, with_changes, lock, limiter=self._threads
             )
         finally:
-            self._turns.release()
+            self._free_threads.release()
         self.announce(changed)
         return result
 
     def transact_here(self, work: Callable[[Transaction], T], lock: str | None = None) -> T:
-        """For code that has a thread of its own. It blocks, and wakes nobody in this process."""
+        """Like `transact`, but block this thread, and wake no task in this process."""
         if self.last_error:
             raise _unavailable(self.last_error)
         try:
@@ -90,27 +97,32 @@ class Store:
                 raise _RollBack
         return result
 
-    async def _take_turn(self) -> None:
+    async def _acquire_thread(self) -> None:
         if not self.last_error:
-            with trio.move_on_after(PATIENCE_SECONDS):
-                return await self._turns.acquire()
+            with trio.move_on_after(TIMEOUT_SECONDS):
+                return await self._free_threads.acquire()
         await trio.lowlevel.checkpoint()
-        raise _unavailable(self.last_error or f"it has been busy for {PATIENCE_SECONDS} seconds")
+        raise _unavailable(self.last_error or f"it has been busy for {TIMEOUT_SECONDS} seconds")
 
     def next_change(self, kind: str) -> trio.Event:
-        """Set when records of this kind next change. Take it before reading, then wait on it."""
+        """Return an event that is set when records of this kind next change.
+
+        Take it before reading, so that no change is missed.
+        """
         assert kind not in UNWATCHED
         return self._changes[kind]
 
     def announce(self, kinds: Iterable[str]) -> None:
+        """Wake the tasks that wait for a change to these kinds."""
         for kind in kinds:
             if kind in self._changes:
                 self._changes.pop(kind).set()
 
     def good_for(self, outage: float) -> float:
-        """For how many more seconds what was read may be relied on, given the `outage` allowed.
+        """Return for how many more seconds data that was read earlier may be trusted.
 
-        Refuses once changes may have gone unheard for longer. A lone gateway misses none.
+        Raises Refused once changes may have been missed for over `outage` seconds. That can happen
+        only in a fleet.
         """
         return math.inf
 
@@ -118,6 +130,7 @@ class Store:
         return []
 
     async def run(self) -> None:
+        """Purge expired records, for ever."""
         while True:
             with suppress(Refused):
                 while await self.transact(lambda records: records.purge(), lock="purge"):

@@ -1,4 +1,4 @@
-"""What only a shared database needs: news from other nodes, outages, and who is let in."""
+"""What only a shared database needs: notifications from other nodes, outages, and who is let in."""
 
 import socket
 import threading
@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.store.records import PATIENCE_SECONDS
+from mtlsgw.store.records import TIMEOUT_SECONDS
 from pki.errors import UserError
 from tests.client.puppet import ThreadedServer
 from tests.support.gateway import PATIENCE
@@ -41,7 +41,7 @@ async def listening(store, nursery):
     return store
 
 
-def is_deaf(store, outage):
+def is_stale(store, outage):
     with suppress(Refused):
         return not store.good_for(outage)
     return True
@@ -98,16 +98,16 @@ async def test_a_frozen_server_gives_refusals_and_frees_every_thread(node, nurse
         reasons.append(refusal.value.reason)
 
     with postgres.frozen():
-        with trio.fail_after(4 * PATIENCE_SECONDS):
+        with trio.fail_after(4 * TIMEOUT_SECONDS):
             async with trio.open_nursery() as tasks:
                 for _ in range(100):
                     tasks.start_soon(attempt)
-        await until(lambda: store.last_error and is_deaf(store, 3))
+        await until(lambda: store.last_error and is_stale(store, 3))
         assert "cannot be reached" in store.warnings()[0]
     assert reasons == [Reason.STORE_UNAVAILABLE] * 100
     assert threading.active_count() <= threads + store.threads + 1
     await until(lambda: not store.last_error)
-    assert not is_deaf(store, PATIENCE)
+    assert not is_stale(store, PATIENCE)
     assert await store.transact(lambda records: records.scan("block")) == {}
 
 
