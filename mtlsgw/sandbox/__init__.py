@@ -1,1 +1,6 @@
-"""Starting a backend's process with only the files, network and secrets that it needs."""
+"""Starting a backend's process with only the files, network and secrets that it needs.
+
+`plan` works out what to start, and with `paths`, what it may access. `rules` turns that into
+Landlock rules and a seccomp filter, through `kernel`. `launch` and `process` start the child, whose
+first program, `confine`, applies them. docs/sandbox.md is the operator's view.
+"""

@@ -1,4 +1,7 @@
-"""What a backend's sandbox probably needs, for `check` and `init` to suggest."""
+"""Checking a backend's sandbox without starting it, and suggesting what it probably needs.
+
+`mtlsgw check` and `mtlsgw init` use this. Nothing here affects what is enforced.
+"""
 
 import json
 import os
@@ -23,8 +26,6 @@ from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import is_personal, references
 from pki.errors import UserError
 
-# What a backend's sandbox probably needs, for `check` and `init` to suggest.
-
 DROP_IN = "/etc/systemd/system/mtlsgw.service.d/backends.conf"
 # What the shipped unit hides from the service, and the one place where it lets it write.
 HOMES = (Path("/home"), Path("/root"), Path("/run/user"))
@@ -36,110 +37,48 @@ DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".jsonl")
 
 @dataclass(frozen=True)
 class Proposal:
-    """Paths as they would be written under `sandbox:`, beyond those that are there."""
+    """Paths to add under `sandbox:`, as they would be written there."""
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
 
 
-def propose(backend: Backend) -> Proposal:
-    """Folders and databases that it is given are for writing, and other files for reading."""
-    if not isinstance(box := backend.sandbox, Sandbox):
-        return Proposal()
-    arguments = [split_option(word)[1] for word in backend.command[1:]]
-    words = dict.fromkeys(filter(_is_path, [*arguments, *backend.env.values()]))
-    stated = [Path(path) for path in (*box.read, *box.write)]
-    paths = [word for word in words if not within(Path(word), stated)]
-    places = {path: _place_to_write(path) for path in paths}
-    files = (path for path in paths if os.path.isfile(path) and not places[path])
-    return Proposal(
-        read=tuple(path for path in files if path not in arguments),
-        write=tuple(dict.fromkeys(filter(None, places.values()))),
-    )
-
-
-def _is_path(word: str) -> bool:
-    return os.path.isabs(word) and (is_personal(word) or not references(word))
-
-
-def _place_to_write(path: str) -> str | None:
-    if within(Path(path), NEVER_WRITTEN) or path == "/":
-        return None
-    if os.path.isdir(path):
-        return path
-    folder, suffix = os.path.dirname(path), Path(path).suffix
-    if is_personal(path):
-        return folder if suffix and is_personal(folder) else path
-    if suffix not in DATABASES:
-        return None
-    is_too_wide = folder in PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
-    return path if is_too_wide else folder
-
-
-def drop_in(config: Config, backend: Backend) -> list[str]:
-    """The lines for DROP_IN, under [Service], that the shipped unit needs for this backend."""
-    box = backend.sandbox if isinstance(backend.sandbox, Sandbox) else Sandbox()
-    words = [split_option(word)[1] for word in backend.command]
-    read = _places(config, [*box.read, *filter(os.path.isabs, words)])
-    write = [path for path in _places(config, box.write) if not within(path, [SERVICE_STATE])]
-    lines = [
-        f"{'BindPaths' if within(path, HOMES) else 'ReadWritePaths'}={_quoted(path)}"
-        for path in write
-    ]
-    hidden = [path for path in read if within(path, HOMES) and not within(path, write)]
-    lines += [f"BindReadOnlyPaths={_quoted(path)}" for path in hidden]
-    return (
-        ["ProtectHome=tmpfs", *lines] if any(line.startswith("Bind") for line in lines) else lines
-    )
-
-
-def _places(config: Config, texts: list[str] | tuple[str, ...]) -> list[Path]:
-    return sorted({real(fixed_part(config, text)) for text in texts if not in_home(text)})
-
-
-def _quoted(path: Path) -> str:
-    text = str(path).replace("%", "%%")
-    if not any(char in text for char in " \"'\\:\n"):
-        return text
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
-
-
-# What can be said of a backend without starting it.
-
-
 @dataclass(frozen=True)
 class Problem:
+    """Something wrong with a backend's settings. If it is fatal, the backend cannot start."""
+
     fatal: bool
     text: str
 
 
 def check_backend(config: Config, backend: str) -> list[Problem]:
+    """Return the reason why a backend cannot start, or else any warnings about its sandbox."""
     try:
         plan = Planner(config, backend, None, {}).plan()
         if plan.reach:
             rules.require_enforceable(plan.reach, plan.command[0])
     except UserError as error:
         return [Problem(True, str(error))]
-    remarks = [*_path_remarks(plan, plan.reach)] if plan.reach else []
-    return [Problem(False, text) for text in (*remarks, *_proposed(config, backend))]
+    warnings = [*_path_warnings(plan, plan.reach)] if plan.reach else []
+    return [Problem(False, text) for text in (*warnings, *_proposed(config, backend))]
 
 
-def _path_remarks(plan: LaunchPlan, reach: SandboxAccess) -> Iterator[str]:
-    hidden = reach.sealed | reach.covered
-    for path in dict.fromkeys((*reach.read, *reach.write, *reach.named)):
-        if path.is_relative_to(plan.home) or path in reach.create:
+def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:
+    denied = access.protected | access.hidden
+    for path in dict.fromkeys((*access.read, *access.write, *access.named)):
+        if path.is_relative_to(plan.home) or path in access.create:
             continue
-        if real(path) in hidden or within(real(path), reach.sealed):
+        if real(path) in denied or within(real(path), access.protected):
             yield f"{path} is protected and stays hidden; give the backend a folder of its own"
-        elif path not in reach.named and not os.path.exists(path):
+        elif path not in access.named and not os.path.exists(path):
             yield f"{path} in its sandbox does not exist; make it, or correct the path"
-    for path in map(real, reach.write):
-        if inner := sorted(p for p in hidden if p != path and p.is_relative_to(path)):
+    for path in map(real, access.write):
+        if inner := sorted(p for p in denied if p != path and p.is_relative_to(path)):
             yield (
                 f"{path} holds the protected {inner[0]}, so the backend can neither list it nor add"
                 " to it; give the backend a folder of its own"
             )
-        if path.is_socket() and kernel.abi() < kernel.UNIX_ABI and not reach.unix_sockets:
+        if path.is_socket() and kernel.abi() < kernel.UNIX_ABI and not access.unix_sockets:
             yield f"this kernel cannot allow {path} alone; `sandbox.unix_sockets: true` allows all"
 
 
@@ -160,7 +99,79 @@ def _proposed(config: Config, backend: str) -> Iterator[str]:
         yield f"under systemd, {DROP_IN} needs, below [Service]: {'  '.join(missing)}"
 
 
+# Paths to allow.
+
+
+def propose(backend: Backend) -> Proposal:
+    """Guess from a backend's command and environment which paths it needs.
+
+    Folders and databases are taken to be for writing, and other files for reading.
+    """
+    if not isinstance(box := backend.sandbox, Sandbox):
+        return Proposal()
+    arguments = [split_option(word)[1] for word in backend.command[1:]]
+    words = dict.fromkeys(filter(_is_path, [*arguments, *backend.env.values()]))
+    stated = [Path(path) for path in (*box.read, *box.write)]
+    paths = [word for word in words if not within(Path(word), stated)]
+    writable = {path: _path_to_write(path) for path in paths}
+    files = (path for path in paths if os.path.isfile(path) and not writable[path])
+    return Proposal(
+        read=tuple(path for path in files if path not in arguments),
+        write=tuple(dict.fromkeys(filter(None, writable.values()))),
+    )
+
+
+def _is_path(word: str) -> bool:
+    return os.path.isabs(word) and (is_personal(word) or not references(word))
+
+
+def _path_to_write(path: str) -> str | None:
+    """The path to allow so that the backend can write this one. None if it probably does not."""
+    if within(Path(path), NEVER_WRITTEN) or path == "/":
+        return None
+    if os.path.isdir(path):
+        return path
+    folder, suffix = os.path.dirname(path), Path(path).suffix
+    if is_personal(path):
+        return folder if suffix and is_personal(folder) else path
+    if suffix not in DATABASES:
+        return None
+    is_too_wide = folder in PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
+    return path if is_too_wide else folder
+
+
+# The systemd drop-in.
+
+
+def drop_in(config: Config, backend: Backend) -> list[str]:
+    """The lines for DROP_IN, under [Service], that the shipped unit needs for this backend."""
+    box = backend.sandbox if isinstance(backend.sandbox, Sandbox) else Sandbox()
+    words = [split_option(word)[1] for word in backend.command]
+    read = _real_paths(config, [*box.read, *filter(os.path.isabs, words)])
+    write = [path for path in _real_paths(config, box.write) if not within(path, [SERVICE_STATE])]
+    lines = [
+        f"{'BindPaths' if within(path, HOMES) else 'ReadWritePaths'}={_quoted(path)}"
+        for path in write
+    ]
+    hidden = [path for path in read if within(path, HOMES) and not within(path, write)]
+    lines += [f"BindReadOnlyPaths={_quoted(path)}" for path in hidden]
+    binds = any(line.startswith("Bind") for line in lines)
+    return ["ProtectHome=tmpfs", *lines] if binds else lines
+
+
 def _drop_ins() -> list[str]:
+    """The lines of the drop-in files that are installed."""
     folder = real(DROP_IN).parent
     files = (file for file in folder.glob("*.conf") if os.access(file, os.R_OK))
     return [line.strip() for f in files for line in f.read_text(errors="replace").splitlines()]
+
+
+def _real_paths(config: Config, texts: list[str] | tuple[str, ...]) -> list[Path]:
+    return sorted({real(fixed_part(config, text)) for text in texts if not in_home(text)})
+
+
+def _quoted(path: Path) -> str:
+    text = str(path).replace("%", "%%")
+    if not any(char in text for char in " \"'\\:\n"):
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

@@ -1,8 +1,10 @@
-"""The first program that every child runs: it confines itself, then becomes the backend.
+"""The first program that every child runs: it confines itself, then executes the backend.
 
-It is run by path with `python -I -S` and an empty environment, so it can import only the standard
-library, and nothing that is meant for the backend (LD_PRELOAD, say) acts before the sandbox does.
-Its orders come over a socket. That closes on exec; before, it can carry back what went wrong.
+It is run by path with `python -I -S` and an empty environment. So it can import only the standard
+library, and nothing that is meant for the backend, such as LD_PRELOAD, acts before the sandbox.
+
+It reads a `process.SpawnSpec` from a socket. On failure it writes the error back. On success, exec
+closes the socket with nothing written.
 """
 
 import ctypes
@@ -24,6 +26,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(function: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
+    """Call a libc function, and raise OSError if it fails."""
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     result: int = getattr(libc, function)(*words)
     if result < 0:
@@ -32,16 +35,20 @@ def call(function: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | 
 
 
 def drop_capabilities() -> None:
-    """Root's powers reach around Landlock. Only passing file modes stays, which does not."""
+    """Drop all capabilities, since they can bypass Landlock.
+
+    Root keeps CAP_DAC_OVERRIDE, which bypasses file modes but not Landlock.
+    """
     header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
     held = ctypes.create_string_buffer(24)
     call("capget", header, held)
     kept = struct.unpack_from("I", held)[0] & CAP_DAC_OVERRIDE if os.geteuid() == 0 else 0
-    if any(held.raw):  # The shipped unit leaves none, and forbids the call.
+    if any(held.raw):  # The shipped systemd unit leaves none, and forbids this call.
         call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def confine(ruleset: int, program: bytes) -> None:
+    """Apply a Landlock ruleset and a seccomp program to this process, for good."""
     call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     drop_capabilities()
     call("syscall", LANDLOCK_RESTRICT_SELF, ruleset, 0)
@@ -52,32 +59,34 @@ def confine(ruleset: int, program: bytes) -> None:
         call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
 
 
-def become(orders: dict[str, Any]) -> str:
-    """Returns only on failure, with its cause."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these; programs expect not.
+def exec_backend(spec: dict[str, Any]) -> str:
+    """Set up this process and execute the backend. Returns only on failure, with the error."""
+    # Python ignores these signals, and exec would pass that on.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        limit, mark = orders["mark"]
+        # A limit that descendants inherit, by which `process.kill_marked` finds them.
+        limit, mark = spec["mark"]
         if sys.platform == "linux" and resource.getrlimit(limit)[1] == resource.RLIM_INFINITY:
             resource.setrlimit(limit, (mark, mark))
-        step = f"enter the folder {orders['cwd']}"
-        os.chdir(orders["cwd"])
-        if orders["ruleset"] is not None:
+        step = f"enter the folder {spec['cwd']}"
+        os.chdir(spec["cwd"])
+        if spec["ruleset"] is not None:
             step = "set up the sandbox"
-            confine(orders["ruleset"], orders["filter"])
-        step = f"run {orders['command'][0]}"
-        os.execve(orders["command"][0], orders["command"], orders["env"])
+            confine(spec["ruleset"], spec["filter"])
+        step = f"run {spec['command'][0]}"
+        os.execve(spec["command"][0], spec["command"], spec["env"])
     except OSError as error:
         return f"cannot {step}: {error.strerror}"
 
 
 def main(channel: int) -> None:
     os.set_inheritable(channel, False)
-    os.set_blocking(channel, True)  # A busy gateway may not have sent its orders yet.
+    os.set_blocking(channel, True)  # A busy gateway may not have sent the spec yet.
     with open(channel, "rb", closefd=False) as stream:
-        orders = stream.read()
-    if orders:  # Otherwise the gateway died first.
-        os.write(channel, os.fsencode(become(marshal.loads(orders))))
+        spec = stream.read()
+    if spec:  # Otherwise the gateway died first.
+        os.write(channel, os.fsencode(exec_backend(marshal.loads(spec))))
     os._exit(127)
 
 

@@ -1,6 +1,9 @@
 """Each child's own folders: a home that lasts, and a temporary folder that ends with it.
 
-Children write here, so nothing here follows a link.
+Children write in these folders, even while we read them, so nothing here follows a link.
+
+A new home starts with the package caches of the backend's catalog child, to save downloads. They
+are copied and never hard-linked, so that one identity's write cannot reach another.
 """
 
 import fcntl
@@ -20,10 +23,10 @@ from urllib.parse import quote
 from mtlsgw.identity.caller import Caller
 from mtlsgw.sandbox.process import kill_marked
 
-# Copying package caches out of a home whose child may be changing it at that moment.
-#
-# Each step is taken from an open folder, and none follows a link. Files are copied, never linked:
-# a write by one identity must not reach another.
+log = logging.getLogger(__name__)
+
+# The folder names of the homes that belong to no caller: a shared child's and the catalog child's.
+SHARED, CATALOG = "shared", "catalogue"
 
 CACHES = (
     ".npm/_cacache",
@@ -36,85 +39,29 @@ CACHES = (
     ".local/share/pnpm/store",
     ".local/share/uv/python",
 )
-DEEPEST = 100
+MAX_DEPTH = 100
 
 
-def copy_caches(source: Path, draft: Path, home: Path) -> None:
-    """Copy from the home `source` into `draft`, which is about to become `home`."""
-    for cache in CACHES:
-        with ExitStack() as stack:
-            try:
-                folder = stack.enter_context(_opened(source, None, os.O_DIRECTORY))
-                for name in cache.split("/"):
-                    folder = stack.enter_context(_opened(name, folder, os.O_DIRECTORY))
-            except OSError:
-                continue  # There is no such cache, or a link stands in its place.
-            _copy_folder(folder, draft / cache, (source, home), DEEPEST)
-
-
-@contextmanager
-def _opened(name: str | Path, folder: int | None, flags: int = 0) -> Iterator[int]:
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int) -> None:
-    if depth == 0:
-        raise OSError(f"the cache is over {DEEPEST} folders deep")
-    target.mkdir(mode=0o700, parents=True)
-    for name in os.listdir(folder):
-        with suppress(FileNotFoundError):  # Removed meanwhile.
-            mode = os.lstat(name, dir_fd=folder).st_mode
-            if stat.S_ISLNK(mode):
-                (target / name).symlink_to(_moved(os.readlink(name, dir_fd=folder), *move))
-            elif stat.S_ISDIR(mode):
-                with _opened(name, folder, os.O_DIRECTORY) as inner:
-                    _copy_folder(inner, target / name, move, depth - 1)
-            elif stat.S_ISREG(mode):
-                with _opened(name, folder) as file:
-                    _copy_file(file, target / name)
-
-
-def _moved(link: str, source: Path, home: Path) -> Path | str:
-    return home / Path(link).relative_to(source) if Path(link).is_relative_to(source) else link
-
-
-def _copy_file(file: int, target: Path) -> None:
-    found = os.fstat(file)
-    if not stat.S_ISREG(found.st_mode):
-        return
-    with open(file, "rb", closefd=False) as reader, open(target, "xb") as writer:
-        shutil.copyfileobj(reader, writer, 2**20)
-    os.chmod(target, found.st_mode & 0o755)
-    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))  # Compiled Python goes by these.
-
-
-# Each child's own folders: a home that lasts, and a temporary folder that ends with it.
-#
-# Children write here, so nothing here follows a link.
-
-log = logging.getLogger(__name__)
-
-SHARED, CATALOGUE = "shared", "catalogue"
+# Homes.
 
 
 def home_of(state_dir: Path, backend: str, whose: Caller | str) -> Path:
-    """`whose` is a caller, SHARED or CATALOGUE."""
+    """The path of a home. `whose` is a caller, SHARED or CATALOG."""
     folder = whose if isinstance(whose, str) else f"{_label(whose.owner)}-{whose.key}"
     return state_dir / "homes" / quote(backend, safe="").replace(".", "%2E") / folder
 
 
 def _label(name: str) -> str:
-    """Something for the operator to read, then something that no other name shares."""
+    """A name for a folder: a readable part, then a digest that makes it unique."""
     readable = re.sub(r"[^A-Za-z0-9]", "_", name)[:24]
     return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def make_home(home: Path, seed: Path | None, scratch: Path) -> None:
-    """A new home appears whole or not at all, with a copy of the package caches in `seed`."""
+    """Create a home if it is missing, with a copy of the package caches in the home `seed`.
+
+    It is built in `scratch` and then renamed, so it appears whole or not at all.
+    """
     if home.is_dir():
         return
     for folder in (home.parent.parent, home.parent):
@@ -122,7 +69,7 @@ def make_home(home: Path, seed: Path | None, scratch: Path) -> None:
     draft = Path(tempfile.mkdtemp(dir=scratch))
     try:
         if seed is not None:
-            copy_caches(seed, draft, home)
+            _copy_caches(seed, draft, home)
     except OSError as error:
         log.warning("%s starts without a package cache: %s", home, error)
         remove_tree(draft)
@@ -144,7 +91,7 @@ def remove_homes(state_dir: Path, name: str) -> list[Path]:
 
 
 def remove_tree(top: Path) -> None:
-    """Also what its owner made read-only, as Go does with its module cache."""
+    """Remove a folder, even parts that were made read-only, as Go does with its module cache."""
     os.chmod(top, 0o700)
     for _, folders, _, parent in os.fwalk(top):
         for name in folders:
@@ -154,15 +101,18 @@ def remove_tree(top: Path) -> None:
     shutil.rmtree(top)
 
 
-class Scratch:
-    """A temporary folder, locked while its child lives.
+# Temporary folders.
 
-    Its name is short, since the path of a Unix socket in it must fit 107 bytes.
+
+class Scratch:
+    """A child's temporary folder, locked while the child lives. Raises OSError if it is locked.
+
+    Its name is short, since the path of a Unix socket in it must fit in 107 bytes.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.mark = 2**62 + int(path.name, 16)  # What the child's processes are known by.
+        self.mark = 2**62 + int(path.name, 16)  # Identifies the child's processes.
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -187,7 +137,7 @@ def make_scratch(state_dir: Path) -> Scratch:
 
 
 def clear_leftovers(state_dir: Path) -> None:
-    """End the strays of a gateway that was killed, and remove their temporary folders."""
+    """Kill the processes that a killed gateway left behind, and remove their temporary folders."""
     abandoned = []
     with _scratch_root(state_dir, fcntl.LOCK_EX) as root:
         for path in root.iterdir():
@@ -200,7 +150,7 @@ def clear_leftovers(state_dir: Path) -> None:
 
 @contextmanager
 def _scratch_root(state_dir: Path, lock: int) -> Iterator[Path]:
-    """The lock keeps a folder that is made but not yet locked from looking abandoned."""
+    """Lock the parent of all temporary folders, so that a new one never looks abandoned."""
     root = state_dir / "tmp"
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     root.mkdir(mode=0o700, exist_ok=True)
@@ -210,3 +160,61 @@ def _scratch_root(state_dir: Path, lock: int) -> Iterator[Path]:
         yield root
     finally:
         os.close(descriptor)
+
+
+# Copying package caches. Each step starts from an open folder, so a child cannot swap in a link.
+
+
+def _copy_caches(source: Path, draft: Path, home: Path) -> None:
+    """Copy from the home `source` into `draft`, which is about to become `home`."""
+    for cache in CACHES:
+        with ExitStack() as stack:
+            try:
+                folder = stack.enter_context(_opened(source, None, os.O_DIRECTORY))
+                for name in cache.split("/"):
+                    folder = stack.enter_context(_opened(name, folder, os.O_DIRECTORY))
+            except OSError:
+                continue  # There is no such cache, or a link stands in its place.
+            _copy_folder(folder, draft / cache, (source, home), MAX_DEPTH)
+
+
+@contextmanager
+def _opened(name: str | Path, folder: int | None, flags: int = 0) -> Iterator[int]:
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int) -> None:
+    if depth == 0:
+        raise OSError(f"the cache is over {MAX_DEPTH} folders deep")
+    target.mkdir(mode=0o700, parents=True)
+    for name in os.listdir(folder):
+        with suppress(FileNotFoundError):  # Removed meanwhile.
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            if stat.S_ISLNK(mode):
+                (target / name).symlink_to(_relocated(os.readlink(name, dir_fd=folder), *move))
+            elif stat.S_ISDIR(mode):
+                with _opened(name, folder, os.O_DIRECTORY) as inner:
+                    _copy_folder(inner, target / name, move, depth - 1)
+            elif stat.S_ISREG(mode):
+                with _opened(name, folder) as file:
+                    _copy_file(file, target / name)
+
+
+def _relocated(link: str, source: Path, home: Path) -> Path | str:
+    """Redirect a link that points into the source home to the same place in the new one."""
+    return home / Path(link).relative_to(source) if Path(link).is_relative_to(source) else link
+
+
+def _copy_file(file: int, target: Path) -> None:
+    found = os.fstat(file)
+    if not stat.S_ISREG(found.st_mode):
+        return
+    with open(file, "rb", closefd=False) as reader, open(target, "xb") as writer:
+        shutil.copyfileobj(reader, writer, 2**20)
+    os.chmod(target, found.st_mode & 0o755)
+    # Python's bytecode cache checks mtimes.
+    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))

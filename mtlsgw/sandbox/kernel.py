@@ -1,4 +1,11 @@
-"""A system-call filter for the ways around Landlock, most of them on older kernels."""
+"""The kernel interfaces behind the sandbox: Landlock, and a seccomp filter for its gaps.
+
+Landlock limits access to files and TCP ports; see landlock(7). What it covers depends on the
+kernel's version of it, the ABI. The seccomp filter refuses the system calls that would get around
+it, most of them only on older kernels.
+
+Importing this module is safe on any system.
+"""
 
 import errno
 import os
@@ -13,56 +20,60 @@ from typing import NamedTuple
 
 from mtlsgw.sandbox.confine import call
 
-# The kernel's Landlock interface; see landlock(7). Importing this is safe on any system.
+# Landlock. The numbers are those of the kernel's headers.
 
-CREATE_RULESET, ADD_RULE = 444, 445
-ASK_VERSION = 1
+CREATE_RULESET, ADD_RULE = 444, 445  # System calls.
+GET_VERSION = 1
 RULE_PATH, RULE_PORT = 1, 2
 
+# Access rights and scopes.
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
 MAKE_CHAR, MAKE_BLOCK = 1 << 6, 1 << 11
 REFER, TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
 CONNECT_TCP = 1 << 1
 SCOPE_ABSTRACT_SOCKETS, SCOPE_SIGNALS = 1, 1 << 1
 
-# The first version of the interface that governs each of these.
+# The first ABI that controls each of these.
 TRUNCATE_ABI, TCP_ABI, SCOPES_ABI, UNIX_ABI = 3, 4, 6, 9
 RIGHTS_BY_ABI = {1: REFER - 1, 2: REFER, 3: TRUNCATE, 5: IOCTL_DEV, UNIX_ABI: RESOLVE_UNIX}
 
 READ = EXECUTE | READ_FILE | READ_DIR
 WRITE = sum(RIGHTS_BY_ABI.values()) & ~(MAKE_CHAR | MAKE_BLOCK)
+# The rights that a rule can give on something that is not a folder.
 FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
 
 
 @cache
 def abi() -> int:
-    """The version that this kernel offers; 0 if none."""
+    """The Landlock version that this kernel offers; 0 if none."""
     try:
-        return call("syscall", CREATE_RULESET, None, 0, ASK_VERSION) if _is_linux() else 0
+        return (
+            call("syscall", CREATE_RULESET, None, 0, GET_VERSION) if sys.platform == "linux" else 0
+        )
     except OSError:
         return 0
 
 
-def _is_linux() -> bool:
-    return sys.platform == "linux"
-
-
 class Ruleset:
-    """Denies all that the kernel can, but for what is then allowed."""
+    """A Landlock ruleset. It denies all file access that the kernel controls, until `allow`.
+
+    TCP connections are limited to `ports`, unless that is None. Where the kernel can, it also
+    denies signals to other processes and access to their abstract Unix sockets.
+    """
 
     def __init__(self, ports: Sequence[int] | None) -> None:
-        self._governed = sum(rights for first, rights in RIGHTS_BY_ABI.items() if first <= abi())
+        self._handled = sum(rights for first, rights in RIGHTS_BY_ABI.items() if first <= abi())
         scopes = SCOPE_ABSTRACT_SOCKETS | SCOPE_SIGNALS if abi() >= SCOPES_ABI else 0
-        fields = struct.pack("QQQ", self._governed, 0 if ports is None else CONNECT_TCP, scopes)
+        fields = struct.pack("QQQ", self._handled, 0 if ports is None else CONNECT_TCP, scopes)
         self.descriptor = call("syscall", CREATE_RULESET, fields, len(fields), 0)
         for port in ports or ():
             self._add(RULE_PORT, struct.pack("QQ", CONNECT_TCP, port))
 
     def allow(self, opened: int, rights: int) -> None:
-        """On an open file, or on an open folder and all beneath it."""
+        """Give rights on an open file, or on an open folder and all beneath it."""
         if not stat.S_ISDIR(os.fstat(opened).st_mode):
             rights &= FILE_RIGHTS
-        if rights := rights & self._governed:
+        if rights := rights & self._handled:
             self._add(RULE_PATH, struct.pack("=Qi", rights, opened))
 
     def close(self) -> None:
@@ -72,10 +83,11 @@ class Ruleset:
         call("syscall", ADD_RULE, self.descriptor, kind, rule, 0)
 
 
-# A system-call filter for the ways around Landlock, most of them on older kernels.
+# The seccomp filter, a program in classic BPF.
 
 # For each machine: how the kernel names it, and its column in NUMBERS.
 MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1), "riscv64": (0xC00000F3, 1)}
+# System call numbers: on x86-64, and in the generic table. None if there is no such call.
 NUMBERS = {
     "open": (2, None),
     "openat": (257, 56),
@@ -89,16 +101,16 @@ NUMBERS = {
     "prlimit64": (302, 261),
     "io_uring_setup": (425, 425),
 }
-LOAD, AND, JUMP_EQUAL, JUMP_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+LOAD, AND, JUMP_EQUAL, JUMP_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06  # Opcodes.
 ALLOW, FAIL = 0x7FFF0000, 0x00050000
-NUMBER_AT, MACHINE_AT, ARGUMENTS_AT = 0, 4, 16
+NUMBER_AT, MACHINE_AT, ARGUMENTS_AT = 0, 4, 16  # Offsets in struct seccomp_data.
 X32_CALLS = 0x40000000
 O_TRUNC, O_ACCMODE, MSG_FASTOPEN = 0o1000, 3, 0x20000000
 AF_SMC, IPPROTO_SMC, IPPROTO_MPTCP = 43, 256, 262
 
 
-class Word(NamedTuple):
-    """A test of 32 bits among the arguments: argument N is words 2N and 2N + 1."""
+class ArgTest(NamedTuple):
+    """A test of 32 bits of a system call's arguments. Argument N is positions 2N and 2N + 1."""
 
     position: int
     value: int
@@ -107,49 +119,59 @@ class Word(NamedTuple):
 
 
 class Denial(NamedTuple):
+    """Makes a system call fail with `error` when all the tests in `when` hold."""
+
     syscall: str
-    when: tuple[Word, ...] = ()
+    when: tuple[ArgTest, ...] = ()
     error: int = errno.EACCES
 
 
 def supported() -> bool:
+    """Whether the filter can be built for this processor."""
     return platform.machine() in MACHINES and sys.maxsize > 2**32
 
 
 def denials(*, ports: bool, unix_sockets: bool) -> Iterator[Denial]:
+    """Yield what the filter must refuse on this kernel.
+
+    `ports` says whether TCP ports are limited, and `unix_sockets` whether all of those are allowed.
+    """
     # Lowering another process's limits could starve or end the gateway.
     for half in (4, 5):
-        yield Denial("prlimit64", (Word(0, 0, equal=False), Word(half, 0, equal=False)))
-    # What is done through a ring never passes this filter. Programs fall back on ENOSYS.
+        yield Denial("prlimit64", (ArgTest(0, 0, equal=False), ArgTest(half, 0, equal=False)))
+    # Operations through io_uring bypass this filter. On ENOSYS, programs do without it.
     yield Denial("io_uring_setup", error=errno.ENOSYS)
     if abi() < TRUNCATE_ABI:
         yield from _truncation()
     if abi() < UNIX_ABI and not unix_sockets:
-        unix = Word(0, socket.AF_UNIX)
+        unix = ArgTest(0, socket.AF_UNIX)
         yield Denial("socket", (unix,))
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):  # Such a pair can send to any address.
-            yield Denial("socketpair", (unix, Word(2, kind, mask=0xF)))
+            yield Denial("socketpair", (unix, ArgTest(2, kind, mask=0xF)))
     if ports:
         yield from _tcp_by_other_means()
 
 
 def _truncation() -> Iterator[Denial]:
+    """Refuse the ways to truncate a file without opening it for writing."""
     yield Denial("truncate")
-    yield Denial("openat2", error=errno.ENOSYS)  # Its flags lie where a filter cannot look.
+    yield Denial("openat2", error=errno.ENOSYS)  # A filter cannot read its flags.
     for syscall, flags in (("open", 2), ("openat", 4)):
-        for not_writing in (0, O_ACCMODE):
-            yield Denial(syscall, (Word(flags, O_TRUNC | not_writing, mask=O_TRUNC | O_ACCMODE),))
+        for mode in (0, O_ACCMODE):  # The two access modes that do not write.
+            yield Denial(syscall, (ArgTest(flags, O_TRUNC | mode, mask=O_TRUNC | O_ACCMODE),))
 
 
 def _tcp_by_other_means() -> Iterator[Denial]:
-    yield Denial("socket", (Word(0, AF_SMC),), errno.EAFNOSUPPORT)
+    """Refuse the ways to connect that Landlock's port rules miss: SMC, MPTCP and Fast Open."""
+    yield Denial("socket", (ArgTest(0, AF_SMC),), errno.EAFNOSUPPORT)
     for protocol in (IPPROTO_SMC, IPPROTO_MPTCP):
-        yield Denial("socket", (Word(4, protocol),), errno.EPROTONOSUPPORT)
+        yield Denial("socket", (ArgTest(4, protocol),), errno.EPROTONOSUPPORT)
     for syscall, flags in (("sendto", 6), ("sendmsg", 4), ("sendmmsg", 6)):
-        yield Denial(syscall, (Word(flags, MSG_FASTOPEN, mask=MSG_FASTOPEN),), errno.EOPNOTSUPP)
+        yield Denial(syscall, (ArgTest(flags, MSG_FASTOPEN, mask=MSG_FASTOPEN),), errno.EOPNOTSUPP)
 
 
 def compile_filter(rules: Iterator[Denial]) -> bytes:
+    """Build the BPF program. It refuses other ABIs' calls and these, and allows the rest."""
     machine, column = MACHINES[platform.machine()]
     foreign = _step(RETURN, FAIL | errno.ENOSYS)  # Other calling conventions have other numbers.
     steps = [_step(LOAD, MACHINE_AT), _step(JUMP_EQUAL, machine, 1, 0), foreign]
@@ -161,12 +183,12 @@ def compile_filter(rules: Iterator[Denial]) -> bytes:
 
 
 def _block(number: int, rule: Denial) -> list[bytes]:
-    """Built from its end, so that each test knows how far it is to the next block."""
+    """Compile one denial. It is built backwards, so each test knows how far to jump to skip it."""
     steps = [_step(RETURN, FAIL | rule.error)]
-    for word in reversed(rule.when):
-        jumps = (0, len(steps)) if word.equal else (len(steps), 0)
-        load = _step(LOAD, ARGUMENTS_AT + 4 * word.position)
-        steps = [load, _step(AND, word.mask), _step(JUMP_EQUAL, word.value, *jumps), *steps]
+    for test in reversed(rule.when):
+        jumps = (0, len(steps)) if test.equal else (len(steps), 0)
+        load = _step(LOAD, ARGUMENTS_AT + 4 * test.position)
+        steps = [load, _step(AND, test.mask), _step(JUMP_EQUAL, test.value, *jumps), *steps]
     return [_step(LOAD, NUMBER_AT), _step(JUMP_EQUAL, number, 0, len(steps)), *steps]
 
 

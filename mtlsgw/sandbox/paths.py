@@ -1,4 +1,7 @@
-"""What a sandboxed child may reach, and what is kept from it."""
+"""Finding the paths that a sandbox must hide or allow, and the environment of a child.
+
+`rules` explains how they are enforced.
+"""
 
 import os
 import re
@@ -16,8 +19,6 @@ from mtlsgw.settings.model import Config
 from mtlsgw.settings.stored_identities import identities_folder
 from mtlsgw.settings.templates import PLACEHOLDER, is_personal, references
 
-# What a child inherits from the gateway's environment, which is very little.
-
 # Each names a file or folder of public certificates.
 CERTIFICATE_VARIABLES = (
     "SSL_CERT_FILE",
@@ -34,20 +35,6 @@ INHERITED = (
     *PROXY_VARIABLES,
     *(name.lower() for name in PROXY_VARIABLES),
 )
-
-
-def base_environment(home: Path) -> dict[str, str]:
-    inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
-    return {"LANG": "C.UTF-8", **inherited, "PATH": search_path(), "HOME": str(home)}
-
-
-def search_path() -> str:
-    """The gateway's PATH, then the folder of its interpreter, where pip puts servers beside it."""
-    folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
-    return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
-
-
-# What a sandboxed child may reach, and what is kept from it.
 
 CA_KEY = "ca-key.pem"
 KEY_NAMES = ("key.pem", "identity.p12", CA_KEY)
@@ -70,19 +57,29 @@ LOGINS_IN_HOME = (
 )
 LOGINS_IN_SETTINGS = ("gcloud", "gh", "google-chrome", "chromium", "Claude", "Code")
 
+SOURCE_ROOT = Path(__file__).resolve().parents[2]
+OWN_PACKAGES = (SOURCE_ROOT / "mtlsgw", SOURCE_ROOT / "pki")
+BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
+SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
+PROJECT_FILES = ("package.json", "pyproject.toml")
+MAX_INTERPRETERS = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxAccess:
-    """`sealed`, `covered` and `unsafe` hold no links. The rest are as they were written."""
+    """What one child may access.
 
-    sealed: frozenset[Path]  # Nothing in these can be allowed.
-    covered: frozenset[Path]  # Hidden, but something further in can be allowed.
-    unsafe: frozenset[Path]  # Children can plant links in these.
+    The three sets have their links resolved. The other paths are as they were configured.
+    """
+
+    protected: frozenset[Path]  # Nothing in these can be allowed.
+    hidden: frozenset[Path]  # Denied, but a path further inside can be allowed.
+    unsafe: frozenset[Path]  # Children can write here, so links here are not trusted.
     read: tuple[Path, ...]
     write: tuple[Path, ...]
-    named: tuple[Path, ...]  # What the command may mean as paths.
-    create: tuple[Path, ...]
-    connect: tuple[int, ...] | None
+    named: tuple[Path, ...]  # Its `cwd`, and the words of its command that may be paths.
+    create: tuple[Path, ...]  # Folders to make if they are missing.
+    connect: tuple[int, ...] | None  # TCP ports. None allows all.
     unix_sockets: bool
 
 
@@ -94,7 +91,25 @@ def within(path: Path, folders: Iterable[Path]) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 
-def sealed_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
+# The environment. A child inherits very little of the gateway's.
+
+
+def base_environment(home: Path) -> dict[str, str]:
+    inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    return {"LANG": "C.UTF-8", **inherited, "PATH": search_path(), "HOME": str(home)}
+
+
+def search_path() -> str:
+    """The gateway's PATH, then the folder of its interpreter, where pip puts servers beside it."""
+    folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+    return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
+
+
+# What is kept from a child.
+
+
+def protected_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
+    """The paths that no setting can allow: configuration, state, keys and secrets' files."""
     settings = config.settings
     paths = [config.path, settings.state_dir, settings.tls.key, *watched]
     paths += filter(None, [credentials_folder()])
@@ -105,7 +120,8 @@ def sealed_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
     return frozenset(map(real, paths)) - {Path("/private")}
 
 
-def covered_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
+def hidden_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
+    """The folders that are hidden by default, mostly because protected files lie in them."""
     secret_files = [*_trust_files(config), config.settings.tls.key, *watched]
     folders = _folders_of(secret_files) - set(map(real, PUBLIC))
     own = _folders_of([config.path]) - set(map(real, SYSTEM))
@@ -114,7 +130,10 @@ def covered_paths(config: Config, watched: Iterable[Path]) -> frozenset[Path]:
 
 
 def login_paths() -> set[Path]:
-    """Those of the gateway's user. A link to /dev/null or into the system hides nothing."""
+    """Where the gateway's user keeps keys and tokens.
+
+    A link to /dev/null or into the system's folders is left out, so that its target stays readable.
+    """
     home, settings = Path(os.path.expanduser("~")), identities_folder().parents[1]
     found = [home / name for pattern in LOGINS_IN_HOME for name in glob(pattern, root_dir=home)]
     paths = map(real, [*found, *(settings / name for name in LOGINS_IN_SETTINGS)])
@@ -128,19 +147,20 @@ def _trust_files(config: Config) -> list[Path]:
 
 
 def _folders_of(files: Iterable[Path]) -> set[Path]:
-    """For a link, both where it lies and where it leads."""
+    """The folders that hold these files. For a link, both its own and its target's."""
     return {folder for file in files for folder in (real(file.parent), real(file).parent)}
 
 
 def writable_roots(config: Config) -> frozenset[Path]:
+    """The paths under which any sandboxed child can write."""
     sandboxes = (backend.sandbox for backend in config.settings.backends.values())
     texts = (text for box in sandboxes if isinstance(box, Sandbox) for text in box.write)
     roots = (fixed_part(config, text) for text in texts if not in_home(text))
     return frozenset(map(real, [config.settings.state_dir, *roots]))
 
 
-def family_folders(config: Config, backend: Backend) -> Iterator[Path]:
-    """Each folder that holds one folder for each identity, such as /srv/docs."""
+def per_identity_parents(config: Config, backend: Backend) -> Iterator[Path]:
+    """Yield each folder that holds a folder per identity: /srv/docs for /srv/docs/{{cert:name}}."""
     for where, text in backend.templates():
         if where == "command":
             text = split_option(text)[1]
@@ -150,36 +170,34 @@ def family_folders(config: Config, backend: Backend) -> Iterator[Path]:
 
 
 def fixed_part(config: Config, text: str) -> Path:
-    """The path up to the segment in which the first template stands."""
+    """The path up to the first segment that has a template."""
     found = PLACEHOLDER.search(text)
     fixed = os.path.dirname(text[: found.start()]) if found else text
     return config.path.parent / os.path.expanduser(fixed)
 
 
 def in_home(text: str) -> bool:
+    """Whether the text uses the `{{home}}` template."""
     return ("home", "") in references(text)
 
 
 def split_option(word: str) -> tuple[str, str]:
-    """`--db=./x` as `--db=` and `./x`. Any other word is all value."""
+    """Split `--db=./x` into `--db=` and `./x`. Any other word is all value."""
     option, equals, value = word.partition("=")
     return (option + equals, value) if word.startswith("-") and equals else ("", word)
 
 
-# The files that a program needs to run, which may lie in a hidden folder such as a home.
-
-SOURCE_ROOT = real(__file__).parents[2]
-OWN_PACKAGES = (SOURCE_ROOT / "mtlsgw", SOURCE_ROOT / "pki")
-BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
-SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
-PROJECT_FILES = ("package.json", "pyproject.toml")
-INTERPRETERS_DEEP = 4
+# What a program needs to run. These files may lie in a hidden folder, such as a home.
 
 
 def program_files(
-    program: Path, search_path: str, unsafe: frozenset[Path], depth: int = INTERPRETERS_DEEP
+    program: Path, search_path: str, unsafe: frozenset[Path], depth: int = MAX_INTERPRETERS
 ) -> Iterator[Path]:
-    """Itself, its installation and its interpreter's. What a child can write is no guide."""
+    """Yield the program, its installation, and the same for its interpreter.
+
+    For a program in an unsafe folder, yield only its own path: a child could have written it so as
+    to gain access to more.
+    """
     yield program
     if depth == 0 or within(real(program.parent), unsafe) or within(real(program), unsafe):
         return
@@ -198,7 +216,10 @@ def is_ours(program: Path) -> bool:
 
 
 def installation(folder: Path) -> Iterator[Path]:
-    """Never the whole prefix: ~/.local/bin has ~/.local/share beside it."""
+    """Yield the folders that belong with a folder of programs.
+
+    That is never the whole prefix, since ~/.local/bin has the private ~/.local/share beside it.
+    """
     if folder.name == "bin":
         yield from (folder.with_name(name) for name in BESIDE_BIN)
     elif folder.name == "shims":  # A version manager's.
@@ -206,7 +227,7 @@ def installation(folder: Path) -> Iterator[Path]:
 
 
 def script_files(file: Path) -> Iterator[Path]:
-    """What a script may import: its folder, its project, and the packages that Node would find."""
+    """Yield what a script may import: its folder, its project, and Node's packages above it."""
     if file.suffix not in SCRIPTS and "node_modules" not in file.parts:
         return
     yield file.parent
@@ -219,6 +240,7 @@ def script_files(file: Path) -> Iterator[Path]:
 
 
 def _interpreter(program: Path, search_path: str) -> Path | None:
+    """The program that a `#!` line names, directly or through `env`."""
     with suppress(OSError):
         if not program.is_file():
             return None

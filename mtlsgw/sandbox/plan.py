@@ -1,4 +1,8 @@
-"""From a backend's settings and a caller to exactly what is started."""
+"""Working out exactly what to start for a backend and a caller.
+
+This fills in the templates in the command, environment and sandbox paths. A caller's value that
+becomes part of a path or an argument must be one safe path segment, or the caller is refused.
+"""
 
 import os
 import shutil
@@ -15,7 +19,7 @@ from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import CREDENTIALS, as_segment, expand, is_personal
 from pki.errors import UserError
 
-# What the catalogue child has in place of a caller's values.
+# Stands in for a caller's values in the catalog child, which serves no caller.
 PLACEHOLDER = "_catalogue"
 
 Held = Mapping[tuple[str, str], str]  # Secrets, by source and name.
@@ -23,7 +27,7 @@ Held = Mapping[tuple[str, str], str]  # Secrets, by source and name.
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchPlan:
-    """Two plans are equal when children started from them would be alike."""
+    """All that is needed to start one child. Equal plans start equivalent children."""
 
     backend: str
     command: tuple[str, ...]
@@ -37,19 +41,25 @@ class LaunchPlan:
 
 
 class Planner:
-    """Looks at the file system, so the daemon runs it in a thread."""
+    """Builds the LaunchPlan for one backend and one caller. The catalog child's caller is None.
+
+    It looks at the file system, so the daemon runs it in a thread.
+    """
 
     def __init__(self, config: Config, backend: str, caller: Caller | None, held: Held) -> None:
         self.config, self.backend, self.caller, self.held = config, backend, caller, held
         self.settings = config.settings.backends[backend]
         self.state_dir = config.settings.state_dir.resolve()
-        nobody = homes.SHARED if self.settings.shared else homes.CATALOGUE
-        whose = nobody if caller is None or self.settings.shared else caller
+        unowned = homes.SHARED if self.settings.shared else homes.CATALOG
+        whose = unowned if caller is None or self.settings.shared else caller
         self.home = homes.home_of(self.state_dir, backend, whose)
-        self.seed = None if whose is nobody else self.home.with_name(homes.CATALOGUE)
+        self.seed = None if whose is unowned else self.home.with_name(homes.CATALOG)
 
     def plan(self, watched: Sequence[Path] = ()) -> LaunchPlan:
-        """`watched` are the files that secrets come from."""
+        """Raises UserError for bad settings, and Refused if the caller's values are unusable.
+
+        `watched` are the files that secrets come from, which the sandbox must protect.
+        """
         env, box = self.environment(), self.settings.sandbox
         return LaunchPlan(
             backend=self.backend,
@@ -60,19 +70,20 @@ class Planner:
             state_dir=self.state_dir,
             home=self.home,
             seed=self.seed,
-            reach=self.reach(box, watched) if isinstance(box, Sandbox) else None,
+            reach=self.access(box, watched) if isinstance(box, Sandbox) else None,
         )
 
     def cwd(self) -> Path:
         return self.path(self.settings.cwd) if self.settings.cwd else self.home
 
-    def reach(self, box: Sandbox, watched: Sequence[Path]) -> SandboxAccess:
+    def access(self, box: Sandbox, watched: Sequence[Path]) -> SandboxAccess:
         stated = [*box.read, *box.write]
         folders = [*stated, *filter(None, [self.settings.cwd])]
         logins = paths.login_paths() - self._allowed(stated)
+        parents = self._per_identity_parents(stated)
         return SandboxAccess(
-            sealed=paths.sealed_paths(self.config, watched),
-            covered=paths.covered_paths(self.config, watched) | self._families(stated) | logins,
+            protected=paths.protected_paths(self.config, watched),
+            hidden=paths.hidden_paths(self.config, watched) | parents | logins,
             unsafe=paths.writable_roots(self.config),
             read=tuple(self.path(text) for text in box.read if not paths.in_home(text)),
             write=tuple(self.path(text) for text in box.write if not paths.in_home(text)),
@@ -83,22 +94,27 @@ class Planner:
         )
 
     def _named(self, words: Sequence[str]) -> list[Path]:
-        """A caller's value alone is never taken for a path."""
+        """The words of the command that may be paths. A caller's value alone never counts."""
         values = (split_option(word)[1] for word in words)
         candidates = (v for v in values if "/" in v or ("." in v and not is_personal(v)))
         if self.settings.cwd:
             return [self.cwd() / self.word(text) for text in candidates]
         return [self.path(t) for t in candidates if os.path.isabs(t) or self._is_relative_path(t)]
 
-    def _families(self, stated: Sequence[str]) -> set[Path]:
-        """Folders of identities' folders are hidden from every backend that does not name them."""
+    def _per_identity_parents(self, stated: Sequence[str]) -> set[Path]:
+        """The parents of per-identity folders to hide from this backend.
+
+        Another backend's is left visible if this one's command or sandbox names it. Its own is left
+        visible only if its sandbox does.
+        """
         backends = self.config.settings.backends.values()
-        everyones = {f for each in backends for f in paths.family_folders(self.config, each)}
+        everyones = {f for each in backends for f in paths.per_identity_parents(self.config, each)}
         named = self._named([word for word in self.settings.command[1:] if not is_personal(word)])
-        own = set(paths.family_folders(self.config, self.settings))
+        own = set(paths.per_identity_parents(self.config, self.settings))
         return (everyones - set(map(paths.real, named)) | own) - self._allowed(stated)
 
     def _allowed(self, stated: Sequence[str]) -> set[Path]:
+        """The sandbox paths that are the same for every caller, with links resolved."""
         return {paths.real(self.path(text)) for text in stated if not is_personal(text)}
 
     def environment(self) -> dict[str, str]:
@@ -106,13 +122,15 @@ class Planner:
         return base_environment(self.home) | own
 
     def variable(self, text: str) -> str:
-        """A caller's value may be anything here, unless it is part of a path or a URL."""
+        """Expand an `env` value. A caller's value is restricted only within a path or a URL."""
         return self.word(text) if "/" in text or "{{home" in text else expand(text, self._value)
 
     def word(self, text: str) -> str:
+        """Expand templates, requiring each caller's value to be one safe path segment."""
         return expand(text, self._segment)
 
     def path(self, text: str) -> Path:
+        """Expand a path, which may be relative to the configuration file."""
         return self.config.path.parent / os.path.expanduser(self.word(text))
 
     def program(self, search_path: str) -> str:
@@ -130,7 +148,10 @@ class Planner:
         raise UserError(f"there is no program {name!r} on PATH ({search_path}); {advice}")
 
     def argument(self, text: str) -> str:
-        """A child starts in its home, so a relative path among its arguments is made absolute."""
+        """Expand an argument. Without `cwd`, a relative path is made absolute.
+
+        It is meant relative to the configuration file, but the child starts in its home.
+        """
         option, value = split_option(text)
         if self.settings.cwd is None and self._is_relative_path(value):
             return self.word(option) + str(self.path(value))

@@ -1,7 +1,23 @@
-"""Turning what a child may reach into rules for the kernel.
+"""Turning what a child may access into rules for the kernel.
 
-Landlock can only allow. "Everything but X" is therefore a rule for each entry beside X, and beside
-each folder above X. Those folders themselves get none, so a child cannot list them.
+A child may read what the gateway's user can, and write only its home, its temporary folder,
+harmless devices and `sandbox.write`. Two kinds of path are left out of that:
+
+- Protected paths, such as keys and the state. No setting can allow anything in them. The only
+  exceptions are the child's own home and temporary folder.
+- Hidden paths, such as the configuration's folder. A path further inside can be allowed, by
+  `sandbox` or because the program needs it.
+
+Landlock can only allow, and a rule on a folder covers all beneath it. "Everything but X" is
+therefore a rule for each entry beside X, and beside each folder above X. Those folders themselves
+get no rule, so a child cannot list them.
+
+A child could try to widen the rules of a later child by planting a link. So no link is followed in
+a folder where children can write, each path is checked again once it is open, and another name for
+a denied file or folder gets no rule.
+
+What the kernel cannot enforce is an error (`require_enforceable`); docs/sandbox.md lists the gaps
+that remain on older kernels.
 """
 
 import errno
@@ -27,6 +43,7 @@ from pki.errors import UserError
 
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 NAME_SERVICES = ("/run/systemd/resolve", "/run/nscd", "/var/lib/sss/pipes/nss")
+# Container engines. Whoever can reach one's socket controls the host.
 ENGINES = ("docker", "podman", "nerdctl")
 ENGINE_SOCKETS = (
     "/run/docker.sock",
@@ -39,11 +56,12 @@ ENGINE_SOCKETS = (
     "/run/user/{uid}/podman/podman.sock",
 )
 O_PATH = 0o10000000
-MOST_LINKS = 40
+MAX_LINKS = 40
 OFF = "write `sandbox: off` to run it unconfined"
 
 
 def why_unavailable() -> str | None:
+    """Why no backend can be sandboxed on this system. None if they can."""
     if not kernel.abi():
         return "this system offers no Landlock"
     if kernel.abi() < kernel.UNIX_ABI and not kernel.supported():
@@ -51,10 +69,11 @@ def why_unavailable() -> str | None:
     return None
 
 
-def require_enforceable(reach: SandboxAccess, program: str) -> None:
+def require_enforceable(access: SandboxAccess, program: str) -> None:
+    """Raise UserError if this kernel cannot enforce `access`, or a container engine is in reach."""
     if why := why_unavailable():
         raise UserError(f"it cannot be sandboxed: {why}; use Linux 5.13 or later, or {OFF}")
-    if reach.connect is not None and (kernel.abi() < kernel.TCP_ABI or not kernel.supported()):
+    if access.connect is not None and (kernel.abi() < kernel.TCP_ABI or not kernel.supported()):
         raise UserError(
             "this kernel cannot enforce sandbox.connect; use 64-bit Linux 6.7 or later,"
             f" allow any port with `connect: null`, or {OFF}"
@@ -62,8 +81,8 @@ def require_enforceable(reach: SandboxAccess, program: str) -> None:
     if Path(program).name in ENGINES:
         raise UserError(f"a container engine cannot work inside the sandbox; {OFF}")
     for engine in _engine_sockets():
-        any_socket = reach.unix_sockets and kernel.abi() < kernel.UNIX_ABI
-        if any_socket or within(engine, map(real, reach.write)):
+        any_socket = access.unix_sockets and kernel.abi() < kernel.UNIX_ABI
+        if any_socket or within(engine, map(real, access.write)):
             cause = "sandbox.unix_sockets" if any_socket else "the path in sandbox.write"
             raise UserError(
                 f"it could reach the container engine at {engine}, and so the whole host;"
@@ -79,13 +98,14 @@ def _engine_sockets() -> list[Path]:
     return [real(path) for path in paths if os.access(path, os.W_OK)]
 
 
-def system_call_filter(reach: SandboxAccess) -> bytes:
-    rules = kernel.denials(ports=reach.connect is not None, unix_sockets=reach.unix_sockets)
+def system_call_filter(access: SandboxAccess) -> bytes:
+    """The seccomp program for this child. Empty if there is none for this processor."""
+    rules = kernel.denials(ports=access.connect is not None, unix_sockets=access.unix_sockets)
     return kernel.compile_filter(rules) if kernel.supported() else b""
 
 
 def resolve(path: Path, unsafe: frozenset[Path]) -> Path | None:
-    """The path without links. None if it leads through one that a child could have planted."""
+    """Resolve a path's links. None if they loop, or if a child could have planted one."""
     done, rest, links = Path("/"), list(reversed(path.parts)), 0
     while rest:
         part = rest.pop()
@@ -95,35 +115,39 @@ def resolve(path: Path, unsafe: frozenset[Path]) -> Path | None:
         except OSError:
             done = step
             continue
-        if within(done, unsafe) or (links := links + 1) > MOST_LINKS:
+        if within(done, unsafe) or (links := links + 1) > MAX_LINKS:
             return None
         rest += reversed(target.parts)
     return done
 
 
 class Rules:
-    """Blocks on the file system. The caller closes `ruleset`."""
+    """Builds the Landlock ruleset of one child.
 
-    def __init__(self, reach: SandboxAccess) -> None:
-        self.reach = reach
-        self.ruleset = kernel.Ruleset(reach.connect)
-        self._hidden = {*reach.sealed, *reach.covered}
+    It blocks on the file system. The caller must close `ruleset`.
+    """
+
+    def __init__(self, access: SandboxAccess) -> None:
+        self.access = access
+        self.ruleset = kernel.Ruleset(access.connect)
+        self._denied = {*access.protected, *access.hidden}
         self._aliases: set[tuple[int, int] | None] = set()
 
     def fill(self, program: Path, env: dict[str, str], own: tuple[Path, ...]) -> None:
-        """`own` are the child's home and temporary folder."""
-        reach = self.reach
-        for folder in reach.create:
+        """Create missing folders and add all rules. `own` are the child's HOME and TMPDIR."""
+        access = self.access
+        for folder in access.create:
             self._create(self._require(folder), own)
-        read, write = (list(map(self._require, paths)) for paths in (reach.read, reach.write))
-        named = self._resolved(reach.named)
+        read, write = (list(map(self._require, paths)) for paths in (access.read, access.write))
+        named = self._resolved(access.named)
         scripts = self._resolved(
-            file for path in named if not within(path, reach.unsafe) for file in script_files(path)
+            file for path in named if not within(path, access.unsafe) for file in script_files(path)
         )
-        self._hide_keys_in([*read, *write, *named, *scripts])
-        # Another name for something hidden, or above it: a hard link or a second mount.
-        self._aliases = {_inode(p) for path in self._hidden for p in (path, *path.parents)}
-        needed = self._resolved(_needs(program, env, reach.unsafe))
+        self._deny_keys_in([*read, *write, *named, *scripts])
+        # Remember the inodes of denied paths and their parents. A hard link or a second mount could
+        # offer them under another name.
+        self._aliases = {_inode(p) for path in self._denied for p in (path, *path.parents)}
+        needed = self._resolved(_needs(program, env, access.unsafe))
         for path in {Path("/"), *needed, *named, *scripts, *read}:
             self._allow(path, kernel.READ)
         for path in {*self._resolved(map(Path, DEVICES)), *write}:
@@ -134,17 +158,19 @@ class Rules:
             self._add(path, kernel.WRITE)
 
     def can_list(self, folder: Path) -> bool:
-        above = any(path.is_relative_to(folder) for path in self._hidden)
-        return not above and not within(folder, self._hidden)
+        """Whether a folder is neither denied, nor inside or above something that is."""
+        above = any(path.is_relative_to(folder) for path in self._denied)
+        return not above and not within(folder, self._denied)
 
     def _create(self, folder: Path, own: tuple[Path, ...]) -> None:
-        if within(folder, self.reach.sealed) and not within(folder, own):
+        if within(folder, self.access.protected) and not within(folder, own):
             raise UserError(f"{folder} is protected; give the backend a folder elsewhere")
         if not os.path.exists(folder):
             os.makedirs(folder, exist_ok=True)
 
     def _require(self, path: Path) -> Path:
-        if found := resolve(path, self.reach.unsafe):
+        """Resolve a configured path, or raise UserError."""
+        if found := resolve(path, self.access.unsafe):
             return found
         raise UserError(
             f"{path} leads through a link in a folder that backends can write to;"
@@ -152,43 +178,50 @@ class Rules:
         )
 
     def _resolved(self, paths: Iterable[Path]) -> list[Path]:
+        """Resolve these paths, leaving out any that are missing or lead through an unsafe link."""
         there = filter(os.path.exists, set(paths))
-        return [found for path in there if (found := resolve(path, self.reach.unsafe))]
+        return [found for path in there if (found := resolve(path, self.access.unsafe))]
 
-    def _hide_keys_in(self, folders: list[Path]) -> None:
-        """Allowing a folder beside the configuration does not uncover identities inside it."""
-        for folder in set(folders) - self._hidden:
-            if within(folder, self.reach.covered) and not within(folder, self.reach.unsafe):
+    def _deny_keys_in(self, folders: list[Path]) -> None:
+        """Deny private keys in an allowed part of a hidden folder, and one level below it.
+
+        So allowing a folder beside the configuration does not expose the identities in it.
+        """
+        for folder in set(folders) - self._denied:
+            if within(folder, self.access.hidden) and not within(folder, self.access.unsafe):
                 with suppress(OSError):
                     for holder in (folder, *folder.iterdir()):
                         keys = (holder / name for name in KEY_NAMES)
-                        self._hidden.update(self._resolved(keys))
+                        self._denied.update(self._resolved(keys))
 
     def _allow(self, path: Path, rights: int) -> None:
-        if not within(path, self.reach.sealed):
-            self._carve(path, rights, {p for p in self._hidden if p.is_relative_to(path)})
+        """Allow a path and all beneath it, except what is denied there."""
+        if not within(path, self.access.protected):
+            self._allow_except(path, rights, {p for p in self._denied if p.is_relative_to(path)})
 
-    def _carve(self, path: Path, rights: int, hidden: set[Path]) -> None:
-        if not hidden:
+    def _allow_except(self, path: Path, rights: int, denied: set[Path]) -> None:
+        """Allow `path` if nothing in it is denied. Otherwise do the same for each entry."""
+        if not denied:
             self._add(path, rights, self._aliases)
-        elif path not in hidden:
+        elif path not in denied:
             below: dict[str, set[Path]] = {}
-            for each in hidden:
+            for each in denied:
                 below.setdefault(each.parts[len(path.parts)], set()).add(each)
             for name in {*_entries(path), *below}:
-                self._carve(path / name, rights, below.get(name, set()))
+                self._allow_except(path / name, rights, below.get(name, set()))
 
     def _add(self, path: Path, rights: int, unless: Iterable[object] = ()) -> None:
+        """Add one rule, unless the path is a link, has moved, or has an inode in `unless`."""
         try:
             opened = os.open(path, O_PATH | os.O_NOFOLLOW)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise
-            return  # Gone, or out of the gateway's own reach.
+            return  # It is gone, or the gateway itself cannot reach it.
         try:
             found = os.fstat(opened)
-            # A link needs no rule: what counts is where it leads. And should a folder on the way
-            # have become one since it was resolved, the kernel has another name for what is open.
+            # A link needs no rule, since only its target counts. If a folder on the way has become
+            # a link since we resolved the path, the kernel's name for what we opened differs.
             moved = os.readlink(f"/proc/self/fd/{opened}") != str(path)
             alias = (found.st_dev, found.st_ino) in unless
             if not (stat.S_ISLNK(found.st_mode) or moved or alias):
@@ -201,6 +234,7 @@ class Rules:
 
 
 def _needs(program: Path, env: dict[str, str], unsafe: frozenset[Path]) -> Iterator[Path]:
+    """Yield what the program must be able to read, even inside a hidden folder."""
     yield from map(Path, SYSTEM)
     yield from program_files(program, env["PATH"], unsafe)
     for folder in filter(os.path.isabs, env["PATH"].split(os.pathsep)):

@@ -1,1 +1,1 @@
-"""Where secrets come from, who may have them, and keeping them out of replies."""
+"""Secrets: where they come from, who may have them, and keeping them out of replies."""

@@ -1,7 +1,10 @@
-"""Where secrets come from, and who may have them.
+"""The secret broker: where secrets come from, and which backends may have them.
 
-The operator's secret is a value in the store, a watched file or a systemd credential, and reaches
+An operator's secret is a value in the store, a watched file or a systemd credential. It reaches
 only the backends that were granted it. A user's secret reaches one backend, for one identity.
+
+Values in the store are encrypted, and bound to their record's key. So one that is copied to another
+name, identity or backend cannot be decrypted.
 """
 
 import os
@@ -22,13 +25,14 @@ from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 
+# Kinds of record in the store.
 VALUES, FILES, GRANTS, USERS = "secret", "secret-file", "secret-grant", "user-secret"
 REVISION = "secret-revision"  # One record that every change rewrites, for other processes to poll.
-WEBHOOK = "approvals.webhook"  # Is granted the secrets in its URL, as a backend is.
+WEBHOOK = "approvals.webhook"  # The webhook is granted secrets under this name, like a backend.
 
 
 class Owner(Protocol):
-    """A caller, as far as secrets care."""
+    """The part of a Caller that says whose a user's secret is."""
 
     @property
     def owner(self) -> str: ...
@@ -38,6 +42,8 @@ class Owner(Protocol):
 
 @dataclass(frozen=True)
 class SecretInfo:
+    """What `mtlsgw secrets list` shows of a secret. It never holds the value."""
+
     name: str
     source: str | None  # "store", "file" or "credential". None: it has no value here.
     file: str | None
@@ -46,7 +52,10 @@ class SecretInfo:
 
 
 class Secrets:
-    """Whatever cannot be done raises UserError."""
+    """Stores, grants and hands out secrets.
+
+    Its methods raise UserError for what cannot be done, and Refused if the store is down.
+    """
 
     def __init__(self, config: Config, store: Store, keys: Keys) -> None:
         self._backends = config.settings.backends
@@ -59,11 +68,14 @@ class Secrets:
         await self._change(lambda records: _replace(records, VALUES, name, sealed))
 
     async def watch(self, name: str, file: Path) -> None:
-        """Take the secret from a file, whatever it holds at the time."""
+        """Take the secret from a file, which is read again whenever the secret is needed."""
         await self._change(lambda records: _replace(records, FILES, name, str(file.absolute())))
 
     async def remove(self, name: str) -> bool:
-        """Its grants go too, so that a later secret of this name starts with none."""
+        """Remove a secret and its grants, so that a later one of this name starts with none.
+
+        Returns whether there was anything to remove.
+        """
         return await self._delete((kind, name) for kind in (VALUES, FILES, GRANTS))
 
     async def grant(self, name: str, backend: str) -> None:
@@ -73,6 +85,8 @@ class Secrets:
         await self._change(add)
 
     async def ungrant(self, name: str, backend: str) -> bool:
+        """Withdraw a grant. Return whether the backend had it."""
+
         def take(records: Transaction) -> bool:
             granted = _grants(records, name)
             if rest := [other for other in granted if other != backend]:
@@ -84,7 +98,7 @@ class Secrets:
         return await self._change(take)
 
     async def listing(self) -> list[SecretInfo]:
-        """Every secret that is stored, granted or used. No values."""
+        """Describe every operator's secret that is stored, granted or used."""
         values, files, grants = await self._store.transact(
             lambda records: [records.scan(kind) for kind in (VALUES, FILES, GRANTS)]
         )
@@ -99,6 +113,7 @@ class Secrets:
         return [describe(name) for name in sorted({*values, *files, *grants, *self._used()})]
 
     async def value(self, name: str, backend: str) -> str:
+        """Return an operator's secret for this backend, which must have been granted it."""
         sealed, file, granted = await self._store.transact(
             lambda records: [records.get(kind, name) for kind in (VALUES, FILES, GRANTS)]
         )
@@ -121,7 +136,7 @@ class Secrets:
     async def set_for_user(
         self, caller: Owner, name: str, value: str, backend: str | None = None
     ) -> None:
-        """For that backend alone. With none named, for each that uses the name today."""
+        """Store a user's secret for one backend or, if none is named, for each that now uses it."""
         value = clean_value(value, f"your {name}")
         users = [b for b in self._users_of("user-secret", name) if backend in (None, b)]
         if not users:
@@ -143,6 +158,7 @@ class Secrets:
         return await self._forget(_prefix(name))
 
     async def user_value(self, caller: Owner, name: str, backend: str) -> str | None:
+        """Return a user's secret. None if there is none, or if it cannot be decrypted."""
         key = _user_key(caller, name, backend)
         sealed = await self._store.transact(lambda records: records.get(USERS, key))
         return None if sealed is None else self._open(sealed, [USERS, key])
@@ -153,7 +169,7 @@ class Secrets:
         return [Path(file) for file in files.values()]
 
     async def fingerprint(self) -> object:
-        """Differs after any change to a secret or a grant, whichever process made it."""
+        """Return a value that differs after any change to a secret or grant, by any process."""
         revision, files = await self._store.transact(
             lambda records: (records.get(REVISION, ""), records.scan(FILES))
         )
@@ -182,16 +198,18 @@ class Secrets:
         await self._delete((USERS, key) for key in keys)
         return len(keys)
 
-    async def _delete(self, places: Iterable[tuple[str, str]]) -> bool:
+    async def _delete(self, entries: Iterable[tuple[str, str]]) -> bool:
         def delete(records: Transaction) -> bool:
-            found = [place for place in places if records.get(*place) is not None]
-            for place in found:
-                records.delete(*place)
+            found = [entry for entry in entries if records.get(*entry) is not None]
+            for entry in found:
+                records.delete(*entry)
             return bool(found)
 
         return await self._change(delete)
 
     async def _change(self, work: Callable[[Transaction], Any]) -> bool:
+        """Run `work` in a transaction that also rewrites REVISION."""
+
         def change(records: Transaction) -> bool:
             records.put(REVISION, "", os.urandom(16))
             return bool(work(records))
@@ -206,6 +224,7 @@ def check_secret_name(name: str) -> str:
 
 
 def credentials_folder() -> Path | None:
+    """The folder of systemd credentials, if the service has one."""
     folder = os.environ.get("CREDENTIALS_DIRECTORY")
     return Path(folder) if folder else None
 
@@ -230,7 +249,7 @@ def _user_key(caller: Owner, name: str, backend: str) -> str:
 
 
 def _prefix(*parts: str) -> str:
-    """Each part carries its length, so `al` is no prefix of `alice`."""
+    """Encode the start of a key. Each part carries its length, so `al` is no prefix of `alice`."""
     return b"".join(map(canonical, parts)).hex()
 
 

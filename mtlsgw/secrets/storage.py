@@ -1,4 +1,8 @@
-"""Opening the store and the keys that a configuration names. Every command comes through here."""
+"""Opening the store and the keys that a configuration names. Every command does it here.
+
+The settings `store` and `store_key` may refer to secrets. Those cannot be kept in the store, so
+they come from a systemd credential or a file beside the master key, and no backend may use them.
+"""
 
 import os
 from contextlib import ExitStack, closing
@@ -16,11 +20,15 @@ from mtlsgw.store.sqlite import store_path
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 
+# The kind and key of the record that identifies the fleet's master key.
 FLEET, KEY = "fleet", "key-fingerprint"
 
 
 def open_store(config: Config) -> Store:
-    """Call this before `load_keys`: it makes sure that they are the fleet's."""
+    """Open the configured store. In a fleet, check that this node has the fleet's key.
+
+    Call it before `load_keys`, which would make a new key on a node that has none.
+    """
     if config.settings.store is None:
         return Store.open(config.settings.state_dir)
     if (left := store_path(config.settings.state_dir)).exists():
@@ -39,6 +47,7 @@ def open_store(config: Config) -> Store:
 
 
 def load_keys(config: Config) -> Keys:
+    """Load the master key from `store_key`, or else from the state folder."""
     if config.settings.store_key is None:
         return Keys.load(config.settings.state_dir)
     if config.settings.store is None:
@@ -47,7 +56,7 @@ def load_keys(config: Config) -> Keys:
 
 
 def connect_store(config: Config) -> Store:
-    """A fleet's store, with no look at what it holds."""
+    """Connect to a fleet's store, without checking this node's key against it."""
     assert config.settings.store is not None
     try:
         from mtlsgw.store.postgres import Postgres, read_url
@@ -66,7 +75,10 @@ def connect_store(config: Config) -> Store:
 
 
 def require_key(records: Transaction, config: Config) -> None:
-    """Under the lock FLEET. The first node's key becomes the fleet's."""
+    """Raise UserError unless this node has the fleet's key. Hold the lock FLEET.
+
+    The first node's key becomes the fleet's.
+    """
     settings, known = config.settings, records.get(FLEET, KEY)
     if known is None:
         records.put(FLEET, KEY, load_keys(config).fingerprint)
@@ -80,13 +92,39 @@ def require_key(records: Transaction, config: Config) -> None:
         )
 
 
+def _require_hidden_key(config: Config, parameters: dict[str, str]) -> None:
+    """Require the database's client key to lie in a folder that no sandbox can reach."""
+    keys = master_path(config.settings.state_dir).parent
+    hidden = [folder.resolve() for folder in (keys, credentials_folder()) if folder]
+    key = Path(parameters.get("sslkey", "/")).resolve()
+    if os.path.exists(parameters["sslcert"]) and key.parent not in hidden:
+        raise UserError(
+            f"a backend might read the key of the store's certificate; move it into {keys}, or make"
+            " it a systemd credential, and name it with sslkey= in `store`"
+        )
+
+
+# The secrets that open the store.
+
+
 def secret_path(config: Config, name: str) -> Path:
-    """Where a secret lies that is needed before there is a store to hold it."""
+    """The file for a secret that is needed to open the store."""
     return master_path(config.settings.state_dir).with_name(f"{name}.secret")
 
 
 def secret_names(config: Config) -> list[str]:
+    """The names of the secrets that `store` and `store_key` refer to."""
     return _secret_names(config.settings)
+
+
+def check_store_secrets(settings: Settings) -> list[str]:
+    """Return an error for each backend that uses a secret which opens the store."""
+    return [
+        f"the secret {name} opens the store, so {backend} may not have it"
+        for name in _secret_names(settings)
+        for backend, its in settings.backends.items()
+        if name in its.uses("secret")
+    ]
 
 
 def _secret_names(settings: Settings) -> list[str]:
@@ -95,18 +133,10 @@ def _secret_names(settings: Settings) -> list[str]:
 
 
 def _resolve(config: Config, text: str) -> str:
+    """Fill in a setting's secrets. Those that are only part of a URL are percent-encoded."""
     if whole := PLACEHOLDER.fullmatch(text):
         return _secret(config, whole[2])
     return expand(text, lambda _, name: quote(_secret(config, name), safe=""))
-
-
-def check_store_secrets(settings: Settings) -> list[str]:
-    return [
-        f"the secret {name} opens the store, so {backend} may not have it"
-        for name in _secret_names(settings)
-        for backend, its in settings.backends.items()
-        if name in its.uses("secret")
-    ]
 
 
 def _secret(config: Config, name: str) -> str:
@@ -120,15 +150,3 @@ def _secret(config: Config, name: str) -> str:
         f"the secret {name} is needed to open the store, so it cannot be kept there;"
         f" run `mtlsgw store secret {name}` on this node, or give it as a systemd credential"
     )
-
-
-def _require_hidden_key(config: Config, parameters: dict[str, str]) -> None:
-    """No backend's sandbox reaches these two folders."""
-    keys = master_path(config.settings.state_dir).parent
-    hidden = [folder.resolve() for folder in (keys, credentials_folder()) if folder]
-    key = Path(parameters.get("sslkey", "/")).resolve()
-    if os.path.exists(parameters["sslcert"]) and key.parent not in hidden:
-        raise UserError(
-            f"a backend might read the key of the store's certificate; move it into {keys}, or make"
-            " it a systemd credential, and name it with sslkey= in `store`"
-        )

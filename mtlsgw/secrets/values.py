@@ -1,15 +1,18 @@
-"""What a secret's value may be. No message here ever quotes one."""
+"""Reading and validating a secret's value. No error message here quotes one."""
 
 from pathlib import Path
 
 from pki.errors import UserError
 
-SHORTEST = 6  # Anything shorter turns up by chance, and scrubbing it would garble replies.
+SHORTEST = 6  # Anything shorter occurs by chance, and scrubbing it would garble replies.
 LONGEST = 32 * 1024
 
 
 def clean_value(value: str, what: str) -> str:
-    """The value without the BOM, line ends and spaces that editors and terminals add."""
+    """Validate a value, and strip the BOM, line ends and spaces that editors and terminals add.
+
+    `what` names the secret in the UserError for an unusable value.
+    """
     value = value.removeprefix("\ufeff").replace("\r\n", "\n").strip()
     if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
         raise UserError(f"{what} is not UTF-8 text; save it as UTF-8, or encode it as base64")

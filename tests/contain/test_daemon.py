@@ -28,7 +28,7 @@ def test_a_minimal_configuration_protects_everything(gateway):
     assert run(bob, reading(f"{home}/mine")) == run(alice, reading("/etc/passwd")) == "ok"
 
 
-def test_a_killed_gateway_leaves_no_group_and_the_next_one_ends_strays(gateway):
+def test_a_killed_gateway_leaves_no_group_and_the_next_one_kills_leftover_processes(gateway):
     gateway.start(backends={"b": {"command": PROBE}})
     start = "result = subprocess.Popen(['sleep', '300'], start_new_session={}).pid"
     alice = gateway.client("alice")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtlsgw.secrets import scrub as scrubbing
-from mtlsgw.secrets.scrub import BLANK, Scrubber
+from mtlsgw.secrets.scrub import REPLACEMENT, Scrubber
 
 SECRETS = st.text('kKqQ79 "\\/+%é😀&=\n', min_size=8, max_size=30).map(lambda s: f"z{s}z")
 ENCODINGS = [
@@ -32,8 +32,8 @@ def through(scrub, text):
 def test_every_encoding_is_replaced(secret):
     scrub = Scrubber([secret])
     for encode in ENCODINGS:
-        assert through(scrub, f"<{encode(secret)}>") == f"<{BLANK}>"
-        assert scrub(f"\xff<{encode(secret)}>".encode()) == f"\xff<{BLANK}>".encode()
+        assert through(scrub, f"<{encode(secret)}>") == f"<{REPLACEMENT}>"
+        assert scrub(f"\xff<{encode(secret)}>".encode()) == f"\xff<{REPLACEMENT}>".encode()
 
 
 @seeded
@@ -61,7 +61,7 @@ def test_json_stays_json(secret, line, expected):
 
 def test_a_long_repetitive_secret_in_a_long_line():
     secret, padding = "a" * 30_000 + "b", "a" * 1_000_000
-    assert through(Scrubber([secret]), padding + secret) == padding + BLANK
+    assert through(Scrubber([secret]), padding + secret) == padding + REPLACEMENT
 
 
 @seeded
@@ -75,7 +75,7 @@ def test_a_long_message_keeps_all_but_its_secrets(secret, bits):
     for encode in ENCODINGS[:3]:
         for escaping in (True, False):
             line = json.dumps(message(encode(secret)), ensure_ascii=escaping).encode()
-            assert json.loads(scrub(line)) == message(BLANK)
+            assert json.loads(scrub(line)) == message(REPLACEMENT)
 
 
 def test_only_the_surroundings_of_a_secret_are_decoded(monkeypatch):
@@ -83,15 +83,21 @@ def test_only_the_surroundings_of_a_secret_are_decoded(monkeypatch):
     monkeypatch.setattr(scrubbing, "_in_string", lambda *a: decoded.append(len(a[0])) or real(*a))
     rows = [{"name": "a row like any other\n"}] * 20_000
     line = json.dumps([rows, "a-secret-value", "x" * 10**6 + "%41", rows]).encode()
-    assert Scrubber(["a-secret-value"])(line) == line.replace(b"a-secret-value", BLANK.encode())
+    assert Scrubber(["a-secret-value"])(line) == line.replace(
+        b"a-secret-value", REPLACEMENT.encode()
+    )
     assert 0 < sum(decoded) < 10_000
 
 
 @pytest.mark.parametrize(
     ("secret", "said", "expected"),
     [
-        ('{"Authorization": "Bearer ntn_12345678"}', "Bearer ntn_12345678", f"Bearer {BLANK}"),
-        ("mysql://app:p%40ss-word1@db/app", "password=p@ss-word1", f"password={BLANK}"),
+        (
+            '{"Authorization": "Bearer ntn_12345678"}',
+            "Bearer ntn_12345678",
+            f"Bearer {REPLACEMENT}",
+        ),
+        ("mysql://app:p%40ss-word1@db/app", "password=p@ss-word1", f"password={REPLACEMENT}"),
         ("postgres://postgres:postgres@db/app", "postgres_query", "postgres_query"),
     ],
 )
