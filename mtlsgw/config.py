@@ -6,8 +6,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mtlsgw.settings.documents import Location, parse_document, read_file, read_path
-from mtlsgw.settings.load_tree import Mapping, MappingEntry, Node, Scalar, Sequence, is_blank
 from mtlsgw.settings.model import Config, Settings
+from pki.yaml_tree import Mapping, MappingEntry, Node, Scalar, as_items, is_blank
 
 # A backend's name is part of selectors (files/read_*), tool names (files_read) and paths.
 BACKEND_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -35,30 +35,30 @@ def _entry(node: Node, key: str) -> MappingEntry | None:
     return node.entries.get(key) if isinstance(node, Mapping) else None
 
 
-def _check_backend_names(tree: Node, place: Location) -> None:
+def _check_backend_names(tree: Node, location: Location) -> None:
     section = _entry(tree, "backends")
     if not section or not isinstance(section.value, Mapping):
         return
     spellings: dict[str, str] = {}
     for name, entry in section.value.entries.items():
-        here = place.key("backends", section.line).key(name, entry.line)
+        here = location.key("backends", section.line).key(name, entry.line)
         if not BACKEND_NAME.fullmatch(name):
-            here.complain(
+            here.add_error(
                 "a backend's name is 1 to 64 of A-Z, a-z, 0-9, _ and -,"
                 " and starts with a letter or a digit"
             )
         elif (other := spellings.setdefault(name.lower(), name)) != name:
-            here.complain(f"differs from {other!r} only in case, so they could share a folder")
+            here.add_error(f"differs from {other!r} only in case, so they could share a folder")
 
 
-def _check_crl_sources(tree: Node, place: Location) -> None:
+def _check_crl_sources(tree: Node, location: Location) -> None:
     if (trust := _entry(tree, "trust")) and (crl := _entry(trust.value, "crl")):
-        for node in crl.value.items if isinstance(crl.value, Sequence) else [crl.value]:
+        for node in as_items(crl.value):
             try:
                 if isinstance(node, Scalar) and not is_blank(node):
-                    _crl_source(node.text, place.folder)
+                    _crl_source(node.text, location.folder)
             except ValueError as error:
-                place.key("trust.crl", node.line).complain(str(error))
+                location.key("trust.crl", node.line).add_error(str(error))
 
 
 def _crl_source(text: str, folder: Path) -> str:

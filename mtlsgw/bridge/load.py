@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from mtlsgw.bridge.backend import Bridge, as_backend, conditions, covers, variable
 from mtlsgw.bridge.model import SAFE_METHODS, Agent, BridgeFile, Escalation, Route
 from mtlsgw.settings.backend import Backend
-from mtlsgw.settings.documents import ConfigError, parse_document, read_file
-from mtlsgw.settings.load_tree import Mapping, Node, Sequence, read_tree
+from mtlsgw.settings.documents import DIALECT, ConfigError, parse_document, read_file
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import CREDENTIALS, SECRET_NAME, SECRET_SOURCES
+from pki.yaml_tree import Mapping, Node, Sequence, read_tree
 
 # What only the whole of a bridge file shows: its mistakes, and the keys that mean nothing here.
 
@@ -139,7 +139,7 @@ def load_bridge(path: Path) -> Bridge:
 
 def parse_bridge(path: Path, source: bytes) -> Bridge:
     agent = parse_document(path, source, BridgeFile).agent
-    tree = read_tree(source, [])
+    tree = read_tree(source, [], DIALECT)
 
     def located(remarks: Iterator[Remark]) -> list[str]:
         return [f"{_where(path, tree, 'agent', *keys)}: {text}" for keys, text in remarks]
@@ -151,7 +151,7 @@ def parse_bridge(path: Path, source: bytes) -> Bridge:
 
 def with_bridges(config: Config) -> Config:
     """The configuration with an ordinary backend in place of each `bridge:`."""
-    backends, tree = dict(config.settings.backends), read_tree(config.source, [])
+    backends, tree = dict(config.settings.backends), read_tree(config.source, [], DIALECT)
     included: dict[str, bytes] = {}
     remarks: list[str] = []
     problems: list[str] = []

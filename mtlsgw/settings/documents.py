@@ -16,24 +16,26 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo
 
-from mtlsgw.settings.load_tree import (
-    Fault,
+from mtlsgw.settings.templates import PLACEHOLDER, is_mistyped
+from mtlsgw.settings.units import MIB
+from pki.errors import UserError
+from pki.yaml_tree import (
+    NULLS,
+    Dialect,
+    FatalError,
+    LineError,
     Mapping,
     MappingEntry,
     Node,
     Scalar,
     Sequence,
-    Unreadable,
     is_blank,
+    is_null,
     read_tree,
 )
-from mtlsgw.settings.templates import PLACEHOLDER
-from mtlsgw.settings.units import MIB
-from pki.errors import UserError
 
 # One piece of text as the type that is expected. Each raises ValueError with words for people.
 
-NULLS = ("null", "Null", "NULL", "~")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
 _NUMBER = re.compile(_INTEGER.pattern + r"(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -116,46 +118,46 @@ class Location:
     """Where a value stands. Once `faults` has grown, what was read there is meaningless."""
 
     folder: Path
-    faults: list[Fault]
+    errors: list[LineError]
     line: int = 1
     name: str = ""
 
     def key(self, key: str, line: int) -> "Location":
         shown = key if key.isprintable() else repr(key)
         return Location(
-            self.folder, self.faults, line, f"{self.name}.{shown}" if self.name else shown
+            self.folder, self.errors, line, f"{self.name}.{shown}" if self.name else shown
         )
 
     def item(self, index: int, line: int) -> "Location":
-        return Location(self.folder, self.faults, line, f"{self.name}[{index}]")
+        return Location(self.folder, self.errors, line, f"{self.name}[{index}]")
 
-    def complain(self, text: str) -> None:
-        self.faults.append(Fault(self.line, f"{self.name}: {text}" if self.name else text))
+    def add_error(self, text: str) -> None:
+        self.errors.append(LineError(self.line, f"{self.name}: {text}" if self.name else text))
 
 
-def read_value(node: Node, kind: Any, place: Location) -> Any:
+def read_value(node: Node, kind: Any, location: Location) -> Any:
     try:
-        return _read(node, kind, place)
+        return _read(node, kind, location)
     except (ValueError, OverflowError, UserError) as error:
-        place.complain(str(error))
+        location.add_error(str(error))
         return None
 
 
-def _read(node: Node, kind: Any, place: Location) -> Any:
+def _read(node: Node, kind: Any, location: Location) -> Any:
     if get_origin(kind) is Annotated:
-        return _constrained(node, kind, place)
+        return _constrained(node, kind, location)
     if get_origin(kind) in (Union, UnionType):
-        return _one_of(node, get_args(kind), place)
+        return _one_of(node, get_args(kind), location)
     if is_blank(node):
-        return _blank(kind, place)
+        return _blank(kind, location)
     if kind in (Any, object):
-        return _untyped(node, place)
+        return _untyped(node, location)
     if _shape(kind) is Sequence:
-        return _list(node, kind, place)
+        return _list(node, kind, location)
     if _shape(kind) is Mapping and isinstance(node, Mapping):
-        return (_section if _is_section(kind) else _dictionary)(node, kind, place)
+        return (_section if _is_section(kind) else _dictionary)(node, kind, location)
     if _shape(kind) is Scalar and isinstance(node, Scalar):
-        return read_scalar(node.text, kind, place.folder)
+        return read_scalar(node.text, kind, location.folder)
     raise ValueError(f"expected {_SHAPE_NAMES[_shape(kind)]}, found {_SHAPE_NAMES[type(node)]}")
 
 
@@ -172,19 +174,19 @@ def _shape(kind: Any) -> type:
     return Mapping if origin in (dict, collections.abc.Mapping) or _is_section(kind) else Scalar
 
 
-def _blank(kind: Any, place: Location) -> Any:
+def _blank(kind: Any, location: Location) -> Any:
     """A key with nothing after it, as when all that was under it is commented out."""
     if _shape(kind) is Scalar:
         raise ValueError("has no value; write one after a colon and a space, or remove the key")
-    empty = Mapping(place.line, {}) if _shape(kind) is Mapping else Sequence(place.line, [])
-    return _read(empty, kind, place)
+    empty = Mapping(location.line, {}) if _shape(kind) is Mapping else Sequence(location.line, [])
+    return _read(empty, kind, location)
 
 
-def _constrained(node: Node, kind: Any, place: Location) -> Any:
-    known = len(place.faults)
+def _constrained(node: Node, kind: Any, location: Location) -> Any:
+    known = len(location.errors)
     bare, *constraints = get_args(kind)
-    value = _read(node, bare, place)
-    if len(place.faults) == known:
+    value = _read(node, bare, location)
+    if len(location.errors) == known:
         for meta in (meta for meta in constraints if isinstance(meta, msgspec.Meta)):
             _check(value, meta)
     return value
@@ -199,18 +201,18 @@ def _check(value: Any, meta: msgspec.Meta) -> None:
         raise ValueError(wanted) from None
 
 
-def _one_of(node: Node, kinds: tuple[Any, ...], place: Location) -> Any:
-    if NoneType in kinds and isinstance(node, Scalar) and node.plain and node.text in NULLS:
+def _one_of(node: Node, kinds: tuple[Any, ...], location: Location) -> Any:
+    if NoneType in kinds and is_null(node):
         return None
     attempts = []
     for kind in _candidates(node, kinds):
-        trial = replace(place, faults=[])
+        trial = replace(location, errors=[])
         value = read_value(node, kind, trial)
-        if not trial.faults:
+        if not trial.errors:
             return value
-        attempts.append(trial.faults)
+        attempts.append(trial.errors)
     fewest = min(attempts, key=len)
-    place.faults.extend(fewest)
+    location.errors.extend(fewest)
     return None
 
 
@@ -224,16 +226,16 @@ def _candidates(node: Node, union: tuple[Any, ...]) -> list[Any]:
     return alike or [kind for kind in kinds if _shape(kind) is Sequence] or kinds
 
 
-def _untyped(node: Node, place: Location) -> Any:
+def _untyped(node: Node, location: Location) -> Any:
     if isinstance(node, Scalar):
         return read_untyped(node.text) if node.plain else node.text
-    return _read(node, list if isinstance(node, Sequence) else dict, place)
+    return _read(node, list if isinstance(node, Sequence) else dict, location)
 
 
-def _list(node: Node, kind: Any, place: Location) -> Any:
+def _list(node: Node, kind: Any, location: Location) -> Any:
     build, item_kind = _LISTS[get_origin(kind) or kind], (*get_args(kind), Any)[0]
     if isinstance(node, Sequence):
-        places = (place.item(index, item.line) for index, item in enumerate(node.items))
+        places = (location.item(index, item.line) for index, item in enumerate(node.items))
         return build(read_value(n, item_kind, p) for n, p in zip(node.items, places, strict=True))
     if isinstance(node, Scalar) and node.plain:
         separators = "," if item_kind is Path else r"[,\s]"
@@ -241,14 +243,14 @@ def _list(node: Node, kind: Any, place: Location) -> Any:
             raise ValueError(
                 "expected a list; write [first, second], or put quotes around one item"
             )
-    return build([read_value(node, item_kind, place)])
+    return build([read_value(node, item_kind, location)])
 
 
-def _dictionary(node: Mapping, kind: Any, place: Location) -> dict[Any, Any]:
+def _dictionary(node: Mapping, kind: Any, location: Location) -> dict[Any, Any]:
     key_kind, value_kind = get_args(kind) or (str, Any)
     result = {}
     for key, (line, value) in node.entries.items():
-        here = place.key(key, line)
+        here = location.key(key, line)
         name = read_value(Scalar(line, key, plain=False), key_kind, here)
         result[name] = read_value(value, value_kind, here)
     return result
@@ -259,22 +261,24 @@ def _fields(kind: type[msgspec.Struct]) -> dict[str, FieldInfo]:
     return {field.encode_name: field for field in msgspec.structs.fields(kind)}
 
 
-def _section(node: Mapping, kind: Any, place: Location) -> Any:
-    known, fields = len(place.faults), _fields(kind)
-    misspelt = {_unknown(k, e, fields, place) for k, e in node.entries.items() if k not in fields}
+def _section(node: Mapping, kind: Any, location: Location) -> Any:
+    known, fields = len(location.errors), _fields(kind)
+    misspelt = {
+        _unknown(k, e, fields, location) for k, e in node.entries.items() if k not in fields
+    }
     values = {}
     for key, field in fields.items():
         if entry := node.entries.get(key):
-            values[field.name] = read_value(entry.value, field.type, place.key(key, entry.line))
+            values[field.name] = read_value(entry.value, field.type, location.key(key, entry.line))
         elif field.default is not msgspec.NODEFAULT:
-            values[field.name] = _anchored(field.default, place.folder)
+            values[field.name] = _anchored(field.default, location.folder)
         elif field.required and key not in misspelt:
-            place.complain(f"{key!r} is missing")
-    return kind(**values) if len(place.faults) == known else None
+            location.add_error(f"{key!r} is missing")
+    return kind(**values) if len(location.errors) == known else None
 
 
 def _unknown(
-    key: str, entry: MappingEntry, fields: dict[str, FieldInfo], place: Location
+    key: str, entry: MappingEntry, fields: dict[str, FieldInfo], location: Location
 ) -> str | None:
     """Report a key that the section lacks, and return the one that was probably meant."""
     guess = closest(key, fields)
@@ -286,7 +290,7 @@ def _unknown(
         advice = f"did you mean {guess!r}?"
     else:
         advice = f"the keys here are {', '.join(fields)}"
-    place.key(key, entry.line).complain(f"unknown key; {advice}")
+    location.key(key, entry.line).add_error(f"unknown key; {advice}")
     return guess
 
 
@@ -313,6 +317,15 @@ def _anchored(default: Any, folder: Path) -> Any:
 T = TypeVar("T")
 
 MAX_FILE_SIZE = 4 * MIB
+MISTYPED = (
+    "a template here is mistyped; write it as in {{cert:name}}: two braces each side, and no space"
+    " in the name"
+)
+DIALECT = Dialect(
+    unquoted=PLACEHOLDER,
+    check_text=lambda text: MISTYPED if is_mistyped(text) else None,
+    max_aliased=1_000_000,
+)
 
 
 class ConfigError(UserError):
@@ -342,17 +355,17 @@ def read_file(path: Path, if_missing: str) -> bytes:
 def parse_document(
     path: Path, source: bytes, kind: type[T], *checks: Callable[[Node, Location], None]
 ) -> T:
-    faults: list[Fault] = []
+    errors: list[LineError] = []
     try:
-        tree = read_tree(source, faults)
-    except Unreadable as error:
-        faults.append(error.fault)
+        tree = read_tree(source, errors, DIALECT)
+    except FatalError as fatal:
+        errors.append(fatal.error)
     else:
-        place = Location(path.absolute().parent, faults, tree.line)
-        value: T = read_value(tree, kind, place)
+        location = Location(path.absolute().parent, errors, tree.line)
+        value: T = read_value(tree, kind, location)
         for check in checks:
-            check(tree, place)
-        if not faults:
+            check(tree, location)
+        if not errors:
             return value
-    in_order = sorted(dict.fromkeys(faults), key=lambda fault: fault.line)
+    in_order = sorted(dict.fromkeys(errors), key=lambda error: error.line)
     raise ConfigError([f"{path}, line {line}: {text}" for line, text in in_order])

@@ -1,14 +1,11 @@
 """Bringing a ledger into line with a team's file. A second run finds nothing to do."""
 
 import difflib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import yaml
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
-from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from pki.ca.addresses import check_url
 from pki.ca.change import Change
@@ -33,12 +30,23 @@ from pki.durations import parse_lifetime
 from pki.errors import UserError
 from pki.grant import Grant, grant_as_text
 from pki.names import as_file_name, check_name, normalize_name
+from pki.yaml_tree import (
+    Dialect,
+    FatalError,
+    LineError,
+    Mapping,
+    Node,
+    Scalar,
+    as_items,
+    is_blank,
+    is_null,
+    read_tree,
+)
 
 # people.yaml: who is to hold what. Values are read as written, so `0123` and `no` stay text.
 
 TOP_KEYS = ("people", "url", "groups")  # `groups` is only a place for YAML anchors.
 PERSON_KEYS = (*GRANT_WORDS, "days", "valid-for", "csr", "url")
-YAML_HINT = 'indent with plain spaces, and quote what starts with *, as in "*/*"'
 
 
 @dataclass(frozen=True)
@@ -50,40 +58,33 @@ class Person:
     public_key: CertificatePublicKeyTypes | None = None
 
 
-class _Mistake(Exception):
-    def __init__(self, node: Node, problem: str) -> None:
-        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
-
-
 def read_team(path: Path) -> list[Person]:
+    errors: list[LineError] = []
     try:
-        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        if document is None:
+        tree = read_tree(path.read_bytes(), errors, Dialect())
+        if is_blank(tree):
             raise UserError(f"{path} is empty; list the team under `people:`")
-        return _people(document, path.parent)
-    except _Mistake as mistake:
-        raise UserError(f"{path}, {mistake}") from None
-    except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        raise UserError(f"{path}{where} is not valid YAML: {error.problem}; {YAML_HINT}") from None
-    except yaml.YAMLError:
-        raise UserError(f"{path} is not plain text; save it as UTF-8") from None
-    except RecursionError:
-        raise UserError(f"{path} nests too deeply, or a group includes itself") from None
+        if not errors:
+            return _people(tree, path.parent)
+    except FatalError as fatal:
+        errors.append(fatal.error)
+    raise UserError("\n".join(f"{path}, line {line}: {text}" for line, text in sorted(errors)))
 
 
 def _people(document: Node, folder: Path) -> list[Person]:
     top = _mapping(document, TOP_KEYS)
     if "people" not in top:
-        raise _Mistake(document, "list the team under `people:`")
+        raise FatalError(document.line, "list the team under `people:`")
     shared = {"url": top["url"]} if "url" in top else {}
     people: dict[str, Person] = {}
     for name, node in _mapping(top["people"]).items():
-        with _about(node, name):
+        try:
             person = _person(normalize_name(name), shared | _mapping(node, PERSON_KEYS), folder)
-            twin = people.setdefault(as_file_name(person.name).casefold(), person)
-            if twin is not person:
-                raise UserError(f"the name is too like {twin.name!r}; change one of them")
+            first = people.setdefault(as_file_name(person.name).casefold(), person)
+            if first is not person:
+                raise UserError(f"the name is too like {first.name!r}; change one of them")
+        except UserError as error:
+            raise FatalError(node.line, f"{name!r}: {error}") from None
     return list(people.values())
 
 
@@ -103,62 +104,36 @@ def _person(name: str, fields: dict[str, Node], folder: Path) -> Person:
 
 def _grant(words: dict[str, Node]) -> Grant:
     # Each value of a mapping is one value, whatever commas it has.
-    pairs = _mapping(words.pop("attr")) if isinstance(words.get("attr"), MappingNode) else {}
+    pairs = _mapping(words.pop("attr")) if isinstance(words.get("attr"), Mapping) else {}
     texts = {word: _texts(word, node) for word, node in words.items()}
     return parse_grant(texts, [(name, _text(value)) for name, value in pairs.items()])
 
 
-def _mapping(node: Node, known: Sequence[str] | None = None) -> dict[str, Node]:
-    if not isinstance(node, MappingNode):
-        raise _Mistake(node, "expected `key: value` lines here, as in `alice: {tools: [a, b]}`")
-    own: dict[str, Node] = {}
-    for key_node, value in node.value:
-        key = _text(key_node)
-        if key in own:
-            raise _Mistake(key_node, f"{key!r} appears twice; keep one")
-        if known and key != "<<" and key not in known:
+def _mapping(node: Node, known: Sequence[str] = ()) -> dict[str, Node]:
+    if not isinstance(node, Mapping):
+        message = "expected `key: value` lines here, as in `alice: {tools: [a, b]}`"
+        raise FatalError(node.line, message)
+    for key, entry in node.entries.items():
+        if known and key not in known:
             close = difflib.get_close_matches(key, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-            raise _Mistake(key_node, f"unknown key {key!r}; {hint}")
-        own[key] = value
-    groups = own.pop("<<", None)
-    return own if groups is None else _inherited(node, _members(groups), own, known) | own
-
-
-def _inherited(
-    heir: Node, groups: list[Node], own: dict[str, Node], known: Sequence[str] | None
-) -> dict[str, Node]:
-    """YAML would take a key from the first group alone, and drop the second one's deny."""
-    inherited: dict[str, Node] = {}
-    for group in groups:
-        for key, value in _mapping(group, known).items():
-            if inherited.setdefault(key, value) is not value and key not in own:
-                raise _Mistake(heir, f"two groups both give {key!r}; write it out here in full")
-    return inherited
+            raise FatalError(entry.line, f"unknown key {key!r}; {hint}")
+    return {key: entry.value for key, entry in node.entries.items()}
 
 
 def _texts(word: str, node: Node) -> list[str]:
-    if word in ("access", "gateway") and not node.value:
-        raise _Mistake(node, f"an empty {word} could mean all or none; fill it or leave it out")
-    return [_text(member) for member in _members(node)]
-
-
-def _members(node: Node) -> list[Node]:
-    return node.value if isinstance(node, SequenceNode) else [node]
+    texts = [_text(item) for item in as_items(node)]
+    if word in ("access", "gateway") and texts in ([], [""]):
+        message = f"an empty {word} could mean all or none; fill it or leave it out"
+        raise FatalError(node.line, message)
+    return texts
 
 
 def _text(node: Node) -> str:
-    if not isinstance(node, ScalarNode):
-        raise _Mistake(node, "expected one value here; a tag is written tag:NAME, with no space")
-    return "" if node.tag.endswith(":null") else str(node.value).strip()
-
-
-@contextmanager
-def _about(node: Node, name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise _Mistake(node, f"{name!r}: {error}") from None
+    if not isinstance(node, Scalar):
+        message = "expected one value here; a tag is written tag:NAME, with no space"
+        raise FatalError(node.line, message)
+    return "" if is_null(node) else node.text.strip()
 
 
 # Bringing a ledger into line with a team's file. A second run finds nothing to do.

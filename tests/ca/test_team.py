@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from pki.ca.delivery import Delivery
+from pki.ca.team import read_team
 
 pytestmark = pytest.mark.usefixtures("pass_days")
 
@@ -46,10 +47,35 @@ def test_the_plan_comes_first_and_a_second_run_does_nothing(ca):
 def test_no_group_loses_its_deny_to_another(ca):
     groups = "groups: [&a {tools: a, deny: b}, &b {deny: c}]\n"
     write(groups + "people: {alice: {<<: [*a, *b]}}")
-    assert "line 2: two groups both give 'deny'" in ca.refused("issue --from people.yaml --yes")
+    refusal = ca.refused("issue --from people.yaml --yes")
+    assert "line 2: << brings in 'deny' from both" in refusal
+    assert "write 'deny' next to the <<" in refusal
     write(groups + "people: {alice: {<<: [*a, *b], deny: [b, c]}}")
     ca.run("issue --from people.yaml --yes")
     assert ca.json("inspect alice")["grant"]["deny"] == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [TEAM.replace("\n", "\r\n").encode(), TEAM.encode("utf-8-sig"), TEAM.encode("utf-16")],
+    ids=["crlf", "bom", "utf-16"],
+)
+def test_how_the_file_was_saved_changes_nothing(desk, saved):
+    write(TEAM)
+    Path("saved.yaml").write_bytes(saved)
+    assert read_team(Path("saved.yaml")) == read_team(Path("people.yaml"))
+
+
+def test_a_file_in_another_encoding_is_named(ca):
+    Path("people.yaml").write_bytes("people:\n  zoë: {tools: a}\n".encode("cp1252"))
+    assert "line 2: this is not UTF-8" in ca.refused("issue --from people.yaml --yes")
+
+
+def test_a_large_team_may_share_one_group(desk):
+    """Its aliases add more text than those of a gateway's configuration may."""
+    people = "".join(f"  user{n}: {{<<: *all}}\n" for n in range(600))
+    write(f"groups: [&all {{tools: {'a' * 2000}}}]\npeople:\n{people}")
+    assert len(read_team(Path("people.yaml"))) == 600
 
 
 def test_an_attributes_value_never_becomes_another_attribute(ca):
@@ -123,20 +149,24 @@ def test_a_run_that_died_is_finished_by_the_next(ca, monkeypatch):
     [
         ("", "is empty"),
         ("people: [", "not valid YAML"),
-        ("people:\n  a: {tools: [*/*]}", "line 2, is not valid YAML"),
-        ("people:\n  a: {tools: [*/*]}", "quote what starts with *"),
-        ("people: \0", "save it as UTF-8"),
+        ("people:\n  a: {tools: [*/*]}", "line 2: this is not valid YAML"),
+        ("people:\n  a: {tools: [*/*]}", "put quotes around a value that starts with *"),
+        ("people: \0", "remove the control character U+0000"),
         ("people:\n  a: {tools: a, attr: {delegate: yes}}", "write delegate=true"),
         ("alice: {tools: a}", "unknown key 'alice'"),
         ("people: [alice]", "expected `key: value`"),
-        ("people:\n  a: {tools: a}\n  a: {tools: b}", "line 3: 'a' appears twice"),
+        ("people:\n  a: {tools: a}\n  a: {tools: b}", "line 3: 'a' is already set on line 2"),
         ("people:\n  a: {tools: a}\n  A: {tools: b}", "too like 'a'"),
         ("people:\n  a:\n    tools: a\n    denny: b", "line 4: unknown key 'denny'; did you mean"),
         ("people:\n  a:\n    tools: a\n    deny:", "deny is given but empty"),
         ("people:\n  a: {tools: a, access: []}", "all or none"),
         ("people:\n  a: {tools: a, deny: [tag: b]}", "tag:NAME"),
         ("people:\n  a: {tools: a, days: soon}", "line 2: 'a': days must be"),
-        ("people:\n  a: &a {<<: *a}", "includes itself"),
+        ("people:\n  a: &a {<<: *a}", "no finished &a"),
+        ("people:\n  a: {tools: a, deny: null}", "deny is given but empty"),
+        ("people:\n  a: {tools: a, gateway: }", "all or none"),
+        ("people:\n  a: {tools: a}\n  ' a': {tools: b}", "too like 'a'"),
+        ("groups: [&g {denny: b}]\npeople:\n  a: {<<: *g, tools: a}", "line 1: unknown key"),
     ],
 )
 def test_mistakes_are_named(ca, text, cause):
