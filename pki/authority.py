@@ -1,4 +1,4 @@
-"""The offline CA, with its key unlocked."""
+"""The offline CA with its key unlocked: the entry point for all that signs."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -17,11 +17,11 @@ from pki.ca.folder import (
     CHAIN_FILE,
     KEY_FILE,
     CaFolder,
-    check_vacant,
+    check_no_ca,
     default_name,
-    lay_out,
     settings_for,
     staged,
+    write_ca_files,
 )
 from pki.ca.issuing import Issued, Order, check_holder, issue_identity, issue_leaf
 from pki.ca.keys import key_as_pem, new_key
@@ -37,7 +37,11 @@ from pki.names import check_common_name
 
 
 class Authority:
-    """Each method is one change. Any number of processes may use one folder at a time."""
+    """A CA that can sign.
+
+    Each method is one `Change`: all of it is recorded or none, and it ends with a new CRL. Several
+    processes may use one folder; the ledger's lock makes them take turns.
+    """
 
     def __init__(self, folder: CaFolder, key: ec.EllipticCurvePrivateKey) -> None:
         self.folder = folder
@@ -45,6 +49,7 @@ class Authority:
 
     @classmethod
     def open(cls, folder: Path, passphrase: str | None = None) -> "Authority":
+        """Unlock the CA in `folder`. Raises PassphraseNeeded if its key needs one."""
         ca = CaFolder(folder)
         key = load_private_key(folder / KEY_FILE, passphrase)
         is_ours = key.public_key() == ca.certificate.public_key()
@@ -68,25 +73,30 @@ class Authority:
         lifetime: float | None = None,
         crl_lifetime: float = CRL_SECONDS,
     ) -> "Authority":
+        """Make a CA in `folder`: a root, or an intermediate under `parent`.
+
+        It inherits the revoked names and suspect keys of the CA that it `replaces`.
+        """
         name = default_name(is_root=parent is None) if name is None else name
         check_common_name(name, "the CA's name")
-        check_vacant(folder)
-        kin = [each for each in (parent.folder if parent else None, replaces) if each]
-        settings = settings_for(parent.folder if parent else None, kin, oid, crl_lifetime)
+        check_no_ca(folder)
+        related = [each for each in (parent.folder if parent else None, replaces) if each]
+        settings = settings_for(parent.folder if parent else None, related, oid, crl_lifetime)
         key = new_key()
         with staged(folder) as draft:
             if parent:
                 chain = parent._certify_ca(name, key.public_key(), lifetime or INTERMEDIATE_SECONDS)
             else:
                 chain = [_self_signed(name, key, lifetime or ROOT_SECONDS)]
-            lay_out(draft, key_as_pem(key, passphrase), chain, replaces, settings)
+            write_ca_files(draft, key_as_pem(key, passphrase), chain, replaces, settings)
             cls(CaFolder(draft), key).sign_crl()
-        for relative in kin:
+        for relative in related:
             relative.add_relative(folder)
         return cls(CaFolder(folder), key)
 
     @contextmanager
     def change(self) -> Iterator[Change]:
+        """Lock the ledger for one change, and commit it if the block raises nothing."""
         with self.folder.ledger() as ledger:
             ledger.lock()
             change = Change(self.folder, ledger, self._signer)
@@ -104,7 +114,10 @@ class Authority:
         *,
         url: str | None = None,
     ) -> Issued:
-        """For programs, which know their own names: it asks nothing, and revokes nothing."""
+        """Issue an identity folder with a new key. For programs: it needs no answers.
+
+        A revoked name is reused, and the name's other certificates stay in force.
+        """
         order = Order(
             name=name,
             grant=grant,
@@ -116,6 +129,7 @@ class Authority:
         return self.fill(order)
 
     def fill(self, order: Order) -> Issued:
+        """Issue the identity certificate that `order` describes."""
         with self.change() as change:
             return issue_identity(change, order)
 
@@ -127,7 +141,7 @@ class Authority:
         *,
         public_key: CertificatePublicKeyTypes | None = None,
     ) -> Issued:
-        """The ledger knows it by its first host."""
+        """Issue a TLS server certificate. The ledger records it under its first host."""
         addresses = list(dict.fromkeys(map(parse_host, hosts)))
         if not addresses:
             raise UserError("name at least one host, as clients will dial it")
@@ -138,15 +152,18 @@ class Authority:
             return issue_leaf(change, Holder.SERVER, name, profile, lifetime, delivery, public_key)
 
     def renew(self, name: str, lifetime: float | None = None) -> list[Issued]:
+        """Renew the name's certificate for each key that it still uses."""
         with self.change() as change:
-            entries = issuing.renewable_of(change.ledger, name, change.now)
+            entries = issuing.entries_to_renew(change.ledger, name, change.now)
             return [issuing.renew(change, entry, lifetime) for entry in entries]
 
     def revoke(self, name: str, reason: str = UNSPECIFIED) -> list[Entry]:
+        """Revoke the name's certificates, and return those that were not revoked before."""
         with self.change() as change:
             return revoking.revoke_name(change, name, reason)
 
     def sign_crl(self, lifetime: float | None = None) -> None:
+        """Sign a new CRL. A `lifetime` applies to this one only."""
         with self.change() as change:
             change.crl_lifetime = lifetime
 
@@ -158,6 +175,7 @@ class Authority:
     def _certify_ca(
         self, name: str, key: CertificatePublicKeyTypes, lifetime: float
     ) -> list[x509.Certificate]:
+        """Sign an intermediate CA's certificate, and return its whole chain."""
         if any(each.subject == subject_named(name) for each in self.folder.chain):
             raise UserError(f"a CA above it is already named {name!r}; choose another --name")
         with self.change() as change:

@@ -1,6 +1,7 @@
 """Certification paths, from a leaf through the configured CAs to a root (RFC 5280, section 6).
 
-Only configured CAs take part: a resumed TLS session has lost whatever chain the client sent.
+Only configured CAs are used, never the intermediates that a client sends: a resumed TLS session no
+longer has those. Revocation is checked in pki.revocation.
 """
 
 import functools
@@ -16,17 +17,21 @@ from pki.verify import Fault, Unverified, label, moment
 
 Chain = tuple[x509.Certificate, ...]  # The leaf first, a self-signed root last.
 MAX_CA_DEPTH = 8
+REPLACE_CA = "run `mtlsgw-ca init --dir NEW --replaces OLD`, add it to `trust.ca` and issue from it"
 
 
 class Authorities:
-    """The CAs that can be trusted, each with its paths to a root; `problems` names the rest."""
+    """The configured CAs that are usable, each with its paths to a root.
+
+    `problems` has the reason for each certificate that was left out.
+    """
 
     def __init__(self, certificates: Iterable[x509.Certificate]) -> None:
         self.problems: dict[x509.Certificate, str] = {}
-        candidates = [c for c in dict.fromkeys(certificates) if self._is_sound(c)]
+        candidates = [c for c in dict.fromkeys(certificates) if self._is_usable(c)]
         self._chains: list[Chain] = [(c,) for c in candidates if _is_issued_by(c, c)]
         intermediates = [c for c in candidates if (c,) not in self._chains]
-        for chain in self._chains:  # Grows as it is read: shorter paths come first.
+        for chain in self._chains:  # Breadth first: the list grows while it is read.
             self._chains += [(c, *chain) for c in intermediates if _may_extend(chain, c)]
         self.certificates = tuple(dict.fromkeys(chain[0] for chain in self._chains))
         for orphan in set(candidates) - set(self.certificates):
@@ -35,20 +40,24 @@ class Authorities:
                 f"add the certificate of its issuer, {label(orphan.issuer)}"
             )
 
-    def _is_sound(self, certificate: x509.Certificate) -> bool:
+    def _is_usable(self, certificate: x509.Certificate) -> bool:
+        """Check a CA's own certificate. If it fails, record why in `problems`."""
         name = "a certificate"
         try:
             with verify.parsing("it"):
                 name = f"{label(certificate.subject)}, issued by {label(certificate.issuer)},"
                 verify.check_authority(certificate)
-                if not _is_issued_by(certificate, certificate):  # A root's proves nothing anyway.
+                if not _is_issued_by(certificate, certificate):  # A root's signature is unused.
                     verify.check_signature_hash(certificate)
         except Unverified as error:
             self.problems[certificate] = f"{name} cannot be trusted: {error}"
         return certificate not in self.problems
 
     def chain_for(self, leaf: x509.Certificate, now: float) -> Chain:
-        """A path that is valid now, and of several the one that lasts. CRLs are not consulted."""
+        """Return a path for `leaf` that is valid at `now`, or raise Unverified.
+
+        Of several paths, the one that expires last is chosen. CRLs are not checked here.
+        """
         with verify.parsing("the certificate"):
             named = [chain for chain in self._chains if chain[0].subject == leaf.issuer]
             if named:
@@ -57,7 +66,7 @@ class Authorities:
             if not signed:
                 raise unknown_issuer(leaf)
             verify.check_certificate(leaf)
-            chain = (leaf, *max(signed, key=lambda chain: _merit(chain, now)))
+            chain = (leaf, *max(signed, key=lambda chain: _rank(chain, now)))
             check_dates(chain, now)
         return chain
 
@@ -71,6 +80,7 @@ def unknown_issuer(certificate: x509.Certificate) -> Unverified:
 
 
 def validity(chain: Chain) -> tuple[float, float]:
+    """The start and end of the period in which every certificate in the chain is valid."""
     return (
         max(certificate.not_valid_before_utc for certificate in chain).timestamp(),
         min(certificate.not_valid_after_utc for certificate in chain).timestamp(),
@@ -78,41 +88,42 @@ def validity(chain: Chain) -> tuple[float, float]:
 
 
 def check_dates(chain: Chain, now: float) -> None:
-    # From the root down: renewing a leaf is no cure for its CA's expiry.
+    # From the root down, so that an expired CA is reported first: a new leaf would not help.
     for certificate in reversed(chain):
         start, end = validity((certificate,))
         if now < start:
             message = f"{title(certificate)} is not valid before {moment(start)}; check the clocks"
             raise Unverified(Fault.NOT_YET_VALID, message)
         if now > end:
-            mend = "`mtlsgw-ca renew NAME` renews it" if certificate is chain[0] else REPLACE_CA
-            raise Unverified(Fault.EXPIRED, f"{title(certificate)} expired {moment(end)}; {mend}")
-
-
-REPLACE_CA = "run `mtlsgw-ca init --dir NEW --replaces OLD`, add it to `trust.ca` and issue from it"
+            remedy = "`mtlsgw-ca renew NAME` renews it" if certificate is chain[0] else REPLACE_CA
+            raise Unverified(Fault.EXPIRED, f"{title(certificate)} expired {moment(end)}; {remedy}")
 
 
 def title(certificate: x509.Certificate) -> str:
+    """How messages name a certificate, as in `the CA "root"`."""
     kind = "the CA" if verify.is_authority(certificate) else "the certificate of"
     return f"{kind} {label(certificate.subject)}"
 
 
 @functools.lru_cache(maxsize=256)
 def holder_id(certificate: x509.Certificate) -> str:
-    """Stands for subject and key, which a renewal keeps and a namesake does not share."""
+    """A hash of subject and key. A renewal keeps it; the same name with another key does not."""
     return hashlib.sha256(certificate.subject.public_bytes() + key_bytes(certificate)).hexdigest()
 
 
 def key_bytes(certificate: x509.Certificate) -> bytes:
+    """The certificate's public key in DER."""
     return certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
 
 
-def _merit(chain: Chain, now: float) -> tuple[bool, float]:
+def _rank(chain: Chain, now: float) -> tuple[bool, float]:
+    """Sort key: paths that are valid now rank highest, then those that expire later."""
     start, end = validity(chain)
     return start <= now <= end, end
 
 
 def _may_extend(chain: Chain, intermediate: x509.Certificate) -> bool:
+    """Whether the chain's first CA issued `intermediate`, within every limit on path length."""
     if len(chain) == MAX_CA_DEPTH or intermediate in chain:
         return False
     for cas_beneath, authority in enumerate(chain, 1):

@@ -12,7 +12,8 @@ from pki.errors import UserError
 class ModuleCommands(click.Group):
     """Each public module of `package` is a command, imported only when it is wanted.
 
-    A module exposes `command`, and imports what is slow inside it, so that `--help` stays quick.
+    A module defines `command`. It does its slow imports inside that function, so that `--help`
+    stays fast. A UserError or an OSError is printed without a traceback.
     """
 
     def __init__(self, *args: Any, package: str, **kwargs: Any) -> None:

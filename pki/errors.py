@@ -2,4 +2,7 @@
 
 
 class UserError(Exception):
-    """Names the thing, the cause and the way out. Commands print it without a traceback."""
+    """An error that a user can fix. Commands print it without a traceback.
+
+    The message names the thing, the cause and the remedy.
+    """

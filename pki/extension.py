@@ -1,24 +1,37 @@
-"""The allowed-tools extension in strict DER. asn1/MtlsgwAllowedTools.asn1 is the definition."""
+"""The allowed-tools certificate extension: a Grant to and from strict DER.
+
+asn1/MtlsgwAllowedTools.asn1 defines the format, and docs/extension.md the rules beyond it. Encoding
+and decoding check the same rules, and an extension that breaks any of them is refused as a whole.
+"""
 
 import enum
 import re
 from collections.abc import Iterable
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from cryptography import x509
 from cryptography.hazmat import asn1
 
 from pki.errors import UserError
-from pki.grant import Access, Grant, Kind, Role, Selector
+from pki.grant import Access, Flags, Grant, Kind, Role, Selector
 from pki.names import check_text
-
-# What makes a grant well formed, beyond its ASN.1 type. docs/extension.md states these rules.
 
 ATTRIBUTE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 DELEGATE_ATTRIBUTES = (("delegate", "true"), ("delegate", "false"))
 
+VERSION = 1
+MAX_BYTES = 32768  # Leaves room for a chain in the 64 KiB that some TLS stacks allow a message.
+
+
+class MalformedGrant(UserError):
+    """The extension breaks a rule, so it grants nothing."""
+
+
+# Rules for a grant
+
 
 def check_grant(grant: Grant) -> None:
+    """Raise UserError if the grant breaks a rule that its ASN.1 type cannot express."""
     for selector in (*grant.allow, *grant.deny, *grant.approves):
         _check_selector(selector)
     _check_attributes(grant.attributes)
@@ -27,7 +40,10 @@ def check_grant(grant: Grant) -> None:
 
 
 def check_delegate(grant: Grant) -> None:
-    """Were `delegate=yes` taken for no, it would have all its rights with no person behind it."""
+    """Refuse any spelling of the `delegate` attribute but `delegate=true` or `delegate=false`.
+
+    If `delegate=yes` were read as false, the holder could use its rights without a person's token.
+    """
     for name, value in grant.attributes:
         if name.lower() == "delegate" and (name, value.lower()) not in DELEGATE_ATTRIBUTES:
             raise UserError(f"the attribute {name}={value:.80} is unclear; write delegate=true")
@@ -74,17 +90,7 @@ def _check_attributes(attributes: tuple[tuple[str, str], ...]) -> None:
         seen.add(name)
 
 
-# The allowed-tools extension in strict DER. asn1/MtlsgwAllowedTools.asn1 is the definition.
-
-VERSION = 1
-MAX_BYTES = 32768  # Leaves room for a chain in the 64 KiB that some TLS stacks allow a message.
-
-Flags = TypeVar("Flags", bound=enum.Flag)
-
-
-class MalformedGrant(UserError):
-    """An extension that breaks any rule grants nothing."""
-
+# Encoding and decoding
 
 _Selector = (
     asn1.Variant[str, Literal["tool"]]
@@ -113,6 +119,7 @@ class _AllowedTools:
 
 
 def encode(grant: Grant) -> bytes:
+    """The extension's value. Raises UserError for a grant that is malformed or too large."""
     check_grant(grant)
     message = _AllowedTools(
         version=VERSION,
@@ -130,6 +137,7 @@ def encode(grant: Grant) -> bytes:
 
 
 def decode(der: bytes) -> Grant:
+    """The grant in an extension's value. Raises MalformedGrant."""
     try:
         _check_size(der)
         _check_version(der)
@@ -144,7 +152,7 @@ def decode(der: bytes) -> Grant:
 
 
 def read_grant(certificate: x509.Certificate, oid: str) -> Grant | None:
-    """None if the certificate has no such extension."""
+    """The certificate's grant, or None if it has no such extension. Raises MalformedGrant."""
     wanted = x509.ObjectIdentifier(oid)
     try:
         extension = certificate.extensions.get_extension_for_oid(wanted)
@@ -164,7 +172,7 @@ def _check_size(der: bytes) -> None:
 
 
 def _check_version(der: bytes) -> None:
-    """Read alone and first, since a later version may have fields that we cannot parse."""
+    """Check the version alone, since a later one may have fields that we cannot parse."""
     fields = asn1.decode_der(list[asn1.TLV], der)
     if fields and (version := fields[0].parse(int)) != VERSION:
         number = f"version {version}" if abs(version) < 1000 else "an unknown version"
@@ -197,16 +205,16 @@ def _bits(flags: enum.Flag) -> asn1.BitString:
     """Bit 0 is the high bit of the first byte, and DER drops trailing zeros (X.690, 11.2.2)."""
     if not flags:
         return asn1.BitString(b"", 0)
-    return asn1.BitString(bytes([_mirrored(flags.value)]), 8 - flags.value.bit_length())
+    return asn1.BitString(bytes([_reverse_bits(flags.value)]), 8 - flags.value.bit_length())
 
 
 def _flags(kind: type[Flags], bits: asn1.BitString) -> Flags:
     first_byte = int.from_bytes(bits.as_bytes()[:1])
-    flags = kind(_mirrored(first_byte) & (~kind(0)).value)
+    flags = kind(_reverse_bits(first_byte) & (~kind(0)).value)
     if _bits(flags) != bits:
         raise UserError(f"its {kind.__name__.lower()} bits include an unknown or trailing zero bit")
     return flags
 
 
-def _mirrored(byte: int) -> int:
+def _reverse_bits(byte: int) -> int:
     return int(f"{byte:08b}"[::-1], 2)

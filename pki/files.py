@@ -11,6 +11,7 @@ from pki.errors import UserError
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """Create or replace a file atomically, and sync it to disk."""
     _write_then(os.replace, path, content, mode)
 
 
@@ -22,30 +23,32 @@ def write_new_key(path: Path, content: bytes) -> None:
         raise UserError(f"{path} already exists; move it away or choose another place") from None
 
 
-def _publish_new(draft: str, path: Path) -> None:
+def _publish_new(temporary: str, path: Path) -> None:
+    """Give the temporary file its name, or raise FileExistsError."""
     try:
-        os.link(draft, path)
+        os.link(temporary, path)
     except OSError as error:
         # An offline CA may live on a memory stick, and FAT has no hard links.
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EINVAL):
             raise
         path.touch(exist_ok=False)
-        os.replace(draft, path)
+        os.replace(temporary, path)
 
 
 def _write_then(publish: Callable[[str, Path], None], path: Path, data: bytes, mode: int) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    """Write and sync a temporary file beside `path`, then let `publish` put it in place."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(descriptor)
-        os.chmod(draft, mode)
-        publish(draft, path)
+        os.chmod(temporary, mode)
+        publish(temporary, path)
         sync_folder(path.parent)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(draft)
+            os.unlink(temporary)
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""What a certificate allows: the allowed-tools extension as plain values."""
+"""Grants: what a certificate allows, as plain values, as JSON and as text for people.
+
+pki.extension stores a grant in a certificate.
+"""
 
 import enum
 from collections.abc import Iterable, Mapping
@@ -7,13 +10,11 @@ from typing import Any, TypeVar
 
 from pki.errors import UserError
 
-# What a certificate allows: the allowed-tools extension as plain values.
-
 DEFAULT_OID = "1.2.840.113556.1.8000.2554.7677.38771.5423.18726.33948.10468990.10113227.1"
 
 
 class Access(enum.Flag):
-    """Classes of consequence, in the order of their bits in the extension."""
+    """The access classes of tools, in the order of their bits in the extension."""
 
     READ = 1
     WRITE = 2
@@ -22,11 +23,15 @@ class Access(enum.Flag):
 
 
 class Role(enum.Flag):
+    """What the holder may do in the admin API and the console, in the order of their bits."""
+
     AUDITOR = 1
     ADMIN = 2
 
 
 class Kind(enum.StrEnum):
+    """What a selector names."""
+
     TOOL = "tool"
     TAG = "tag"
     RESOURCES = "resources"
@@ -35,22 +40,26 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Selector:
+    """A tool's name or pattern, a tag, or a backend whose resources or prompts are meant."""
+
     kind: Kind
     value: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Grant:
+    """What one certificate allows. A match in `deny` overrides `allow`."""
+
     allow: tuple[Selector, ...] = ()
     deny: tuple[Selector, ...] = ()
-    access: Access | None = None  # A ceiling. None: names alone decide.
+    access: Access | None = None  # Only these classes. None: any class.
     attributes: tuple[tuple[str, str], ...] = ()
-    gateways: tuple[str, ...] = ()
-    approves: tuple[Selector, ...] = ()
+    gateways: tuple[str, ...] = ()  # Valid only at gateways of these names. Empty: at any.
+    approves: tuple[Selector, ...] = ()  # Tools whose held calls the holder may decide.
     roles: Role = Role(0)  # noqa: RUF009
 
 
-# Grants as people and scripts read and write them.
+# Grants as text and as JSON
 
 Flags = TypeVar("Flags", bound=enum.Flag)
 
@@ -72,6 +81,7 @@ def parse_selector(text: str) -> Selector:
 
 
 def selector_as_text(selector: Selector) -> str:
+    """The inverse of `parse_selector`."""
     if selector.kind is Kind.TOOL and not selector.value.startswith(PREFIXES):
         return selector.value
     return f"{selector.kind}:{selector.value}"

@@ -1,4 +1,4 @@
-"""What the CA and its clients share about an identity folder."""
+"""The files in an identity folder, and reading its key. The CA and the client share these."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ class PassphraseNeeded(UserError):
 
 
 def load_private_key(path: Path, passphrase: str | None = None) -> PrivateKeyTypes:
-    """A key in PEM or DER. A passphrase that the key does not need is ignored."""
+    """Read a key in PEM or DER. A passphrase that the key does not need is ignored."""
     data = path.read_bytes()
     is_pem = b"-----BEGIN" in data
     load = serialization.load_pem_private_key if is_pem else serialization.load_der_private_key
@@ -42,7 +42,7 @@ def load_private_key(path: Path, passphrase: str | None = None) -> PrivateKeyTyp
 
 
 def read_passphrase(path: Path) -> str:
-    """The file's first line."""
+    """The first line of the file, which must not be empty."""
     try:
         passphrase = path.read_text("utf-8-sig").partition("\n")[0]
     except UnicodeDecodeError:

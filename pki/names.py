@@ -1,6 +1,6 @@
-"""The rules for text in certificates, which the CA and the gateway share.
+"""The rules for names, other text and serial numbers, which the CA and the gateway share.
 
-Such text ends up in paths, environments, pages and logs.
+Text from a certificate ends up in paths, environments, pages and logs, so it must be safe there.
 """
 
 import re
@@ -9,24 +9,22 @@ from typing import TYPE_CHECKING
 
 from pki.errors import UserError
 
-# The rules for text in certificates, which the CA and the gateway share.
-#
-# Such text ends up in paths, environments, pages and logs.
-
 if TYPE_CHECKING:
     from cryptography import x509
 
 MAX_NAME_BYTES = 64  # ub-common-name in RFC 5280.
 
 # Controls, invisible formatting (such as right-to-left overrides), surrogates and line breaks.
-UNSEEN_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+INVISIBLE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+
+MIN_START_DIGITS = 8  # The shortest prefix that may stand for a whole serial.
 
 
 def check_text(text: str, what: str) -> None:
-    """Refuse text that is empty, or that would look like other text than it is."""
+    """Refuse text that is empty, has invisible characters, or starts or ends with a space."""
     if not text:
         raise UserError(f"{what} is empty")
-    if any(unicodedata.category(character) in UNSEEN_CATEGORIES for character in text):
+    if any(unicodedata.category(character) in INVISIBLE_CATEGORIES for character in text):
         raise UserError(f"{what} {text!r:.80} has a control or invisible character; remove it")
     if text != text.strip():
         raise UserError(f"{what} {text!r:.80} starts or ends with a space; remove it")
@@ -39,7 +37,7 @@ def check_common_name(text: str, what: str) -> None:
 
 
 def check_name(text: str) -> None:
-    """An identity's name has one spelling, and is safe as one segment of a path or a command."""
+    """Refuse an identity's name that has other spellings, or is unsafe in a path or a command."""
     check_common_name(text, "the name")
     if "/" in text or "\\" in text:
         raise UserError(f"the name {text!r} has a slash; names become parts of paths, so remove it")
@@ -62,22 +60,18 @@ def printable(text: str) -> str:
 
 
 def as_file_name(name: str) -> str:
-    """Without the characters that Windows forbids."""
+    """The name with `_` for each character that Windows forbids in file names."""
     return re.sub(r'[<>:"/\\|?*]', "_", name)
 
 
 def common_name(subject: "x509.Name") -> str:
+    """The first CN, or else the whole subject, made safe for a terminal."""
     names = [str(part.value) for part in subject if part.rfc4514_attribute_name == "CN"]
     return printable(names[0] if names else subject.rfc4514_string())
 
 
-# Serial numbers as people type them, for the CA and the gateway alike.
-
-MIN_START_DIGITS = 8  # So many of a serial's first digits may stand for the whole.
-
-
 def parse_serial(text: str) -> str:
-    """Hex as any tool prints it: in either case, with colons, `0x` or OpenSSL's `serial=`."""
+    """A serial in lower-case hex, from any case, with colons, `0x` or OpenSSL's `serial=`."""
     digits = re.sub(r"[\s:]", "", text.lower()).removeprefix("serial=").removeprefix("0x")
     if not re.fullmatch(r"0*[0-9a-f]{1,40}", digits):
         raise UserError(f"{text!r:.80} is not a serial; write it in hex, as `mtlsgw-ca list` does")
@@ -85,5 +79,5 @@ def parse_serial(text: str) -> str:
 
 
 def spellings(serial: str) -> list[str]:
-    """The whole, and each start of it that may stand for it."""
+    """The serial, and each prefix that may stand for it."""
     return [serial, *(serial[:digits] for digits in range(MIN_START_DIGITS, len(serial)))]

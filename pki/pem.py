@@ -1,4 +1,7 @@
-"""Certificates and CRLs as people keep them: PEM or DER, alone or in bundles."""
+"""Reading certificates and CRLs: PEM or DER, alone or in bundles.
+
+`load_*` take bytes and `read_*` a path. Each returns at least one item, or raises UserError.
+"""
 
 import base64
 import codecs
@@ -43,7 +46,7 @@ def _read(path: Path, load: Callable[[bytes], T]) -> T:
 
 
 def _load(data: bytes, label: bytes, noun: str, parse: Callable[[bytes], T]) -> list[T]:
-    """All of a bundle or nothing, so that a damaged entry is never passed over in silence."""
+    """Parse every item of a bundle. One damaged item fails it all, so none is silently skipped."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UserError("it is saved as UTF-16; save it as UTF-8")
     parts = _der_parts(data) if DER_START.match(data) else _pem_parts(data, label)
@@ -59,6 +62,7 @@ def _load(data: bytes, label: bytes, noun: str, parse: Callable[[bytes], T]) -> 
 
 
 def _der_parts(data: bytes) -> Iterator[bytes]:
+    """Split DER values that follow one another, by the length in the header of each."""
     start = 0
     while DER_START.match(data, start):
         body = start + 2 + data[start + 1] - 0x80

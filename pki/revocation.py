@@ -1,4 +1,9 @@
-"""Verifying CRLs, ordering them, and judging a path by them (RFC 5280, sections 5 and 6.3)."""
+"""Verifying CRLs, ordering them, and checking a path against them (RFC 5280, 5 and 6.3).
+
+`verify_crl` turns a signed, complete CRL into `Revocations`. A path passes if no CRL lists any of
+its certificates (`check_not_revoked`) and each CA has a current CRL (`check_crls_current`). Both
+take the known CRLs by the `holder_id` of their CA.
+"""
 
 import bisect
 import hashlib
@@ -15,12 +20,13 @@ from pki.chains import Chain, holder_id, title
 from pki.errors import UserError
 from pki.verify import SERIAL_BYTES, Fault, Unverified, label, moment
 
-# Other CAs do not backdate, and a revocation must not go unheard because a clock lags a little.
+# How far ahead a CRL may be dated. Other CAs do not backdate, and their revocations must count even
+# if our clock lags a little.
 CLOCK_SKEW_SECONDS = 300
 RENEW_CRL = "run `mtlsgw-ca crl`, then `mtlsgw publish CA_DIR` or copy crl.pem to `trust.crl`"
 REPLACE_CRL = "replace it with a new one from `mtlsgw-ca crl`"
 
-# Such a CRL lists only some of what is revoked, so absence from it proves nothing.
+# Extensions that mark a partial CRL. A certificate may be revoked without being listed in one.
 PARTIAL = {
     ExtensionOID.DELTA_CRL_INDICATOR: "a delta CRL",
     ExtensionOID.FRESHEST_CRL: "only the base for delta CRLs",
@@ -45,7 +51,7 @@ class Revocations:
     this_update: float
     next_update: float
     digest: bytes
-    # Sorted and of one width: a million take 20 MB, and no objects to build or to collect.
+    # Sorted, SERIAL_BYTES each. A million take 20 MB, and give the garbage collector no work.
     serials: bytes = field(repr=False)
 
     @property
@@ -53,25 +59,29 @@ class Revocations:
         return len(self.serials) // SERIAL_BYTES
 
     def lists(self, serial: int) -> bool:
+        """Whether the serial is revoked, by binary search."""
         wanted = serial.to_bytes(SERIAL_BYTES)
         return self._at(bisect.bisect_left(range(self.count), wanted, key=self._at)) == wanted
 
     def lead_over(self, other: "Revocations") -> float:
-        """Above zero if this is the later one: by number (5.2.3), or else by date."""
+        """Positive if this CRL is the later one: by CRL number (5.2.3), or else by date."""
         if self.number is None or other.number is None:
             return self.this_update - other.this_update
         return self.number - other.number
 
     def supersedes(self, other: "Revocations") -> bool:
+        """Whether this CRL may replace `other`, which is from the same CA."""
         if lead := self.lead_over(other):
             return lead > 0
-        # Nothing tells which came last, as with two from one second: this one may only add.
+        # A tie, as with two from the same second. This one wins only if it is later or longer, and
+        # lists all that the other does.
         ours = self._entries()  # Both are sorted, so one pass over each is enough.
         return (self.this_update, self.count) > (other.this_update, other.count) and all(
             entry in ours for entry in other._entries()
         )
 
     def check_date(self, now: float) -> None:
+        """Refuse a CRL that is dated in the future."""
         if self.this_update > now + CLOCK_SKEW_SECONDS:
             raise UserError(
                 f"the CRL of {self.issuer_label} is dated in the future, "
@@ -88,7 +98,10 @@ class Revocations:
 def verify_crl(
     crl: x509.CertificateRevocationList, authorities: Iterable[x509.Certificate]
 ) -> Revocations:
-    """Check all but the dates. `authorities` have passed `check_authority`, so may sign CRLs."""
+    """Check a CRL's signature and extensions, but not its dates. Raises UserError.
+
+    `authorities` must have passed `check_authority`, which checks that they may sign CRLs.
+    """
     with verify.parsing("a CRL"):
         try:
             verify.check_signature_hash(crl)
@@ -112,7 +125,10 @@ def verify_crl(
 
 
 def check_not_revoked(chain: Chain, known: Mapping[str, Revocations]) -> None:
-    """A revocation holds even when its CRL has gone stale. A root may revoke itself."""
+    """Raise Unverified if any certificate in the chain is revoked.
+
+    A stale CRL still counts. The root is looked up in its own CRL, so it can revoke itself.
+    """
     for certificate, issuer in zip(chain, (*chain[1:], chain[-1]), strict=True):
         revocations = known.get(holder_id(issuer))
         if revocations and revocations.lists(certificate.serial_number):
@@ -124,7 +140,7 @@ def check_not_revoked(chain: Chain, known: Mapping[str, Revocations]) -> None:
 
 
 def check_crls_current(chain: Chain, known: Mapping[str, Revocations], now: float) -> float:
-    """Every CA in the path needs a current CRL. Returns when the first of them goes stale."""
+    """Require a current CRL from each CA in the chain. Returns when the first one expires."""
     until = math.inf
     for authority in chain[1:]:
         crl = known.get(holder_id(authority))
@@ -138,16 +154,17 @@ def check_crls_current(chain: Chain, known: Mapping[str, Revocations], now: floa
 
 
 def no_crl(authority: x509.Certificate) -> str:
+    """The message for a CA whose CRL is missing."""
     return f"the gateway has no CRL of {title(authority)}, and refuses all it issued; {RENEW_CRL}"
 
 
 def _signer(
     crl: x509.CertificateRevocationList, authorities: Iterable[x509.Certificate]
 ) -> x509.Certificate:
-    namesakes = [authority for authority in authorities if authority.subject == crl.issuer]
-    if not namesakes:
+    same_name = [authority for authority in authorities if authority.subject == crl.issuer]
+    if not same_name:
         raise UserError("that CA is not in `trust.ca`; add it there, or leave its CRL out")
-    for authority in namesakes:
+    for authority in same_name:
         key = authority.public_key()
         if isinstance(key, SIGNING_KEYS) and crl.is_signature_valid(key):
             return authority
@@ -164,9 +181,9 @@ def _check_extensions(extensions: x509.Extensions) -> None:
 
 
 def _serials(crl: x509.CertificateRevocationList) -> Iterator[bytes]:
-    """Whatever its reason or date, an entry counts while it is listed: a hold does too."""
+    """Every listed serial, whatever its reason or date. A certificate on hold is revoked too."""
     limit = 256**SERIAL_BYTES
     for entry in crl:
         _check_extensions(entry.extensions)
-        if 0 <= (serial := entry.serial_number) < limit:  # No other certificate is ever accepted.
+        if 0 <= (serial := entry.serial_number) < limit:  # check_certificate refuses any other.
             yield serial.to_bytes(SERIAL_BYTES)

@@ -1,4 +1,7 @@
-"""What a single certificate must be, and the names of the ways in which verification fails."""
+"""Checks on a single certificate, and the reasons for which verification fails.
+
+Each `check_*` raises Unverified. Call them inside `parsing`, which does so for malformed fields.
+"""
 
 import enum
 from collections.abc import Iterator
@@ -29,7 +32,8 @@ MAY_BE_CRITICAL = {
     ExtensionOID.SUBJECT_ALTERNATIVE_NAME,
     ExtensionOID.CERTIFICATE_POLICIES,  # Any policy will do, so there is nothing to enforce.
 }
-# These narrow what a CA may issue. To ignore one would widen it, whether it is critical or not.
+# Extensions that restrict a CA, and that we do not implement. They are refused even when not
+# critical, since ignoring one would trust the CA for more than its issuer meant.
 UNENFORCED = {
     ExtensionOID.NAME_CONSTRAINTS: "name constraints",
     ExtensionOID.POLICY_CONSTRAINTS: "policy constraints",
@@ -48,6 +52,8 @@ PARSE_ERRORS = (
 
 
 class Fault(enum.StrEnum):
+    """Why verification failed. Each value is also one of the gateway's refusal reasons."""
+
     UNKNOWN_CA = "unknown_ca"
     BAD_CERTIFICATE = "bad_certificate"
     WEAK_KEY = "weak_key"
@@ -60,6 +66,8 @@ class Fault(enum.StrEnum):
 
 
 class Unverified(UserError):
+    """A certificate or its chain failed verification, for the reason in `fault`."""
+
     def __init__(self, fault: Fault, message: str) -> None:
         super().__init__(message)
         self.fault = fault
@@ -67,7 +75,10 @@ class Unverified(UserError):
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """cryptography parses most fields only when they are read, so any read may fail."""
+    """Turn a parse error in the block into Unverified.
+
+    cryptography parses most fields only when they are read, so any read may fail.
+    """
     try:
         yield
     except PARSE_ERRORS as error:
@@ -98,7 +109,7 @@ def check_signature_hash(signed: x509.Certificate | x509.CertificateRevocationLi
 
 
 def check_certificate(certificate: x509.Certificate) -> None:
-    """What holds for CAs and leaves alike."""
+    """The checks for CAs and leaves alike: key strength, serial number and extensions."""
     check_key_strength(certificate.public_key())
     if not 0 <= certificate.serial_number < 256**SERIAL_BYTES:
         raise ValueError("the serial number is out of range")
@@ -112,6 +123,7 @@ def check_certificate(certificate: x509.Certificate) -> None:
 
 
 def check_authority(certificate: x509.Certificate) -> None:
+    """Require a CA that may sign client certificates and CRLs."""
     check_certificate(certificate)
     if not is_authority(certificate):
         message = "it is not a CA's certificate; use the ca.pem that `mtlsgw-ca init` wrote"
@@ -127,6 +139,7 @@ def check_authority(certificate: x509.Certificate) -> None:
 
 
 def check_client_usage(leaf: x509.Certificate) -> None:
+    """Require a leaf that may authenticate a TLS client."""
     usage = find_extension(leaf, x509.KeyUsage)
     purposes = find_extension(leaf, x509.ExtendedKeyUsage) or ()
     if is_authority(leaf):
@@ -153,11 +166,12 @@ def find_extension(
 
 
 def label(name: x509.Name) -> str:
-    """A subject or an issuer, short and safe to show, even if a stranger wrote it."""
+    """A subject or an issuer in quotes: short, and safe to show even if it is untrusted."""
     common_names = name.get_attributes_for_oid(NameOID.COMMON_NAME)
     text = str(common_names[-1].value) if common_names else name.rfc4514_string()
     return f'"{printable(text):.80}"'
 
 
 def moment(seconds: float) -> str:
+    """A Unix time as messages show it."""
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -20,7 +20,7 @@ from mtlsgw.settings.units import Address
 from mtlsgw.starter.draft import BackendDraft
 from pki.authority import Authority
 from pki.ca.addresses import parse_host
-from pki.ca.outlook import quoted
+from pki.ca.alerts import quoted
 from pki.errors import UserError
 from pki.files import replace_file
 from pki.grant import Grant, Kind, Role, Selector

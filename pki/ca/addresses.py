@@ -14,6 +14,7 @@ MAX_HOST_LENGTH = 253
 
 
 def parse_host(text: str) -> x509.DNSName | x509.IPAddress:
+    """A host name or an IP address as a subject alternative name. Raises UserError."""
     host = text.strip().lower().removesuffix(".")
     try:
         address = ipaddress.ip_address(host.strip("[]"))
@@ -25,12 +26,13 @@ def parse_host(text: str) -> x509.DNSName | x509.IPAddress:
 
 
 def check_url(url: str) -> None:
+    """Require an https URL with a host, and with no user name, query or fragment."""
     try:
         parts = urlsplit(url)
-        is_sound = parts.scheme == "https" and parts.hostname and parts.port != 0
+        is_valid = parts.scheme == "https" and parts.hostname and parts.port != 0
     except ValueError:
-        is_sound = False
-    if not is_sound or not url.isprintable() or re.search(r"[ @?#]", url):
+        is_valid = False
+    if not is_valid or not url.isprintable() or re.search(r"[ @?#]", url):
         raise UserError(f"{url!r} is not a gateway's address; write it as https://HOST:PORT")
 
 

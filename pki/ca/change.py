@@ -1,4 +1,8 @@
-"""One act of the CA: all of it is recorded or none, and it ends with a fresh CRL."""
+"""One transaction of the CA: all of it is recorded or none, and it ends with a new CRL.
+
+The ledger is committed before any file is written. So a crash can leave a certificate that its
+holder never got, but never one that the ledger does not know and cannot revoke.
+"""
 
 import time
 from collections.abc import Callable
@@ -7,10 +11,10 @@ from dataclasses import dataclass, field
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from pki.ca.alerts import replacement_command
 from pki.ca.folder import CaFolder
 from pki.ca.keys import key_id
 from pki.ca.ledger import Entry, Ledger
-from pki.ca.outlook import succession
 from pki.ca.signer import Profile, Signer
 from pki.durations import BACKDATE_SECONDS
 from pki.errors import UserError
@@ -18,22 +22,30 @@ from pki.errors import UserError
 
 @dataclass
 class Change:
+    """A transaction in progress. `Authority.change` locks the ledger and calls `finish`."""
+
     folder: CaFolder
     ledger: Ledger
     signer: Signer
     now: int = field(default_factory=lambda: int(time.time()))
     crl_lifetime: float | None = None  # For this CRL only. None: the CA's usual.
-    # Run after the commit, so that no certificate exists which the ledger could not revoke.
+    # Functions that write holders' files. They run after the commit.
     deliveries: list[tuple[Entry, Callable[[], None]]] = field(default_factory=list)
 
     def certify(
-        self, holder: str, name: str, profile: Profile, key: CertificatePublicKeyTypes, life: float
+        self,
+        holder: str,
+        name: str,
+        profile: Profile,
+        key: CertificatePublicKeyTypes,
+        lifetime: float,
     ) -> Entry:
-        self._check_can_sign(life)
+        """Sign a certificate and add it to the ledger. It expires no later than the CA."""
+        self._check_can_sign(lifetime)
         earlier = [entry for entry in self.ledger.with_key(key_id(key)) if entry.name == name]
         if earlier:
-            self._move_past(earlier[-1].issued_at)
-        not_after = min(self.now + int(life), self.folder.not_after)
+            self._wait_until_after(earlier[-1].issued_at)
+        not_after = min(self.now + int(lifetime), self.folder.not_after)
         certificate = self.signer.certify(profile, key, self.now, not_after)
         entry = Entry(
             serial=f"{certificate.serial_number:x}",
@@ -42,15 +54,16 @@ class Change:
             key_id=key_id(key),
             issued_at=self.now,
             not_after=not_after,
-            lifetime=int(life),
+            lifetime=int(lifetime),
             is_renewal=bool(earlier),
-            is_delivered=bool(earlier),  # A renewal reaches renewed/ whatever happens.
+            is_delivered=bool(earlier),  # A renewal is always written to renewed/.
             der=certificate.public_bytes(Encoding.DER),
         )
         self.ledger.add(entry)
         return entry
 
     def finish(self) -> None:
+        """Sign the CRL and commit, then write the CA's public files and the holders' files."""
         self._sign_crl()
         self.ledger.commit()
         self.folder.write_public_files(self.ledger)
@@ -60,7 +73,8 @@ class Change:
             self.ledger.commit()
 
     def _sign_crl(self) -> None:
-        # By the clock too, so that a CA restored from a backup is still heard.
+        # At least the time in milliseconds. A CA that is restored from a backup then still numbers
+        # its CRLs above those that gateways have.
         number = max(self.ledger.setting("crl_number") + 1, time.time_ns() // 1_000_000)
         this_update = self.now - BACKDATE_SECONDS
         next_update = self.now + int(self.crl_lifetime or self.ledger.setting("crl_lifetime"))
@@ -74,11 +88,14 @@ class Change:
         if self.now >= self.folder.not_after:
             raise UserError(
                 f"the CA in {self.folder.path} has expired; make its successor with"
-                f" `{succession(self.folder)}`"
+                f" `{replacement_command(self.folder)}`"
             )
 
-    def _move_past(self, issued_at: int) -> None:
-        """Dates have whole seconds, and by them alone a gateway knows a renewal as the newer."""
+    def _wait_until_after(self, issued_at: int) -> None:
+        """Give a renewal a later second than the certificate before it.
+
+        A gateway tells which of the two is newer only by their dates, which have whole seconds.
+        """
         if issued_at == self.now:
             time.sleep(max(0, min(1, self.now + 1 - time.time())))
             self.now += 1

@@ -1,4 +1,7 @@
-"""Handing a certificate over: an identity folder, or the same files in one zip."""
+"""Writing a new certificate for its holder: an identity folder, or the same files in one zip.
+
+A private key is never overwritten, and neither is another holder's certificate.
+"""
 
 import io
 import os
@@ -14,8 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.hazmat.primitives.serialization import PrivateFormat, pkcs12
 
 from pki.ca.folder import LEDGER_FILE, CaFolder
-from pki.ca.keys import key_as_pem
-from pki.ca.requests import read_request
+from pki.ca.keys import key_as_pem, read_request
 from pki.errors import UserError
 from pki.files import replace_file, write_new_key
 from pki.identity_folder import (
@@ -37,6 +39,8 @@ MAX_CHAIN_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Delivery:
+    """Where and in what form a holder's files are written."""
+
     out: Path
     url: str | None = None
     as_zip: bool = False
@@ -49,14 +53,17 @@ class Delivery:
         return self.out
 
     def check(self, subject: x509.Name, public_key: PublicKeyTypes | None) -> None:
-        """Refuse before anything is signed. `public_key` is None if the CA is to make the key."""
+        """Raise UserError if the files cannot be written. Call it before signing.
+
+        `public_key` is None if the CA is to make the key.
+        """
         if self.p12_password is not None and public_key is not None:
             raise UserError("--p12 needs the private key, which stays with its holder; drop --p12")
         if self.as_zip and self.path.exists():
             raise UserError(f"{self.path} already exists; move it away or choose another --out")
         if not self.as_zip:
             self._check_folder(public_key)
-            self._check_not_anothers(subject)
+            self._check_same_subject(subject)
         nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise UserError(f"{nearest} is not a folder that you can write; choose another --out")
@@ -64,15 +71,16 @@ class Delivery:
     def write(
         self, ca: CaFolder, leaf: x509.Certificate, key: ec.EllipticCurvePrivateKey | None
     ) -> None:
+        """Write the holder's files. `key` is given only if the CA made it."""
         files = {CA_FILE: ca.trusted_pem, CERT_FILE: ca.chain_pem(leaf)}
-        if self._is_renewed_by(leaf):
-            del files[CA_FILE]  # Its holder may have added the CA of the gateway's certificate.
+        if self._is_renewal(leaf):
+            del files[CA_FILE]  # Keep it: the holder may have added the gateway's CA to it.
         if self.url:
             files[URL_FILE] = f"{self.url}\n".encode()
         if key and self.p12_password is not None:
             files[P12_FILE] = _as_p12(key, leaf, ca.chain, self.p12_password)
         if key:
-            files[KEY_FILE] = key_as_pem(key)  # Last: a folder with a key is a whole one.
+            files[KEY_FILE] = key_as_pem(key)  # Last, so that a folder with a key is complete.
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if self.as_zip:
             write_new_key(self.path, _as_zip(files))
@@ -85,18 +93,18 @@ class Delivery:
             return self.path.exists() and leaf in load_certificates(zipped_certificate(self.path))
         return folder_key(self.out) == leaf.public_key() and (self.out / CERT_FILE).exists()
 
-    def _present(self) -> x509.Certificate | None:
+    def _existing_certificate(self) -> x509.Certificate | None:
         path = self.out / CERT_FILE
         return read_certificates(path)[0] if not self.as_zip and path.exists() else None
 
-    def _is_renewed_by(self, leaf: x509.Certificate) -> bool:
-        old = self._present()
+    def _is_renewal(self, leaf: x509.Certificate) -> bool:
+        old = self._existing_certificate()
         if old is None or not (self.out / CA_FILE).exists():
             return False
         return old.issuer == leaf.issuer and old.public_key() == leaf.public_key()
 
-    def _check_not_anothers(self, subject: x509.Name) -> None:
-        if (old := self._present()) and old.subject != subject:
+    def _check_same_subject(self, subject: x509.Name) -> None:
+        if (old := self._existing_certificate()) and old.subject != subject:
             holder = common_name(old.subject)
             raise UserError(f"{self.out} holds {holder}'s certificate; choose another --out")
 
@@ -129,6 +137,7 @@ def folder_key(folder: Path) -> PublicKeyTypes | None:
 
 
 def zipped_certificate(path: Path) -> bytes:
+    """The content of cert.pem in an identity's zip."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open(CERT_FILE) as member:
             return member.read(MAX_CHAIN_BYTES)
@@ -161,8 +170,8 @@ def _as_p12(
     chain: list[x509.Certificate],
     password: str,
 ) -> bytes:
-    # The older algorithms, because many keychains import nothing else. The strength lies in the
-    # password, which is random: PKCS#12 lets guesses be tested cheaply whatever the cipher.
+    # Old algorithms, because many keychains import no others. The protection comes from the random
+    # password: with any cipher, PKCS#12 makes guesses cheap to test.
     encryption = (
         PrivateFormat.PKCS12.encryption_builder()
         .key_cert_algorithm(pkcs12.PBES.PBESv1SHA1And3KeyTripleDESCBC)

@@ -1,4 +1,4 @@
-"""What certificates, CRLs and requests say, as JSON. Anyone may have written them."""
+"""Describing certificates, CRLs, requests and ledger entries as JSON. Files are untrusted input."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,9 +12,8 @@ from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 
 from pki.ca.delivery import zipped_certificate
 from pki.ca.folder import CHAIN_FILE, CRL_FILE, LEDGER_FILE, CaFolder
-from pki.ca.keys import key_id
+from pki.ca.keys import key_id, read_request
 from pki.ca.ledger import Entry, Holder
-from pki.ca.requests import read_request
 from pki.ca.revoking import reason_of
 from pki.errors import UserError
 from pki.extension import MalformedGrant, read_grant
@@ -49,7 +48,10 @@ def entry_facts(entry: Entry, oid: str, now: float) -> Facts:
 
 
 def read_signed(path: Path) -> list[Signed]:
-    """All in a file, an identity's folder or zip, or a CA's folder."""
+    """Every certificate, CRL or request in a file, an identity's zip, or a folder.
+
+    The folder may be an identity's or a CA's.
+    """
     if (path / LEDGER_FILE).exists():
         return [*read_certificates(path / CHAIN_FILE), *read_crls(path / CRL_FILE)]
     if path.is_dir():
@@ -74,13 +76,16 @@ def _unlabelled(path: Path, data: bytes) -> list[Signed]:
 
 
 def facts_of(signed: Signed, oid: str, ca: CaFolder | None, now: float) -> Facts:
+    """Describe one item. If `ca` issued it, a certificate's status comes from that ledger."""
     with parsing("it"):
         if isinstance(signed, x509.CertificateRevocationList):
             return _crl_facts(signed, now)
         if isinstance(signed, x509.CertificateSigningRequest):
             return _request_facts(signed)
         return (
-            _certificate_facts(signed, now) | _grant_facts(signed, oid) | _standing(signed, ca, now)
+            _certificate_facts(signed, now)
+            | _grant_facts(signed, oid)
+            | _ledger_status(signed, ca, now)
         )
 
 
@@ -92,7 +97,7 @@ def _certificate_facts(certificate: x509.Certificate, now: float) -> Facts:
         "name": common_name(certificate.subject),
         "serial": f"{certificate.serial_number:x}",
         "issuer": common_name(certificate.issuer),
-        "status": _by_dates(start, end, now),
+        "status": _status_by_dates(start, end, now),
         "not_before": iso(start.timestamp()),
         "not_after": iso(end.timestamp()),
         "hosts": [str(n.value) for n in names if isinstance(n, x509.DNSName | x509.IPAddress)],
@@ -120,8 +125,8 @@ def _grant_facts(certificate: x509.Certificate, oid: str) -> Facts:
     return {"grant": grant and grant_as_json(grant)}
 
 
-def _standing(certificate: x509.Certificate, ca: CaFolder | None, now: float) -> Facts:
-    """Only the issuer's ledger knows whether a certificate is revoked."""
+def _ledger_status(certificate: x509.Certificate, ca: CaFolder | None, now: float) -> Facts:
+    """The status in the CA's ledger, which knows of revocation. Empty if it is not there."""
     if ca:
         with ca.reading() as ledger:
             for entry in ledger.with_key(key_id(certificate.public_key())):
@@ -136,7 +141,7 @@ def _crl_facts(crl: x509.CertificateRevocationList, now: float) -> Facts:
         "kind": "crl",
         "issuer": common_name(crl.issuer),
         "number": number and number.crl_number,
-        "status": _by_dates(crl.last_update_utc, crl.next_update_utc, now),
+        "status": _status_by_dates(crl.last_update_utc, crl.next_update_utc, now),
         "not_before": iso(crl.last_update_utc.timestamp()),
         "not_after": crl.next_update_utc and iso(crl.next_update_utc.timestamp()),
         "revoked": [_listed_facts(listed) for listed in crl],
@@ -161,7 +166,7 @@ def _request_facts(request: x509.CertificateSigningRequest) -> Facts:
     }
 
 
-def _by_dates(start: datetime, end: datetime | None, now: float) -> str:
+def _status_by_dates(start: datetime, end: datetime | None, now: float) -> str:
     if now < start.timestamp():
         return "not yet valid"
     return "expired" if end and now > end.timestamp() else "within its dates"

@@ -1,7 +1,7 @@
-"""A CA's folder, as far as it can be used without the key.
+"""A CA's folder: reading one without its key, and creating one.
 
-The ledger is the truth. crl.pem and renewed/ are copies of what it holds, written after each
-commit; if a command dies in between, the next one to open the folder writes them.
+The ledger is the source of truth. crl.pem and renewed/ are copies of what it holds, written after
+each commit. If a command dies in between, the next one to open the folder writes them.
 """
 
 import os
@@ -22,21 +22,22 @@ from pki.grant import DEFAULT_OID
 from pki.names import as_file_name, common_name
 from pki.pem import read_certificates, read_crls
 
-# A CA's folder, as far as it can be used without the key.
-#
-# The ledger is the truth. crl.pem and renewed/ are copies of what it holds, written after each
-# commit; if a command dies in between, the next one to open the folder writes them.
-
 CHAIN_FILE = "ca.pem"  # This CA's certificate, then those above it.
 CRL_FILE = "crl.pem"
 KEY_FILE = "ca-key.pem"
 LEDGER_FILE = "ledger.sqlite"
 PREVIOUS_ROOT_FILE = "previous-root.pem"  # The operator deletes it when a rotation is over.
-# Apart, because `mtlsgw publish` hands renewed/*.pem to clients.
+# Servers have their own folder, because `mtlsgw publish` hands renewed/*.pem to clients.
 RENEWED_FOLDERS = {Holder.IDENTITY: "renewed", Holder.SERVER: "renewed-servers"}
+
+# In the order of writing. The ledger is last, because a folder that has one counts as a CA.
+CA_FILES = (KEY_FILE, CHAIN_FILE, PREVIOUS_ROOT_FILE, CRL_FILE, LEDGER_FILE)
+STANDARD_ARCS = ("2.5.29.", "1.3.6.1.5.5.7.")
 
 
 class CaFolder:
+    """An existing CA's certificates, settings and ledger. It needs no passphrase."""
+
     def __init__(self, path: Path) -> None:
         if not (path / LEDGER_FILE).is_file():
             raise UserError(
@@ -52,16 +53,20 @@ class CaFolder:
             self.oid: str = ledger.setting("oid")
             # The folders of the CAs above, nearest first, where they were at `init`.
             self.parents = [Path(parent) for parent in ledger.setting("parents")]
-            # Those, the CAs beneath, and those that it replaces or that replace it.
+            # The folders of all related CAs: above, beneath, replaced and replacing.
             self.relatives = [Path(relative) for relative in ledger.setting("relatives")]
 
     @property
     def trusted_pem(self) -> bytes:
-        """A holder's ca.pem. The root that this CA replaces may still vouch for the gateway."""
+        """The content of a holder's ca.pem: this CA's chain, and the root that it replaces.
+
+        The gateway's own certificate may still come from the old root.
+        """
         previous = self.path / PREVIOUS_ROOT_FILE
         return as_pem(self.chain + (read_certificates(previous) if previous.exists() else []))
 
     def chain_pem(self, leaf: x509.Certificate) -> bytes:
+        """The content of a holder's cert.pem: the leaf and any intermediates, without the root."""
         return as_pem([leaf, *self.chain[:-1]])
 
     def renewal_path(self, holder: str, name: str, serial: str) -> Path:
@@ -69,12 +74,13 @@ class CaFolder:
 
     @contextmanager
     def ledger(self) -> Iterator[Ledger]:
+        """Open the ledger without locking it."""
         with Ledger.open(self.path / LEDGER_FILE) as ledger:
             yield ledger
 
     @contextmanager
     def reading(self) -> Iterator[Ledger]:
-        """The ledger, with the files beside it brought into agreement."""
+        """Lock the ledger, and bring crl.pem and renewed/ up to date with it."""
         with self.ledger() as ledger:
             ledger.lock()
             self.write_public_files(ledger)
@@ -86,15 +92,19 @@ class CaFolder:
             ledger.commit()
 
     def write_public_files(self, ledger: Ledger) -> None:
+        """Make crl.pem and renewed/ match the ledger, but keep a crl.pem that is newer than it."""
         if not self._has_crl_of(ledger) and self.newer_crl(ledger) is None:
             replace_file(self.path / CRL_FILE, ledger.setting("crl").encode())
         for holder in RENEWED_FOLDERS:
             self._write_renewals(ledger, holder)
-        for draft in self.path.glob(f".{CRL_FILE}.*"):
-            draft.unlink()
+        for leftover in self.path.glob(f".{CRL_FILE}.*"):
+            leftover.unlink()
 
     def newer_crl(self, ledger: Ledger) -> x509.CertificateRevocationList | None:
-        """crl.pem, if it knows more than the ledger: the ledger alone came back from a backup."""
+        """crl.pem, if this CA signed it and it is newer than the ledger's CRL.
+
+        That happens when only the ledger was restored from a backup.
+        """
         if self._has_crl_of(ledger):
             return None
         try:
@@ -104,6 +114,7 @@ class CaFolder:
         return crl if self.signed(crl) and crl_number(crl) > ledger.setting("crl_number") else None
 
     def signed(self, crl: x509.CertificateRevocationList) -> bool:
+        """Whether this CA signed the CRL."""
         return crl.is_signature_valid(self.certificate.public_key())  # type: ignore[arg-type]
 
     def _has_crl_of(self, ledger: Ledger) -> bool:
@@ -116,7 +127,7 @@ class CaFolder:
         wanted = {_renewal_file(name, serial): serial for name, serial in renewals}
         present = {path.name for path in folder.iterdir()} if folder.exists() else set()
         for name in present - wanted.keys():
-            if name.endswith(".pem") or ".pem." in name:  # The second kind is a dead draft.
+            if name.endswith(".pem") or ".pem." in name:  # The latter is left by a crash.
                 (folder / name).unlink()
         for name in wanted.keys() - present:
             folder.mkdir(exist_ok=True)
@@ -132,19 +143,16 @@ def _renewal_file(name: str, serial: str) -> str:
     return f"{as_file_name(name)}-{serial[:16]}.pem"
 
 
-# Laying out a new CA's folder.
-
-# The ledger comes last, because it is what makes a folder a CA.
-CA_FILES = (KEY_FILE, CHAIN_FILE, PREVIOUS_ROOT_FILE, CRL_FILE, LEDGER_FILE)
-STANDARD_ARCS = ("2.5.29.", "1.3.6.1.5.5.7.")
+# Creating a CA's folder
 
 
 def default_name(is_root: bool) -> str:
-    """Distinct each time, since old and new CAs are trusted side by side."""
+    """A name with a random suffix, since old and new CAs are trusted side by side."""
     return f"mtlsgw-{'root' if is_root else 'intermediate'}-{secrets.token_hex(3)}"
 
 
-def check_vacant(folder: Path) -> None:
+def check_no_ca(folder: Path) -> None:
+    """Raise UserError if a new CA in `folder` would overwrite anything."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; choose another --dir")
     for path in (folder / name for name in CA_FILES):
@@ -155,12 +163,13 @@ def check_vacant(folder: Path) -> None:
 
 
 def settings_for(
-    parent: CaFolder | None, kin: Sequence[CaFolder], oid: str | None, crl_lifetime: float
+    parent: CaFolder | None, related: Sequence[CaFolder], oid: str | None, crl_lifetime: float
 ) -> dict[str, object]:
+    """The ledger settings of a new CA. `related` are its parent and the CA that it replaces."""
     parents = [parent.path, *parent.parents] if parent else []
-    relatives = (path.resolve() for each in kin for path in (each.path, *each.relatives))
+    relatives = (path.resolve() for each in related for path in (each.path, *each.relatives))
     return {
-        "oid": _choose_oid(oid, kin),
+        "oid": _choose_oid(oid, related),
         "crl_lifetime": int(crl_lifetime),
         "parents": [str(path.resolve()) for path in parents],
         "relatives": [str(path) for path in dict.fromkeys(relatives)],
@@ -168,7 +177,7 @@ def settings_for(
 
 
 def _choose_oid(wanted: str | None, relatives: Sequence[CaFolder]) -> str:
-    """A gateway reads one OID, so CAs that it trusts together share theirs."""
+    """The extension's OID. Related CAs must share one, because a gateway reads only one."""
     oids = {relative.oid for relative in relatives} | ({parse_oid(wanted)} if wanted else set())
     if len(oids) > 1:
         raise UserError(f"related CAs must share one OID, not {' and '.join(sorted(oids))}")
@@ -187,7 +196,7 @@ def parse_oid(text: str) -> str:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A draft folder, whose files become `folder`'s once they are all there."""
+    """Yield a temporary folder, and move its files to `folder` if the block raises nothing."""
     existed = folder.exists()
     home = folder if existed else folder.parent
     home.mkdir(parents=True, exist_ok=True)
@@ -195,7 +204,7 @@ def staged(folder: Path) -> Iterator[Path]:
         draft = Path(scratch, "ca")
         draft.mkdir()
         yield draft
-        check_vacant(folder)
+        check_no_ca(folder)
         if existed:
             write_new_key(folder / KEY_FILE, (draft / KEY_FILE).read_bytes())
             for name in CA_FILES[1:]:
@@ -206,13 +215,14 @@ def staged(folder: Path) -> Iterator[Path]:
         sync_folder(home)
 
 
-def lay_out(
+def write_ca_files(
     draft: Path,
     key_pem: bytes,
     chain: Sequence[x509.Certificate],
     predecessor: CaFolder | None,
     settings: dict[str, object],
 ) -> None:
+    """Write a new CA's key, chain and ledger, with what it inherits from `predecessor`."""
     write_new_key(draft / KEY_FILE, key_pem)
     replace_file(draft / CHAIN_FILE, as_pem(chain))
     if predecessor and predecessor.chain[-1] != chain[-1]:
@@ -224,5 +234,5 @@ def lay_out(
         if predecessor:
             with predecessor.reading() as old:
                 ledger.retire(old.retired_names())
-                ledger.doubt(old.keys_in_doubt())
+                ledger.mark_suspect(old.suspect_keys())
         ledger.commit()

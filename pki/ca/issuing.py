@@ -1,8 +1,10 @@
-"""Issuing, and the two questions that come before it."""
+"""Issuing and renewing certificates.
 
-from collections.abc import Iterable
+Two cases need the operator's decision, and raise an error until the order holds it: a name that was
+revoked before, and a live certificate that is wider (allows more) than the new one.
+"""
+
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -15,74 +17,16 @@ from pki.ca.ledger import Entry, Holder, Ledger
 from pki.ca.reasons import SUPERSEDED
 from pki.ca.revoking import find_named, revoke_entries
 from pki.ca.signer import Profile, identity_profile, profile_of, subject_named
+from pki.ca.wording import losses
 from pki.errors import UserError
 from pki.extension import encode, read_grant
-from pki.grant import Access, Grant, Kind, Selector, flag_names, selector_as_text
+from pki.grant import Grant
 from pki.names import check_name
-
-# Whether one grant allows all that another does. When in doubt, it does not.
-
-
-def losses(old: Grant, new: Grant) -> list[str]:
-    """What a holder of `old` could do that a holder of `new` could not, in words."""
-    lost = _uncovered(old.allow, new.allow)
-    lost += [f"{text} (now denied)" for text in _uncovered(new.deny, old.deny)]
-    lost += [f"approving {text}" for text in _uncovered(old.approves, new.approves)]
-    lost += [f"role {name}" for name in flag_names(old.roles & ~new.roles)]
-    lost += _access_lost(old.access, new.access)
-    # An attribute may confine as well as entitle, so any difference counts.
-    lost += [
-        f"{name}={value}" for name, value in old.attributes if (name, value) not in new.attributes
-    ]
-    had = dict(old.attributes)
-    lost += [f"calls without {name}={value}" for name, value in new.attributes if name not in had]
-    if new.gateways:
-        others = [name for name in old.gateways if name not in new.gateways]
-        lost += [f"gateway {name}" for name in others] if old.gateways else ["other gateways"]
-    return lost
-
-
-def is_same(one: Grant, other: Grant) -> bool:
-    return not losses(one, other) and not losses(other, one)
-
-
-def _access_lost(old: Access | None, new: Access | None) -> list[str]:
-    if new is None:
-        return []
-    if old is None:
-        return ["access without a ceiling"]
-    return [f"{name} access" for name in flag_names(old & ~new)]
-
-
-def _uncovered(selectors: Iterable[Selector], by: tuple[Selector, ...]) -> list[str]:
-    exact = set(by)
-    patterns = [selector for selector in by if "*" in selector.value]
-    return [
-        selector_as_text(selector)
-        for selector in selectors
-        if selector not in exact and not any(_covers(each, selector) for each in patterns)
-    ]
-
-
-def _covers(pattern: Selector, selector: Selector) -> bool:
-    if pattern.kind is not Kind.TOOL:
-        return selector.kind is pattern.kind  # Its only pattern is `*`.
-    if pattern.value == "*/*":
-        return selector.kind in (Kind.TOOL, Kind.TAG)
-    if selector.kind is not Kind.TOOL or "/" not in selector.value:
-        return False
-    parts = zip(selector.value.split("/", 1), pattern.value.split("/", 1), strict=True)
-    return all(fnmatchcase(text, _only_stars(glob)) for text, glob in parts)
-
-
-def _only_stars(glob: str) -> str:
-    return glob.replace("[", "[[]").replace("?", "[?]")
-
-
-# Issuing, and the two questions that come before it.
 
 
 class NameWasRevoked(UserError):
+    """The name was revoked before. Its next holder inherits its data at the gateway."""
+
     def __init__(self, name: str) -> None:
         self.situation = (
             f"{name} was revoked before, and a name's home folders and secrets at the gateway go"
@@ -94,7 +38,9 @@ class NameWasRevoked(UserError):
         )
 
 
-class WiderIsLive(UserError):
+class WiderGrantIsLive(UserError):
+    """The name holds a live certificate that allows something the new one does not."""
+
     def __init__(self, name: str, lost: list[str]) -> None:
         self.situation = (
             f"{name} still holds a certificate that allows what this one does not:"
@@ -107,18 +53,20 @@ class WiderIsLive(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """What the operator wants for one identity."""
+    """One identity certificate to issue, with the operator's decisions about it."""
 
     name: str
     grant: Grant
     lifetime: float
-    delivery: Delivery | None  # None: only through renewed/, for a key that has a certificate.
+    delivery: (
+        Delivery | None
+    )  # None: written only to renewed/, for a key that is already certified.
     public_key: CertificatePublicKeyTypes | None = None  # None: the CA makes the key.
     reuse_name: bool = False
-    replace_wider: bool | None = None  # None: not yet asked.
+    replace_wider: bool | None = None  # Revoke wider certificates? None: not yet decided.
 
     def check(self) -> None:
-        """What can be refused without the ledger or the CA's key."""
+        """Make the checks that need neither the ledger nor the CA's key."""
         check_name(self.name)
         encode(self.grant)
         if self.delivery:
@@ -127,14 +75,17 @@ class Order:
 
 @dataclass(frozen=True)
 class Issued:
+    """A new certificate, and what became of the name's other live certificates."""
+
     entry: Entry
     delivery: Delivery | None
-    replaced: list[Entry] = field(default_factory=list)
+    replaced: list[Entry] = field(default_factory=list)  # Wider, and revoked.
     kept: list[Entry] = field(default_factory=list)  # Wider, and still in force.
     others: list[Entry] = field(default_factory=list)  # No wider, for other keys, and in force.
 
 
 def issue_identity(change: Change, order: Order) -> Issued:
+    """Check an order and issue it. Wider certificates are revoked or kept, as it says."""
     order.check()
     wider = check_order(change.ledger, change.folder.oid, order, change.now)
     profile = identity_profile(order.name, order.grant, change.folder.oid)
@@ -157,14 +108,17 @@ def issue_identity(change: Change, order: Order) -> Issued:
 
 
 def check_order(ledger: Ledger, oid: str, order: Order, now: float) -> list[Entry]:
-    """Raise any question that the order leaves open. Returns the wider certificates in force."""
+    """Check an order against the ledger, and return the name's wider live certificates.
+
+    Raises NameWasRevoked or WiderGrantIsLive if the order lacks that decision.
+    """
     check_holder(ledger, Holder.IDENTITY, order.name, order.public_key)
     if ledger.is_retired(order.name) and not order.reuse_name:
         raise NameWasRevoked(order.name)
     wider = wider_than(order.grant, ledger.named(order.name), oid, now)
     if wider and order.replace_wider is None:
         lost = (text for entry in wider for text in losses(grant_of(entry, oid), order.grant))
-        raise WiderIsLive(order.name, list(dict.fromkeys(lost)))
+        raise WiderGrantIsLive(order.name, list(dict.fromkeys(lost)))
     return wider
 
 
@@ -177,6 +131,7 @@ def issue_leaf(
     delivery: Delivery | None,
     public_key: CertificatePublicKeyTypes | None,
 ) -> Issued:
+    """Sign a leaf, with a new key if none is given, and queue its delivery. It checks no name."""
     key = None
     if public_key is None:
         key = new_key()
@@ -191,7 +146,10 @@ def issue_leaf(
 def check_holder(
     ledger: Ledger, holder: Holder, name: str, key: CertificatePublicKeyTypes | None = None
 ) -> None:
-    """One name means one holder, so that `revoke NAME` takes neither less nor more than meant."""
+    """Refuse a name that has another spelling or kind, and a key that is suspect or taken.
+
+    One name then means one holder, so `revoke NAME` revokes exactly what is meant.
+    """
     for entry in ledger.named(name)[:1]:
         if entry.name != name:
             raise UserError(
@@ -204,7 +162,7 @@ def check_holder(
 
 
 def _check_key(ledger: Ledger, name: str, key: str) -> None:
-    if former := ledger.holder_in_doubt(key):
+    if former := ledger.suspect_key_owner(key):
         raise UserError(
             f"that key was revoked, as {former}'s, and may be in other hands; make a new one with"
             " `mtlsgw-ca request`"
@@ -215,6 +173,7 @@ def _check_key(ledger: Ledger, name: str, key: str) -> None:
 
 
 def wider_than(grant: Grant, entries: list[Entry], oid: str, now: float) -> list[Entry]:
+    """The live entries that allow something that `grant` does not."""
     return [e for e in entries if e.is_live(now) and losses(grant_of(e, oid), grant)]
 
 
@@ -222,27 +181,28 @@ def grant_of(entry: Entry, oid: str) -> Grant:
     return read_grant(entry.certificate, oid) or Grant()
 
 
-# Renewal: the same name, grant and key, with new dates.
+# Renewal: the same name, grant and key, with new dates
 
 
-def current_of(entries: list[Entry], now: float) -> list[Entry]:
-    """Of one name's certificates, the newest for each key in use.
+def current_entries(entries: list[Entry], now: float) -> list[Entry]:
+    """Of one name's certificates, the newest live one for each key.
 
-    A key whose certificate ran out counts only if it is the last that the name was given: any
-    other belongs to a machine that has been left behind.
+    If there is none, the name's last certificate counts although it has expired, unless it is
+    revoked. Other expired keys are taken to be on machines that are no longer used.
     """
     live = [entry for entry in entries if entry.is_renewable and entry.is_live(now)]
     return live or [entry for entry in entries[-1:] if entry.is_renewable]
 
 
-def renewable_of(ledger: Ledger, name: str, now: float) -> list[Entry]:
+def entries_to_renew(ledger: Ledger, name: str, now: float) -> list[Entry]:
+    """The certificates that `renew NAME` renews. Raises UserError if there are none."""
     entries = find_named(ledger, name)
     if entries[0].holder == Holder.CA:
         raise UserError(
             f"{name} is a CA, which is replaced rather than renewed; run"
             " `mtlsgw-ca init --dir NEW --parent DIR --replaces OLD`"
         )
-    if current := current_of(entries, now):
+    if current := current_entries(entries, now):
         return current
     raise UserError(
         f"{name} is revoked, and a revoked certificate is never renewed; give it a new key with"
@@ -251,7 +211,7 @@ def renewable_of(ledger: Ledger, name: str, now: float) -> list[Entry]:
 
 
 def due(ledger: Ledger, before: float, now: float) -> list[Entry]:
-    """Only live ones: access that has lapsed comes back by name or not at all."""
+    """The live leaves that expire by `before`. An expired one is renewed only by name."""
     return [
         entry
         for entry in ledger.entries()
@@ -262,7 +222,10 @@ def due(ledger: Ledger, before: float, now: float) -> list[Entry]:
 def renew(
     change: Change, entry: Entry, lifetime: float | None = None, delivery: Delivery | None = None
 ) -> Issued:
-    """For as long as the last time, unless told: eight hours must not turn into ninety days."""
+    """Issue `entry` again with new dates.
+
+    The lifetime stays the same unless one is given, so that 8 hours never turn into 90 days.
+    """
     old = entry.certificate
     if delivery:
         delivery.check(old.subject, old.public_key())
@@ -272,7 +235,7 @@ def renew(
     )
 
 
-def held_in(folder: Path, entries: list[Entry]) -> Entry:
+def entry_for_folder(folder: Path, entries: list[Entry]) -> Entry:
     """Which of a name's certificates is for the key in that folder."""
     if len(entries) == 1:
         return entries[0]

@@ -1,4 +1,9 @@
-"""Every certificate and revocation of one CA, in SQLite. Its lock is also the CA folder's lock."""
+"""The ledger: every certificate and revocation of one CA, in SQLite.
+
+Its lock is also the lock of the CA's folder. It keeps two more lists:
+- retired names were revoked and not issued since, so their next holder may be someone else;
+- suspect keys (the table keys_in_doubt) may have been stolen, and are never certified again.
+"""
 
 import enum
 import json
@@ -12,62 +17,6 @@ from typing import Any
 from cryptography import x509
 
 from pki.errors import UserError
-
-# What the ledger records.
-
-
-class Holder(enum.StrEnum):
-    IDENTITY = "identity"
-    SERVER = "server"
-    CA = "ca"
-
-
-@dataclass(frozen=True, slots=True)
-class Revocation:
-    serial: str
-    revoked_at: int
-    reason: str  # One of pki.ca.reasons.REASONS.
-    not_after: int | None  # None: a certificate that the ledger never saw, so it is listed forever.
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One certificate. Times are Unix seconds."""
-
-    serial: str  # In lower-case hex.
-    holder: str
-    name: str
-    key_id: str
-    issued_at: int
-    not_after: int
-    lifetime: int  # As asked for, and as a renewal gets; the CA's own expiry may have cut it short.
-    is_renewal: bool  # For a key that already had a certificate under this name.
-    is_delivered: bool  # False if the command died before it had written the holder's files.
-    der: bytes
-    is_newest: bool = True  # Of those for this name and key.
-    revoked_at: int | None = None
-    reason: str | None = None
-
-    @property
-    def certificate(self) -> x509.Certificate:
-        return x509.load_der_x509_certificate(self.der)
-
-    @property
-    def is_renewable(self) -> bool:
-        return self.is_newest and self.revoked_at is None
-
-    def is_live(self, now: float) -> bool:
-        return self.revoked_at is None and now <= self.not_after
-
-    def status(self, now: float) -> str:
-        if self.revoked_at is not None:
-            return "revoked"
-        if now > self.not_after:
-            return "expired"
-        return "valid" if self.is_newest else "renewed"
-
-
-# Every certificate and revocation of one CA, in SQLite. Its lock is also the CA folder's lock.
 
 SCHEMA_VERSION = 1
 LOCK_WAIT_SECONDS = 120
@@ -112,7 +61,64 @@ FROM certificates LEFT JOIN revocations USING (serial)
 """
 
 
+class Holder(enum.StrEnum):
+    """The kind of holder that a certificate is for."""
+
+    IDENTITY = "identity"
+    SERVER = "server"
+    CA = "ca"
+
+
+@dataclass(frozen=True, slots=True)
+class Revocation:
+    """One entry of the CRL."""
+
+    serial: str
+    revoked_at: int
+    reason: str  # One of pki.ca.reasons.REASONS.
+    not_after: int | None  # None: a certificate that the ledger never saw, so it is listed forever.
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One certificate. Times are Unix seconds."""
+
+    serial: str  # In lower-case hex.
+    holder: str
+    name: str
+    key_id: str
+    issued_at: int
+    not_after: int
+    lifetime: int  # As requested, and reused on renewal. The CA's expiry may cut not_after short.
+    is_renewal: bool  # For a key that already had a certificate under this name.
+    is_delivered: bool  # False if the command died before it had written the holder's files.
+    der: bytes
+    is_newest: bool = True  # Of those for this name and key.
+    revoked_at: int | None = None
+    reason: str | None = None
+
+    @property
+    def certificate(self) -> x509.Certificate:
+        return x509.load_der_x509_certificate(self.der)
+
+    @property
+    def is_renewable(self) -> bool:
+        return self.is_newest and self.revoked_at is None
+
+    def is_live(self, now: float) -> bool:
+        return self.revoked_at is None and now <= self.not_after
+
+    def status(self, now: float) -> str:
+        if self.revoked_at is not None:
+            return "revoked"
+        if now > self.not_after:
+            return "expired"
+        return "valid" if self.is_newest else "renewed"
+
+
 class Ledger:
+    """An open ledger. To change it: `lock`, then write, then `commit`."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection.execute
         self._connection = connection
@@ -126,21 +132,23 @@ class Ledger:
     @classmethod
     @contextmanager
     def open(cls, path: Path) -> Iterator["Ledger"]:
-        """Whatever has not been committed on leaving is undone."""
+        """Open an existing ledger. Changes that are not committed in the block are rolled back."""
         try:
             with closing(sqlite3.connect(path, LOCK_WAIT_SECONDS, isolation_level=None)) as opened:
                 _check_version(path, opened.execute("PRAGMA user_version").fetchone()[0])
                 yield cls(opened)
         except sqlite3.Error as error:
-            raise UserError(f"the ledger {path} cannot be used: {_explained(error)}") from None
+            raise UserError(f"the ledger {path} cannot be used: {_explain_error(error)}") from None
 
     def lock(self) -> None:
         """Keep every other command out until the ledger closes, across commits too."""
         self._sql("BEGIN EXCLUSIVE")
-        # Only now: in this mode a command that waits would keep its read lock, and two deadlock.
+        # Set this only once the lock is held. In this mode a waiting command keeps its read lock,
+        # so two that wait would deadlock.
         self._sql("PRAGMA locking_mode = EXCLUSIVE")
 
     def commit(self) -> None:
+        """Commit, keep the lock, and begin the next transaction."""
         self._sql("COMMIT")
         self._sql("BEGIN")
 
@@ -160,6 +168,7 @@ class Ledger:
         self.mark_newest(entry)
 
     def mark_newest(self, entry: Entry) -> None:
+        """Make this the certificate that is watched and renewed for its name and key."""
         self._sql(
             "UPDATE certificates SET is_newest = (serial = ?) WHERE key_id = ? AND name = ?",
             (entry.serial, entry.key_id, entry.name),
@@ -172,13 +181,14 @@ class Ledger:
         return self._entries("1")
 
     def named(self, name: str) -> list[Entry]:
-        """Oldest first. No two names in a ledger differ only in case."""
+        """A name's certificates, oldest first. Case is ignored: no two names differ only in it."""
         return self._entries("folded_name = ?", name.casefold())
 
     def with_key(self, key_id: str) -> list[Entry]:
         return self._entries("key_id = ?", key_id)
 
     def with_serial(self, prefix: str) -> list[Entry]:
+        """The certificates whose serial starts with `prefix`."""
         # Every hex digit sorts before "g".
         return self._entries("serial >= ? AND serial < ?", prefix, prefix + "g")
 
@@ -194,13 +204,17 @@ class Ledger:
         ).fetchall()
 
     def revoke(self, revocation: Revocation) -> bool:
-        """False if it was revoked already; the first date and reason stand."""
+        """Record a revocation. Returns False, and changes nothing, if there is one already."""
         insert = "INSERT OR IGNORE INTO revocations VALUES (?, ?, ?, ?, 0)"
         return self._sql(insert, astuple(revocation)).rowcount == 1
 
     def take_crl_entries(self, this_update: int) -> list[Revocation]:
-        """An entry may go once one CRL from after its expiry has listed it (RFC 5280, 3.3)."""
-        # Expiry is compared afresh each time, so a clock that was once ahead un-revokes nobody.
+        """Return the revocations for the next CRL, and note which of them have expired.
+
+        An entry is dropped once one CRL from after its expiry has listed it (RFC 5280, 3.3).
+        """
+        # Expiry is compared again each time. If the clock was ahead and has been set back, an entry
+        # that was dropped too early is listed again.
         rows = self._sql(
             "SELECT serial, revoked_at, reason, not_after FROM revocations"
             " WHERE NOT (listed_after_expiry AND not_after < ?)",
@@ -214,7 +228,7 @@ class Ledger:
         return [Revocation(*row) for row in rows]
 
     def retired_names(self) -> list[str]:
-        """Names that were revoked and not issued since: the next holder may be someone else."""
+        """The retired names, case-folded."""
         return [name for (name,) in self._sql("SELECT folded_name FROM retired_names")]
 
     def is_retired(self, name: str) -> bool:
@@ -228,15 +242,15 @@ class Ledger:
     def reinstate(self, name: str) -> None:
         self._sql("DELETE FROM retired_names WHERE folded_name = ?", (name.casefold(),))
 
-    def keys_in_doubt(self) -> dict[str, str]:
-        """Each key that may be in other hands, with whose it was. None is certified again."""
+    def suspect_keys(self) -> dict[str, str]:
+        """Each suspect key's id, with the name that it was certified for."""
         return dict(self._sql("SELECT key_id, name FROM keys_in_doubt").fetchall())
 
-    def holder_in_doubt(self, key_id: str) -> str | None:
+    def suspect_key_owner(self, key_id: str) -> str | None:
         row = self._sql("SELECT name FROM keys_in_doubt WHERE key_id = ?", (key_id,)).fetchone()
         return row[0] if row else None
 
-    def doubt(self, keys: dict[str, str]) -> None:
+    def mark_suspect(self, keys: dict[str, str]) -> None:
         insert = "INSERT OR IGNORE INTO keys_in_doubt VALUES (?, ?)"
         self._connection.executemany(insert, keys.items())
 
@@ -252,7 +266,7 @@ def _check_version(path: Path, version: int) -> None:
         raise UserError(f"{path} is not a ledger; restore the CA's folder from a backup")
 
 
-def _explained(error: sqlite3.Error) -> str:
+def _explain_error(error: sqlite3.Error) -> str:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith("SQLITE_BUSY"):
         return f"another command has held it for {LOCK_WAIT_SECONDS} seconds; try again after it"

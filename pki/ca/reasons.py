@@ -1,9 +1,9 @@
-"""Why a certificate was revoked."""
+"""Revocation reasons. This module imports nothing, because `--help` lists them."""
 
 UNSPECIFIED = "unspecified"
 SUPERSEDED = "superseded"
 
-# As typed, and as RFC 5280 (5.3.1) names them. Revocation is final, so there is no hold.
+# From our spelling to that of RFC 5280 (5.3.1). Revocation is final, so there is no hold.
 REASONS = {
     UNSPECIFIED: "unspecified",
     "key-compromise": "keyCompromise",
@@ -15,4 +15,4 @@ REASONS = {
 }
 
 # After these, someone else may hold the key, so it is never certified again.
-KEY_IN_DOUBT = frozenset({UNSPECIFIED, "key-compromise", "ca-compromise"})
+SUSPECT_KEY_REASONS = frozenset({UNSPECIFIED, "key-compromise", "ca-compromise"})

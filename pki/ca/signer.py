@@ -1,4 +1,4 @@
-"""What our certificates and CRLs contain (RFC 5280)."""
+"""Building and signing certificates and CRLs (RFC 5280)."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ KEY_IDENTIFIERS = (x509.SubjectKeyIdentifier, x509.AuthorityKeyIdentifier)
 
 @dataclass(frozen=True)
 class Profile:
-    """What a certificate says about its holder, whoever signs it and whenever."""
+    """The part of a certificate that depends on neither its key, its issuer nor its dates."""
 
     subject: x509.Name
     extensions: Sequence[x509.ExtensionType]
@@ -39,7 +39,8 @@ def ca_profile(name: str) -> Profile:
 def identity_profile(name: str, grant: Grant, oid: str) -> Profile:
     subject = subject_named(name)
     allowed = x509.UnrecognizedExtension(x509.ObjectIdentifier(oid), extension.encode(grant))
-    # Verifiers want an alternative name. This kind fits any name and claims no host or mailbox.
+    # Some verifiers require an alternative name. This kind fits any name, and claims no host or
+    # mailbox.
     usual = _leaf_extensions(ExtendedKeyUsageOID.CLIENT_AUTH, [x509.DirectoryName(subject)])
     return Profile(subject, [*usual, allowed])
 
@@ -51,6 +52,7 @@ def server_profile(hosts: Sequence[x509.GeneralName]) -> Profile:
 
 
 def profile_of(certificate: x509.Certificate) -> Profile:
+    """The profile of an existing certificate, for renewing it."""
     values = [each.value for each in certificate.extensions]
     return Profile(certificate.subject, [v for v in values if not isinstance(v, KEY_IDENTIFIERS)])
 
@@ -65,6 +67,8 @@ def as_pem(certificates: Iterable[x509.Certificate]) -> bytes:
 
 @dataclass(frozen=True)
 class Signer:
+    """A CA's key and name. It signs what it is given, and records nothing."""
+
     key: ec.EllipticCurvePrivateKey
     subject: x509.Name
 
@@ -76,8 +80,8 @@ class Signer:
             subject_name=profile.subject,
             public_key=public_key,
             serial_number=x509.random_serial_number() | 1 << 158,  # Always 40 hex digits.
-            not_valid_before=_moment(now - BACKDATE_SECONDS),
-            not_valid_after=_moment(not_after),
+            not_valid_before=_naive_utc(now - BACKDATE_SECONDS),
+            not_valid_after=_naive_utc(not_after),
         )
         identifiers = (x509.SubjectKeyIdentifier.from_public_key(public_key), self._identifier())
         for value in (*profile.extensions, *identifiers):
@@ -89,8 +93,8 @@ class Signer:
     ) -> x509.CertificateRevocationList:
         builder = x509.CertificateRevocationListBuilder(
             issuer_name=self.subject,
-            last_update=_moment(this_update),
-            next_update=_moment(next_update),
+            last_update=_naive_utc(this_update),
+            next_update=_naive_utc(next_update),
             # Adding them one by one would copy the list each time.
             revoked_certificates=[_crl_entry(revocation) for revocation in revocations],
         )
@@ -137,11 +141,11 @@ def _reason_extensions(reason: str) -> list[x509.Extension[x509.ExtensionType]]:
 
 def _crl_entry(revocation: Revocation) -> x509.RevokedCertificate:
     # Backdated like the CRL itself, so that no entry is later than the list that holds it.
-    date = _moment(revocation.revoked_at - BACKDATE_SECONDS)
+    date = _naive_utc(revocation.revoked_at - BACKDATE_SECONDS)
     extensions = _reason_extensions(revocation.reason)
     return x509.RevokedCertificateBuilder(int(revocation.serial, 16), date, extensions).build()
 
 
-def _moment(seconds: int) -> datetime:
-    """Builders take UTC without a zone."""
+def _naive_utc(seconds: int) -> datetime:
+    """A Unix time as cryptography's builders take it: UTC, without a zone."""
     return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)

@@ -1,4 +1,8 @@
-"""Bringing a ledger into line with a team's file. A second run finds nothing to do."""
+"""The team file, people.yaml: reading it, and making the ledger match it.
+
+`plan` compares the file with the ledger and changes nothing; `apply_plan` carries the plan out. A
+second run finds nothing to do. Someone who is missing from the file is reported, never revoked.
+"""
 
 import difflib
 from collections.abc import Sequence
@@ -10,22 +14,12 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 from pki.ca.addresses import check_url
 from pki.ca.change import Change
 from pki.ca.delivery import folder_key
-from pki.ca.issuing import (
-    Issued,
-    Order,
-    check_holder,
-    grant_of,
-    is_same,
-    issue_identity,
-    losses,
-    wider_than,
-)
-from pki.ca.keys import key_id
+from pki.ca.issuing import Issued, Order, check_holder, grant_of, issue_identity, wider_than
+from pki.ca.keys import key_id, requested_key
 from pki.ca.ledger import Entry, Holder, Ledger
 from pki.ca.reasons import SUPERSEDED
-from pki.ca.requests import requested_key
 from pki.ca.revoking import revoke_entries
-from pki.ca.wording import GRANT_WORDS, parse_grant
+from pki.ca.wording import GRANT_WORDS, is_same, losses, parse_grant
 from pki.durations import parse_lifetime
 from pki.errors import UserError
 from pki.grant import Grant, grant_as_text
@@ -43,14 +37,14 @@ from pki.yaml_tree import (
     read_tree,
 )
 
-# people.yaml: who is to hold what. Values are read as written, so `0123` and `no` stay text.
-
 TOP_KEYS = ("people", "url", "groups")  # `groups` is only a place for YAML anchors.
 PERSON_KEYS = (*GRANT_WORDS, "days", "valid-for", "csr", "url")
 
 
 @dataclass(frozen=True)
 class Person:
+    """What one identity is to hold. `public_key` is None if the CA is to make the key."""
+
     name: str
     grant: Grant
     lifetime: float | None = None
@@ -59,6 +53,7 @@ class Person:
 
 
 def read_team(path: Path) -> list[Person]:
+    """Read and check a team file. Raises UserError, which names the line."""
     errors: list[LineError] = []
     try:
         tree = read_tree(path.read_bytes(), errors, Dialect())
@@ -103,7 +98,7 @@ def _person(name: str, fields: dict[str, Node], folder: Path) -> Person:
 
 
 def _grant(words: dict[str, Node]) -> Grant:
-    # Each value of a mapping is one value, whatever commas it has.
+    # When `attr` is a mapping, its values are not split at commas.
     pairs = _mapping(words.pop("attr")) if isinstance(words.get("attr"), Mapping) else {}
     texts = {word: _texts(word, node) for word, node in words.items()}
     return parse_grant(texts, [(name, _text(value)) for name, value in pairs.items()])
@@ -136,11 +131,13 @@ def _text(node: Node) -> str:
     return "" if is_null(node) else node.text.strip()
 
 
-# Bringing a ledger into line with a team's file. A second run finds nothing to do.
+# Making the ledger match the file
 
 
 @dataclass(frozen=True)
 class Step:
+    """What the plan does for one name."""
+
     name: str
     action: str  # issue, change, unchanged or skip
     detail: str
@@ -148,18 +145,20 @@ class Step:
     wider: list[Entry] = field(default_factory=list)  # Live, and allowing more than the file does.
 
 
-def plan(ledger: Ledger, oid: str, wishes: list[Order], now: float) -> list[Step]:
-    steps = [_step(ledger, oid, wish, now) for wish in wishes]
+def plan(ledger: Ledger, oid: str, orders: list[Order], now: float) -> list[Step]:
+    """One step for each order, then one for each live identity that has no order."""
+    steps = [_step(ledger, oid, order, now) for order in orders]
     for order in (order for step in steps for order in step.orders):
         order.check()
         check_holder(ledger, Holder.IDENTITY, order.name, order.public_key)
-    listed = {wish.name for wish in wishes}
+    listed = {order.name for order in orders}
     holders = {e.name for e in ledger.entries() if e.holder == Holder.IDENTITY and e.is_live(now)}
     absent = "not in the file, but still in force; `mtlsgw-ca revoke` ends that"
     return steps + [Step(name, "skip", absent) for name in sorted(holders - listed)]
 
 
-def carry_out(change: Change, steps: list[Step], replace_wider: bool) -> list[Issued]:
+def apply_plan(change: Change, steps: list[Step], replace_wider: bool) -> list[Issued]:
+    """Issue the steps' orders and, with `replace_wider`, revoke their wider certificates."""
     orders = [replace(order, replace_wider=False) for step in steps for order in step.orders]
     issued = [issue_identity(change, order) for order in orders]
     if replace_wider:
@@ -167,47 +166,51 @@ def carry_out(change: Change, steps: list[Step], replace_wider: bool) -> list[Is
     return issued
 
 
-def _step(ledger: Ledger, oid: str, wish: Order, now: float) -> Step:
-    check_holder(ledger, Holder.IDENTITY, wish.name)
-    entries = ledger.named(wish.name)
-    arrived = [entry for entry in entries if _has_arrived(entry, wish)]
-    current = [entry for entry in arrived if entry.is_renewable and entry.is_live(now)]
-    wider = wider_than(wish.grant, entries, oid, now)
-    changes = [_for_same_key(wish, e) for e in current if not is_same(grant_of(e, oid), wish.grant)]
-    wanted_key = key_id(wish.public_key) if wish.public_key else None
-    has_new_key = wanted_key is not None and all(e.key_id != wanted_key for e in arrived)
-    if current and not has_new_key:
+def _step(ledger: Ledger, oid: str, wanted: Order, now: float) -> Step:
+    check_holder(ledger, Holder.IDENTITY, wanted.name)
+    entries = ledger.named(wanted.name)
+    delivered = [entry for entry in entries if _was_delivered(entry, wanted)]
+    current = [entry for entry in delivered if entry.is_renewable and entry.is_live(now)]
+    wider = wider_than(wanted.grant, entries, oid, now)
+    changes = [
+        _for_same_key(wanted, e) for e in current if not is_same(grant_of(e, oid), wanted.grant)
+    ]
+    wanted_key = key_id(wanted.public_key) if wanted.public_key else None
+    has_new_key = wanted_key is not None and all(e.key_id != wanted_key for e in delivered)
+    if current and not has_new_key:  # The holder keeps its keys; at most the grant changes.
         action = "change" if changes else "unchanged"
-        detail = _difference(wish, current, wider, oid)
+        detail = _difference(wanted, current, wider, oid)
         if wider and not changes:
             detail += ", once --replace revokes the older certificate or it expires"
-        return Step(wish.name, action, detail, changes, wider)
-    if ledger.is_retired(wish.name) and not wish.reuse_name:
-        return Step(wish.name, "skip", "was revoked; --reuse-name issues the name again")
-    if arrived and arrived[-1].is_renewable and not has_new_key:
-        return Step(wish.name, "skip", "has expired; `mtlsgw-ca renew` brings it back")
-    assert wish.delivery
-    detail = f"to {wish.delivery.path}: {grant_as_text(wish.grant)}"
-    return Step(wish.name, "issue", detail, [wish, *changes], wider)
+        return Step(wanted.name, action, detail, changes, wider)
+    if ledger.is_retired(wanted.name) and not wanted.reuse_name:
+        return Step(wanted.name, "skip", "was revoked; --reuse-name issues the name again")
+    if delivered and delivered[-1].is_renewable and not has_new_key:
+        return Step(wanted.name, "skip", "has expired; `mtlsgw-ca renew` brings it back")
+    assert wanted.delivery
+    detail = f"to {wanted.delivery.path}: {grant_as_text(wanted.grant)}"
+    return Step(wanted.name, "issue", detail, [wanted, *changes], wider)
 
 
-def _has_arrived(entry: Entry, wish: Order) -> bool:
+def _was_delivered(entry: Entry, wanted: Order) -> bool:
     """False only if a run died between recording the certificate and writing its files."""
-    if entry.is_delivered or entry.revoked_at or not wish.delivery:
+    if entry.is_delivered or entry.revoked_at or not wanted.delivery:
         return True
-    return wish.delivery.holds(entry.certificate)
+    return wanted.delivery.holds(entry.certificate)
 
 
-def _for_same_key(wish: Order, entry: Entry) -> Order:
+def _for_same_key(wanted: Order, entry: Entry) -> Order:
+    """The order, but for the key of an existing certificate."""
     key = entry.certificate.public_key()
-    is_here = wish.delivery and not wish.delivery.as_zip and folder_key(wish.delivery.out) == key
-    # The holder is in force, so there is no question of who has the name.
-    delivery = wish.delivery if is_here else None
-    return replace(wish, public_key=key, delivery=delivery, reuse_name=True)
+    delivery = wanted.delivery
+    if delivery and (delivery.as_zip or folder_key(delivery.out) != key):
+        delivery = None  # The key is not there, so the certificate goes to renewed/ only.
+    # The name has a live certificate, so this is the same holder and the name may be reused.
+    return replace(wanted, public_key=key, delivery=delivery, reuse_name=True)
 
 
-def _difference(wish: Order, current: list[Entry], wider: list[Entry], oid: str) -> str:
-    gained = dict.fromkeys(t for e in current for t in losses(wish.grant, grant_of(e, oid)))
-    lost = dict.fromkeys(t for e in wider for t in losses(grant_of(e, oid), wish.grant))
+def _difference(wanted: Order, current: list[Entry], wider: list[Entry], oid: str) -> str:
+    gained = dict.fromkeys(t for e in current for t in losses(wanted.grant, grant_of(e, oid)))
+    lost = dict.fromkeys(t for e in wider for t in losses(grant_of(e, oid), wanted.grant))
     parts = (("gains", gained), ("is to lose", lost))
     return "; ".join(f"{verb} {', '.join(texts)}" for verb, texts in parts if texts)

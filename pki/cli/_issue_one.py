@@ -1,4 +1,4 @@
-"""`issue NAME`."""
+"""`issue NAME`: ask the operator what is undecided, issue, and say what to do next."""
 
 import secrets
 import time
@@ -8,20 +8,20 @@ from pathlib import Path
 import click
 
 from pki.ca.addresses import check_url
+from pki.ca.alerts import quoted
 from pki.ca.delivery import Delivery, folder_key
 from pki.ca.folder import CaFolder
 from pki.ca.issuing import (
     Issued,
     NameWasRevoked,
     Order,
-    WiderIsLive,
+    WiderGrantIsLive,
     check_order,
-    held_in,
-    renewable_of,
+    entries_to_renew,
+    entry_for_folder,
 )
-from pki.ca.outlook import quoted
 from pki.ca.team import Person
-from pki.cli import _output as tell
+from pki.cli import _output as output
 from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
 from pki.durations import LEAF_SECONDS
 from pki.errors import UserError
@@ -29,8 +29,8 @@ from pki.names import as_file_name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """The options that hold for everyone whom one command issues to."""
+class IssueOptions:
+    """The options of `issue` that apply to every person in one run."""
 
     ca: CaFolder
     passphrase_file: Path | None
@@ -55,50 +55,56 @@ class Terms:
         )
 
 
-def issue_one(terms: Terms, person: Person, out: Path | None, *, p12: bool, same_key: bool) -> None:
+def issue_one(
+    options: IssueOptions, person: Person, out: Path | None, *, p12: bool, same_key: bool
+) -> None:
     password = "-".join(secrets.token_hex(4) for _ in range(4)) if p12 else None
-    order = terms.order_for(person, out or Path(as_file_name(person.name)), password)
+    order = options.order_for(person, out or Path(as_file_name(person.name)), password)
     if same_key:
-        order = _for_present_key(
-            terms.ca, order, keep_delivery=bool(out or p12 or terms.as_zip or terms.url)
+        order = _for_existing_key(
+            options.ca, order, keep_delivery=bool(out or p12 or options.as_zip or options.url)
         )
     order.check()
-    order = _answered(terms.ca, order)
-    issued = unlock(terms.ca.path, terms.passphrase_file).fill(order)
-    tell.warn_if_cut_short(terms.ca, [issued])
-    tell.warn_if_served_elsewhere(terms.ca, order.name)
-    if terms.as_json:
+    order = _with_answers(options.ca, order)
+    issued = unlock(options.ca.path, options.passphrase_file).fill(order)
+    output.warn_if_cut_short(options.ca, [issued])
+    output.warn_if_live_elsewhere(options.ca, order.name)
+    if options.as_json:
         secret = {"p12_password": password} if p12 else {}
-        tell.print_json(tell.issued_as_json(terms.ca, issued) | secret)
+        output.print_json(output.issued_as_json(options.ca, issued) | secret)
         return
-    tell.print_issued(terms.ca, issued, *([("P12 password", password)] if password else []))
-    _print_next(terms.ca, order, issued)
+    output.print_issued(options.ca, issued, *([("P12 password", password)] if password else []))
+    _print_next(options.ca, order, issued)
 
 
-def _for_present_key(ca: CaFolder, order: Order, keep_delivery: bool) -> Order:
+def _for_existing_key(ca: CaFolder, order: Order, keep_delivery: bool) -> Order:
+    """The order for `--same-key`: the same, but for the key that the name already has."""
     if order.public_key:
         raise UserError("--csr and --same-key each name a key; give one of them")
     with ca.reading() as ledger:
-        entries = renewable_of(ledger, order.name, time.time())
+        entries = entries_to_renew(ledger, order.name, time.time())
     assert order.delivery
-    key = held_in(order.delivery.out, entries).certificate.public_key()
+    key = entry_for_folder(order.delivery.out, entries).certificate.public_key()
     is_here = folder_key(order.delivery.out) == key
     delivery = order.delivery if keep_delivery or is_here else None
     return replace(order, public_key=key, delivery=delivery, reuse_name=True)
 
 
-def _answered(ca: CaFolder, order: Order) -> Order:
-    """Ask before the ledger is locked. Issuing checks again, in case it changed meanwhile."""
+def _with_answers(ca: CaFolder, order: Order) -> Order:
+    """The order with the operator's decisions, asked for at the terminal if any is missing.
+
+    This runs before the ledger is locked. Issuing checks again, in case the ledger has changed.
+    """
     try:
         with ca.ledger() as ledger:
             check_order(ledger, ca.oid, order, time.time())
-    except (NameWasRevoked, WiderIsLive) as question:
+    except (NameWasRevoked, WiderGrantIsLive) as question:
         if not can_ask():
             raise
-        if isinstance(question, WiderIsLive):
+        if isinstance(question, WiderGrantIsLive):
             return replace(order, replace_wider=ask_replace_or_keep(question.situation))
         click.confirm(f"{question.situation}.\nIs this the same person?", abort=True, err=True)
-        return _answered(ca, replace(order, reuse_name=True))
+        return _with_answers(ca, replace(order, reuse_name=True))
     return order
 
 
@@ -110,12 +116,12 @@ def _print_next(ca: CaFolder, order: Order, issued: Issued) -> None:
     if issued.entry.is_renewal and issued.replaced:
         click.echo(f"\nIt is no secret. Send it to {order.name}, as their new cert.pem.")
     elif issued.entry.is_renewal:
-        tell.print_publish(ca, f"For {order.name}'s `mtlsgw connect` to fetch it")
+        output.print_publish(ca, f"For {order.name}'s `mtlsgw connect` to fetch it")
     elif issued.delivery:
         _print_handover(order, issued.delivery)
     if issued.replaced:
         click.echo()
-        tell.print_revoked(ca, issued.replaced)
+        output.print_revoked(ca, issued.replaced)
 
 
 def _print_handover(order: Order, delivery: Delivery) -> None:

@@ -1,4 +1,4 @@
-"""`issue --from FILE`."""
+"""`issue --from FILE`: show the plan, confirm it, and apply it."""
 
 import time
 from pathlib import Path
@@ -8,41 +8,43 @@ import click
 from pki.ca import team
 from pki.ca.issuing import Issued, Order
 from pki.ca.team import Person
-from pki.cli import _output as tell
-from pki.cli._issue_one import Terms
+from pki.cli import _output as output
+from pki.cli._issue_one import IssueOptions
 from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
 from pki.errors import UserError
 from pki.names import as_file_name
 
 
-def issue_team(terms: Terms, people: list[Person], out: Path, *, dry_run: bool, yes: bool) -> None:
-    wishes = [terms.order_for(person, out / as_file_name(person.name)) for person in people]
-    with terms.ca.reading() as ledger:
-        steps = team.plan(ledger, terms.ca.oid, wishes, time.time())
+def issue_team(
+    options: IssueOptions, people: list[Person], out: Path, *, dry_run: bool, yes: bool
+) -> None:
+    orders = [options.order_for(person, out / as_file_name(person.name)) for person in people]
+    with options.ca.reading() as ledger:
+        steps = team.plan(ledger, options.ca.oid, orders, time.time())
     rows = [{"action": step.action, "name": step.name, "detail": step.detail} for step in steps]
-    if not terms.as_json:
-        tell.print_rows(list(row.values()) for row in rows)
+    if not options.as_json:
+        output.print_rows(list(row.values()) for row in rows)
     issued: list[Issued] = []
     revoked = []
     if not dry_run:
-        replace_wider = _settle_wider(terms, steps)
+        replace_wider = _should_replace_wider(options, steps)
         revoked = [entry for step in steps for entry in step.wider if replace_wider]
         if revoked or any(step.orders for step in steps):
-            _confirm(yes, terms.as_json)
-            issued = _carry_out(terms, wishes, steps, replace_wider)
-    if terms.as_json:
-        made = [tell.issued_as_json(terms.ca, each) for each in issued]
-        tell.print_json({"plan": rows, "issued": made, "revoked": [e.serial for e in revoked]})
+            _confirm(yes, options.as_json)
+            issued = _apply_plan(options, orders, steps, replace_wider)
+    if options.as_json:
+        made = [output.issued_as_json(options.ca, each) for each in issued]
+        output.print_json({"plan": rows, "issued": made, "revoked": [e.serial for e in revoked]})
     elif issued or revoked:
-        _report(terms, issued, len(revoked))
+        _report(options, issued, len(revoked))
     else:
         click.echo("\nNothing was changed.")
 
 
-def _settle_wider(terms: Terms, steps: list[team.Step]) -> bool:
+def _should_replace_wider(options: IssueOptions, steps: list[team.Step]) -> bool:
     names = [step.name for step in steps if step.wider and step.orders]
-    if terms.replace_wider is not None or not names:
-        return bool(terms.replace_wider)
+    if options.replace_wider is not None or not names:
+        return bool(options.replace_wider)
     situation = f"A certificate that allows more than the file is held by {', '.join(names)}"
     if not can_ask():
         raise UserError(f"{situation}. Add --replace to revoke it, or --keep to leave it in force")
@@ -57,20 +59,23 @@ def _confirm(yes: bool, as_json: bool) -> None:
     click.confirm("\nCarry out this plan?", abort=True, err=True)
 
 
-def _carry_out(
-    terms: Terms, wishes: list[Order], shown: list[team.Step], replace_wider: bool
+def _apply_plan(
+    options: IssueOptions, orders: list[Order], shown: list[team.Step], replace_wider: bool
 ) -> list[Issued]:
-    with unlock(terms.ca.path, terms.passphrase_file).change() as change:
-        if team.plan(change.ledger, terms.ca.oid, wishes, change.now) != shown:
+    """Apply the plan that was shown, unless the ledger has changed since."""
+    with unlock(options.ca.path, options.passphrase_file).change() as change:
+        if team.plan(change.ledger, options.ca.oid, orders, change.now) != shown:
             raise UserError("the ledger has changed since the plan was made; run this again")
-        return team.carry_out(change, shown, replace_wider)
+        return team.apply_plan(change, shown, replace_wider)
 
 
-def _report(terms: Terms, issued: list[Issued], revoked: int) -> None:
-    tell.warn_if_cut_short(terms.ca, issued)
-    click.echo(f"\nIssued {tell.counted(len(issued), 'certificate')} and revoked {revoked}.")
-    tell.print_rows([(each.entry.name, tell.location(terms.ca, each)) for each in issued], "  ")
+def _report(options: IssueOptions, issued: list[Issued], revoked: int) -> None:
+    output.warn_if_cut_short(options.ca, issued)
+    click.echo(f"\nIssued {output.counted(len(issued), 'certificate')} and revoked {revoked}.")
+    output.print_rows(
+        [(each.entry.name, output.location(options.ca, each)) for each in issued], "  "
+    )
     if revoked:
         click.echo("A revoked certificate cannot fetch its successor; send those by hand.")
     if revoked or any(each.entry.is_renewal for each in issued):
-        tell.print_publish(terms.ca, "To put the changes in force")
+        output.print_publish(options.ca, "To put the changes in force")

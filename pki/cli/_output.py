@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from pki.ca.alerts import dir_flag, quoted, relatives_with_name, replacement_command, revoked_above
 from pki.ca.facts import entry_facts
 from pki.ca.folder import CRL_FILE, CaFolder
 from pki.ca.issuing import Issued
 from pki.ca.ledger import Entry, Holder
-from pki.ca.outlook import dir_flag, quoted, relatives_serving, revoked_above, succession
 from pki.durations import describe_moment
 from pki.extension import read_grant
 from pki.grant import grant_as_lines
@@ -26,6 +26,7 @@ def print_json(value: object) -> None:
 
 
 def print_rows(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    """Print aligned columns, with control characters escaped."""
     table = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
@@ -61,6 +62,7 @@ def print_revoked(ca: CaFolder, entries: Sequence[Entry]) -> None:
 
 
 def location(ca: CaFolder, issued: Issued) -> str:
+    """The path to which the new certificate was written."""
     entry, delivery = issued.entry, issued.delivery
     return str(
         delivery.path if delivery else ca.renewal_path(entry.holder, entry.name, entry.serial)
@@ -83,8 +85,8 @@ def print_issued(ca: CaFolder, issued: Issued, *more: tuple[str, str]) -> None:
     print_rows([*(grant_as_lines(grant) if grant else ()), *more, *dates], indent="  ")
 
 
-def warn_if_served_elsewhere(ca: CaFolder, name: str) -> None:
-    for folder in relatives_serving(ca, name, time.time()):
+def warn_if_live_elsewhere(ca: CaFolder, name: str) -> None:
+    for folder in relatives_with_name(ca, name, time.time()):
         revoke = f"mtlsgw-ca revoke {quoted(name)}{dir_flag(folder)}"
         click.echo(
             f"Warning: another CA still has {name} in force; to end that: {revoke}", err=True
@@ -97,10 +99,11 @@ def warn_if_revoked(ca: CaFolder) -> None:
 
 
 def warn_if_cut_short(ca: CaFolder, issued: Iterable[Issued]) -> None:
+    """Warn if the CA's own expiry shortened any of the certificates."""
     entries = (each.entry for each in issued)
     if any(entry.issued_at + entry.lifetime > entry.not_after for entry in entries):
         click.echo(
             f"Warning: cut short, since the CA itself expires {time_left(ca.not_after)};"
-            f" `{succession(ca)}` makes its successor.",
+            f" `{replacement_command(ca)}` makes its successor.",
             err=True,
         )

@@ -1,4 +1,4 @@
-"""Questions. With no terminal to ask at, a command stops and names the option that answers."""
+"""Questions at the terminal. Without one, a command stops and names the option to give."""
 
 import sys
 from pathlib import Path
@@ -18,6 +18,7 @@ def can_ask() -> bool:
 def unlock(
     folder: Path, passphrase_file: Path | None, flag: str = "--passphrase-file"
 ) -> Authority:
+    """Open the CA, and ask for its passphrase if it needs one and no file gives it."""
     passphrase = read_passphrase(passphrase_file) if passphrase_file else None
     try:
         authority = Authority.open(folder, passphrase)
@@ -32,6 +33,7 @@ def unlock(
 
 
 def new_passphrase(file: Path | None, refused: bool, flag: str = "--passphrase-file") -> str | None:
+    """A new key's passphrase, from `file` or the terminal. None if `refused` (--no-passphrase)."""
     if file and refused:
         raise UserError(f"{flag} and --no-passphrase contradict each other; give one of them")
     if refused:
@@ -47,6 +49,7 @@ def new_passphrase(file: Path | None, refused: bool, flag: str = "--passphrase-f
 
 
 def replace_or_keep(replace: bool, keep: bool) -> bool | None:
+    """True for --replace, False for --keep, None for neither."""
     if replace and keep:
         raise UserError("--replace and --keep contradict each other; give one of them")
     return replace if replace or keep else None

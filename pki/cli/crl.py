@@ -33,7 +33,7 @@ def command(
     from pki.ca.facts import facts_of
     from pki.ca.folder import CRL_FILE
     from pki.ca.revoking import adopt
-    from pki.cli import _output as tell
+    from pki.cli import _output as output
     from pki.cli._prompts import unlock
     from pki.durations import parse_lifetime
     from pki.pem import read_crls
@@ -48,11 +48,13 @@ def command(
         merged = sum(adopt(change, crl) for crl in later)
     ca, (crl,) = authority.folder, read_crls(folder / CRL_FILE)
     if as_json:
-        tell.print_json(facts_of(crl, ca.oid, ca, time.time()) | {"merged": merged})
+        output.print_json(facts_of(crl, ca.oid, ca, time.time()) | {"merged": merged})
         return
     if merge:
-        click.echo(f"Took in {tell.counted(merged, 'revocation')} from {merge}.")
+        click.echo(f"Took in {output.counted(merged, 'revocation')} from {merge}.")
     assert crl.next_update_utc
-    click.echo(f"Signed {folder / CRL_FILE}, which lists {tell.counted(len(crl), 'certificate')}.")
-    click.echo(f"It expires {tell.expiry(crl.next_update_utc.timestamp())}.")
-    tell.print_publish(ca, "To hand it to the gateway")
+    click.echo(
+        f"Signed {folder / CRL_FILE}, which lists {output.counted(len(crl), 'certificate')}."
+    )
+    click.echo(f"It expires {output.expiry(crl.next_update_utc.timestamp())}.")
+    output.print_publish(ca, "To hand it to the gateway")

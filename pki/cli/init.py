@@ -38,16 +38,16 @@ def command(
     Writes ca.pem and crl.pem, which the gateway needs, and a key and a ledger, which it never does.
     """
     from pki.authority import Authority
-    from pki.ca.folder import CaFolder, check_vacant
+    from pki.ca.folder import CaFolder, check_no_ca
     from pki.cli._prompts import new_passphrase, unlock
     from pki.durations import CRL_SECONDS, parse_lifetime
 
-    check_vacant(folder)
+    check_no_ca(folder)
     lifetime, crl_lifetime = parse_lifetime(days, valid_for), parse_lifetime(crl_days, None)
     predecessor = CaFolder(replaces) if replaces else None
     parents_file = parent_passphrase_file or passphrase_file
     above = unlock(parent, parents_file, "--parent-passphrase-file") if parent else None
-    # Beside --no-passphrase, a lone passphrase file can only be the parent's.
+    # With --no-passphrase, --passphrase-file can only be meant for the parent.
     is_parents = no_passphrase and parent and not parent_passphrase_file
     authority = Authority.create(
         folder,
@@ -65,8 +65,8 @@ def command(
 def _report(ca: "CaFolder", predecessor: "CaFolder | None", as_json: bool) -> None:
     import json
 
+    from pki.ca.alerts import dir_flag, quoted
     from pki.ca.facts import iso
-    from pki.ca.outlook import dir_flag, quoted
     from pki.cli._output import expiry, print_json
 
     trust = _trust_settings([ca, predecessor] if predecessor else [ca])
@@ -86,7 +86,7 @@ def _report(ca: "CaFolder", predecessor: "CaFolder | None", as_json: bool) -> No
 
 
 def _trust_settings(authorities: "list[CaFolder]") -> dict[str, object]:
-    """Each ca.pem holds its whole chain, but every CA in the chain keeps its own CRL."""
+    """The gateway's `trust` section: one ca.pem for each chain, and one CRL for each CA in it."""
     from pki.ca.folder import CHAIN_FILE, CRL_FILE
     from pki.grant import DEFAULT_OID
 

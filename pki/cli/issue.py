@@ -61,16 +61,16 @@ def command(
       mtlsgw-ca issue --from people.yaml
     """
     from pki.ca.folder import CaFolder
-    from pki.ca.requests import requested_key
+    from pki.ca.keys import requested_key
     from pki.ca.team import Person, read_team
     from pki.ca.wording import parse_grant
-    from pki.cli._issue_one import Terms, issue_one
+    from pki.cli._issue_one import IssueOptions, issue_one
     from pki.cli._issue_team import issue_team
     from pki.cli._prompts import replace_or_keep
     from pki.durations import parse_lifetime
     from pki.names import normalize_name
 
-    terms = Terms(
+    options = IssueOptions(
         ca=CaFolder(folder),
         passphrase_file=passphrase_file,
         lifetime=parse_lifetime(days, valid_for),
@@ -83,7 +83,7 @@ def command(
     if team:
         if name or csr or p12 or same_key or any(words.values()):
             raise UserError(f"with --from, names, grants and keys come from {team} alone")
-        issue_team(terms, read_team(team), out or Path(), dry_run=dry_run, yes=yes)
+        issue_team(options, read_team(team), out or Path(), dry_run=dry_run, yes=yes)
     elif name is None:
         raise UserError("give a NAME, or a team's file with --from")
     elif dry_run:
@@ -91,4 +91,4 @@ def command(
     else:
         public_key = requested_key(csr) if csr else None
         person = Person(normalize_name(name), parse_grant(words), public_key=public_key)
-        issue_one(terms, person, out, p12=p12, same_key=same_key)
+        issue_one(options, person, out, p12=p12, same_key=same_key)

@@ -7,9 +7,9 @@ import click
 from pki.cli._options import dir_option, json_option
 
 if TYPE_CHECKING:
+    from pki.ca.alerts import Deadline
     from pki.ca.folder import CaFolder
     from pki.ca.ledger import Entry
-    from pki.ca.outlook import Deadline
 
 GRANT_WIDTH = 60
 
@@ -30,11 +30,11 @@ def command(
     """
     import time
 
-    from pki.ca import outlook
+    from pki.ca import alerts
     from pki.ca.folder import CaFolder
     from pki.ca.revoking import find_named
     from pki.cli._output import warn_if_revoked
-    from pki.durations import parse_span
+    from pki.durations import parse_time_span
     from pki.names import normalize_name
 
     ca, now = CaFolder(folder), time.time()
@@ -45,30 +45,32 @@ def command(
         shown = [e for e in entries if everything or e.is_renewable or now <= e.not_after]
         _print_all(ca, sorted(shown, key=lambda entry: entry.name.casefold()), now, as_json)
         return
-    due = outlook.due(ca, entries, parse_span(expiring), now)
+    due = alerts.due(ca, entries, parse_time_span(expiring), now)
     _print_due(due, as_json)
     if due:
         raise SystemExit(1)
 
 
 def _print_all(ca: "CaFolder", entries: "Sequence[Entry]", now: float, as_json: bool) -> None:
+    from pki.ca.alerts import own_deadlines
     from pki.ca.facts import entry_facts
-    from pki.ca.outlook import own_deadlines
-    from pki.cli import _output as tell
+    from pki.cli import _output as output
 
     own = own_deadlines(ca)
     if as_json:
         certificates = [entry_facts(entry, ca.oid, now) for entry in entries]
-        tell.print_json({"authority": [*map(_deadline_as_json, own)], "certificates": certificates})
+        output.print_json(
+            {"authority": [*map(_deadline_as_json, own)], "certificates": certificates}
+        )
         return
     for each in own:
-        click.echo(f"{each.kind.upper()} {each.name} expires {tell.expiry(each.not_after)}")
+        click.echo(f"{each.kind.upper()} {each.name} expires {output.expiry(each.not_after)}")
     if not entries:
         click.echo("\nNo certificates; `mtlsgw-ca issue NAME --tools a,b` makes one.")
         return
     click.echo()
     heading = ("NAME", "KIND", "STATUS", "EXPIRES", "SERIAL", "GRANT")
-    tell.print_rows([heading, *(_row(entry, ca.oid, now) for entry in entries)])
+    output.print_rows([heading, *(_row(entry, ca.oid, now) for entry in entries)])
 
 
 def _row(entry: "Entry", oid: str, now: float) -> Sequence[str]:
@@ -88,13 +90,15 @@ def _row(entry: "Entry", oid: str, now: float) -> Sequence[str]:
 def _print_due(due: "Sequence[Deadline]", as_json: bool) -> None:
     import sys
 
-    from pki.cli import _output as tell
+    from pki.cli import _output as output
 
     if as_json:
-        tell.print_json({"expiring": [*map(_deadline_as_json, due)]})
+        output.print_json({"expiring": [*map(_deadline_as_json, due)]})
     elif due:
-        rows = [(each.name, each.kind, tell.time_left(each.not_after), each.mend) for each in due]
-        tell.print_rows([("NAME", "KIND", "EXPIRES", "RUN"), *rows])
+        rows = [
+            (each.name, each.kind, output.time_left(each.not_after), each.remedy) for each in due
+        ]
+        output.print_rows([("NAME", "KIND", "EXPIRES", "RUN"), *rows])
     elif sys.stdout.isatty():
         click.echo("Nothing is due.")
 
@@ -102,4 +106,9 @@ def _print_due(due: "Sequence[Deadline]", as_json: bool) -> None:
 def _deadline_as_json(deadline: "Deadline") -> dict[str, object]:
     from pki.ca.facts import iso
 
-    return vars(deadline) | {"not_after": iso(deadline.not_after)}
+    return {
+        "kind": deadline.kind,
+        "name": deadline.name,
+        "not_after": iso(deadline.not_after),
+        "mend": deadline.remedy,
+    }

@@ -35,7 +35,7 @@ def command(
     from pki.ca import issuing
     from pki.ca.delivery import Delivery
     from pki.cli._prompts import unlock
-    from pki.durations import parse_lifetime, parse_span
+    from pki.durations import parse_lifetime, parse_time_span
     from pki.names import normalize_name
 
     if bool(names) == (expiring is not None):
@@ -43,16 +43,16 @@ def command(
     if out and len(names) != 1:
         raise UserError("--out is one holder's folder; give it with one NAME")
     lifetime = parse_lifetime(days, valid_for)
-    window = None if expiring is None else parse_span(expiring)
+    window = None if expiring is None else parse_time_span(expiring)
     authority = unlock(folder, passphrase_file)
     with authority.change() as change:
         ledger, now = change.ledger, change.now
         named = (
-            e for name in names for e in issuing.renewable_of(ledger, normalize_name(name), now)
+            e for name in names for e in issuing.entries_to_renew(ledger, normalize_name(name), now)
         )
         entries = issuing.due(ledger, now + window, now) if window else [*dict.fromkeys(named)]
         if out:
-            entries = [issuing.held_in(out, entries)]
+            entries = [issuing.entry_for_folder(out, entries)]
         delivery = Delivery(out) if out else None
         renewed = [issuing.renew(change, entry, lifetime, delivery) for entry in entries]
     _report(authority.folder, renewed, as_json)
@@ -60,25 +60,25 @@ def command(
 
 def _report(ca: "CaFolder", renewed: "list[Issued]", as_json: bool) -> None:
     from pki.ca.ledger import Holder
-    from pki.cli import _output as tell
+    from pki.cli import _output as output
 
-    tell.warn_if_cut_short(ca, renewed)
+    output.warn_if_cut_short(ca, renewed)
     if as_json:
-        made = [tell.issued_as_json(ca, each) for each in renewed]
-        tell.print_json({"renewed": made, "publish": tell.publish_command(ca)})
+        made = [output.issued_as_json(ca, each) for each in renewed]
+        output.print_json({"renewed": made, "publish": output.publish_command(ca)})
         return
-    click.echo(f"Renewed {tell.counted(len(renewed), 'certificate')}, and signed a new CRL.")
+    click.echo(f"Renewed {output.counted(len(renewed), 'certificate')}, and signed a new CRL.")
     rows = [
         (
             each.entry.name,
-            f"expires {tell.time_left(each.entry.not_after)}",
-            tell.location(ca, each),
+            f"expires {output.time_left(each.entry.not_after)}",
+            output.location(ca, each),
         )
         for each in renewed
     ]
-    tell.print_rows(rows, indent="  ")
+    output.print_rows(rows, indent="  ")
     for each in renewed:
         if each.entry.holder == Holder.SERVER:
-            copy = "" if each.delivery else f"copy {tell.location(ca, each)} over tls.cert, and "
+            copy = "" if each.delivery else f"copy {output.location(ca, each)} over tls.cert, and "
             click.echo(f"\nFor {each.entry.name}, {copy}reload the gateway.")
-    tell.print_publish(ca, "To hand the gateway the CRL and the renewals")
+    output.print_publish(ca, "To hand the gateway the CRL and the renewals")

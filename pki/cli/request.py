@@ -18,9 +18,8 @@ def command(
 
     Run this on the machine that will use the certificate, so that the key never travels.
     """
-    from pki.ca.keys import key_id
-    from pki.ca.outlook import quoted
-    from pki.ca.requests import make_request
+    from pki.ca.alerts import quoted
+    from pki.ca.keys import key_id, make_request
     from pki.cli._output import print_json
     from pki.cli._prompts import new_passphrase
     from pki.identity_folder import KEY_FILE, REQUEST_FILE

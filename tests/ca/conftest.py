@@ -12,8 +12,8 @@ from pki.cli import main
 from pki.pem import read_certificates, read_crls
 
 
-class Desk:
-    """An operator, in an empty folder."""
+class CaCli:
+    """Runs mtlsgw-ca in an empty folder, and reads what it wrote."""
 
     def attempt(self, line, answers=None):
         return CliRunner().invoke(main, shlex.split(line), input=answers, catch_exceptions=False)
@@ -57,18 +57,18 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch):
+def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("MTLSGW_")]:
         monkeypatch.delenv(name)
-    return Desk()
+    return CaCli()
 
 
 @pytest.fixture
-def ca(desk):
-    """A desk with a CA in ./ca."""
-    desk.run("init --name root --no-passphrase")
-    return desk
+def ca(cli):
+    """The same, with a CA in ./ca."""
+    cli.run("init --name root --no-passphrase")
+    return cli
 
 
 @pytest.fixture

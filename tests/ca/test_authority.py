@@ -11,19 +11,19 @@ import pytest
 from pki.pem import read_certificates
 
 
-def test_the_key_is_encrypted_with_600_000_rounds(desk):
+def test_the_key_is_encrypted_with_600_000_rounds(cli):
     Path("secret").write_bytes("\ufeffopen sésame\r\n".encode())
     Path("wrong").write_text("open barley")
-    assert "--no-passphrase" in desk.refused("init")
+    assert "--no-passphrase" in cli.refused("init")
     assert not Path("ca").exists()
-    desk.run("init --passphrase-file secret")
-    structure = desk.openssl("asn1parse -in ca/ca-key.pem")
+    cli.run("init --passphrase-file secret")
+    structure = cli.openssl("asn1parse -in ca/ca-key.pem")
     assert int(re.search(r"INTEGER +:(\w+)", structure)[1], 16) >= 600_000
-    desk.openssl("pkey -in ca/ca-key.pem -noout -passin 'pass:open sésame'")
-    assert "--passphrase-file" in desk.refused("issue alice --tools a")
-    assert "is wrong" in desk.refused("issue alice --tools a --passphrase-file wrong")
-    desk.run("issue alice --tools a --passphrase-file secret")
-    assert desk.statuses() == ["valid"]
+    cli.openssl("pkey -in ca/ca-key.pem -noout -passin 'pass:open sésame'")
+    assert "--passphrase-file" in cli.refused("issue alice --tools a")
+    assert "is wrong" in cli.refused("issue alice --tools a --passphrase-file wrong")
+    cli.run("issue alice --tools a --passphrase-file secret")
+    assert cli.statuses() == ["valid"]
 
 
 def test_the_passphrase_is_asked_for_and_can_change(ca, terminal):
@@ -34,9 +34,9 @@ def test_the_passphrase_is_asked_for_and_can_change(ca, terminal):
     assert os.stat("ca/ca-key.pem").st_mode & 0o777 == 0o600
 
 
-def test_a_ca_may_move_into_a_folder_that_exists(desk):
+def test_a_ca_may_move_into_a_folder_that_exists(cli):
     Path("notes.txt").write_text("mine")
-    desk.run("init --dir . --no-passphrase")
+    cli.run("init --dir . --no-passphrase")
     assert set(os.listdir()) == {"ca-key.pem", "ca.pem", "crl.pem", "ledger.sqlite", "notes.txt"}
 
 
@@ -72,16 +72,16 @@ def test_an_intermediate_needs_a_name_of_its_own(ca):
     assert sorted(os.listdir()) == ["alice", "ca"]
 
 
-def test_an_oid_of_ones_own_is_inherited(desk):
+def test_an_oid_of_ones_own_is_inherited(cli):
     oid = "1.3.6.1.4.1.32473.1"
-    assert "not an OID" in desk.refused("init --no-passphrase --oid mine")
-    assert "standard" in desk.refused("init --no-passphrase --oid 2.5.29.19")
-    desk.run(f"init --no-passphrase --oid {oid}")
-    assert desk.json("init --dir sub --parent ca --no-passphrase")["trust"]["oid"] == oid
-    desk.run("issue alice --tools a --dir sub")
-    assert desk.json("inspect alice")["grant"]["allow"] == ["a"]
-    assert "add --oid" in desk.run("inspect alice --dir nowhere")
-    assert desk.json("extension --tools a")["oid"] == oid
+    assert "not an OID" in cli.refused("init --no-passphrase --oid mine")
+    assert "standard" in cli.refused("init --no-passphrase --oid 2.5.29.19")
+    cli.run(f"init --no-passphrase --oid {oid}")
+    assert cli.json("init --dir sub --parent ca --no-passphrase")["trust"]["oid"] == oid
+    cli.run("issue alice --tools a --dir sub")
+    assert cli.json("inspect alice")["grant"]["allow"] == ["a"]
+    assert "add --oid" in cli.run("inspect alice --dir nowhere")
+    assert cli.json("extension --tools a")["oid"] == oid
 
 
 def test_a_successor_trusts_the_old_root_and_remembers_names(ca):
@@ -138,12 +138,12 @@ def test_help_imports_nothing_slow():
     assert not re.search("cryptography|yaml|sqlite3", result.stderr)
 
 
-def test_an_unseen_space_in_a_passphrase_file_is_named(desk):
+def test_a_stray_space_in_a_passphrase_file_is_named(cli):
     Path("spaced").write_text("secret \n")  # As cmd.exe writes `echo secret > spaced`.
     Path("plain").write_text("secret\n")
-    assert "space" in desk.refused("init --passphrase-file spaced")
-    desk.run("init --passphrase-file plain")
-    assert "ends with a space" in desk.refused("crl --passphrase-file spaced")
+    assert "space" in cli.refused("init --passphrase-file spaced")
+    cli.run("init --passphrase-file plain")
+    assert "ends with a space" in cli.refused("crl --passphrase-file spaced")
 
 
 def test_list_says_that_the_ca_itself_is_revoked(ca):
@@ -152,10 +152,10 @@ def test_list_says_that_the_ca_itself_is_revoked(ca):
     assert "revokes this CA" in ca.attempt("list --dir team").stderr
 
 
-def test_the_successor_that_is_suggested_would_last_longer(desk):
+def test_the_successor_that_is_suggested_would_last_longer(cli):
     root = Path("ca").resolve()
-    desk.run("init --no-passphrase --days 20")
-    desk.run("init --dir brief --parent ca --no-passphrase --days 10")
-    desk.run("init --dir capped --parent ca --no-passphrase")
-    assert f"NEW --parent {root} --replaces brief`" in desk.run("issue a --tools a --dir brief")
-    assert f"NEW --replaces {root}`" in desk.run("issue b --tools a --dir capped")
+    cli.run("init --no-passphrase --days 20")
+    cli.run("init --dir brief --parent ca --no-passphrase --days 10")
+    cli.run("init --dir capped --parent ca --no-passphrase")
+    assert f"NEW --parent {root} --replaces brief`" in cli.run("issue a --tools a --dir brief")
+    assert f"NEW --replaces {root}`" in cli.run("issue b --tools a --dir capped")

@@ -53,7 +53,7 @@ for n in range(10_000):
 """
 
 
-def assert_whole(ca):
+def assert_consistent(ca):
     """No file is half written, none is unknown to the ledger, and the CRL agrees with it."""
     (root,) = read_certificates(Path("ca/ca.pem"))
     assert ca.crl().is_signature_valid(root.public_key())
@@ -76,7 +76,7 @@ def test_20_commands_at_once_lose_nothing(ca):
     processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
     assert [process.wait() for process in processes] == [0] * 20
     assert ca.on_crl() == {ca.serial(f"old{n}") for n in range(10)}
-    assert len(assert_whole(ca)) == 20
+    assert len(assert_consistent(ca)) == 20
 
 
 @pytest.mark.parametrize("line", ["issue new{n} --tools a", "revoke old{n}"])
@@ -85,7 +85,7 @@ def test_death_before_each_step(ca, line):
         Authority.open(Path("ca")).issue(f"old{n}", Grant(), Path(f"old{n}"))
         command = [sys.executable, "-c", DYING, str(n), *line.format(n=n).split()]
         status = subprocess.run(command, capture_output=True, check=False).returncode
-        assert_whole(ca)
+        assert_consistent(ca)
         if status != -signal.SIGKILL:
             break
     assert status == 0
@@ -93,15 +93,15 @@ def test_death_before_each_step(ca, line):
     assert not [name for name in os.listdir("ca") if name.startswith(".")]
 
 
-def test_death_in_init_leaves_a_whole_ca_or_none(desk):
+def test_death_in_init_leaves_a_whole_ca_or_none(cli):
     for n in itertools.count(1, 2):
         command = [sys.executable, "-c", DYING, str(n), "init", "--no-passphrase"]
         subprocess.run(command, capture_output=True, check=False)
         if Path("ca").exists():
             break
     assert n > 3
-    desk.run("issue alice --tools a")
-    assert len(assert_whole(desk)) == 1
+    cli.run("issue alice --tools a")
+    assert len(assert_consistent(cli)) == 1
 
 
 def test_kill_9_at_random_moments(ca):
@@ -120,4 +120,4 @@ def test_kill_9_at_random_moments(ca):
             confirmed |= set(worker.communicate()[0].split())
             assert worker.returncode == -signal.SIGKILL
         assert {ca.serial(name) for name in confirmed} <= ca.on_crl()
-        assert_whole(ca)
+        assert_consistent(ca)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pki.ca.issuing import losses
+from pki.ca.wording import losses
 from pki.errors import UserError
 from pki.extension import MalformedGrant, decode, encode
 from pki.grant import Access, Grant, Kind, Role, Selector, grant_as_json, grant_from_json
@@ -45,9 +45,9 @@ def test_malformed_vector(vector):
         decode(bytes.fromhex(vector["der"]))
 
 
-def test_openssl_writes_the_same_bytes(desk):
+def test_openssl_writes_the_same_bytes(cli):
     recipe = oracle.ASN1 / "openssl.cnf"
-    desk.openssl(f"asn1parse -genconf '{recipe}' -genstr SEQUENCE:grant -out grant.der")
+    cli.openssl(f"asn1parse -genconf '{recipe}' -genstr SEQUENCE:grant -out grant.der")
     assert Path("grant.der").read_bytes() == EVERY_FIELD
 
 
@@ -83,14 +83,14 @@ def test_damage_is_refused_or_means_what_it_says(position, replacement):
     assert encode(grant) == der
 
 
-def test_the_command_prints_every_form(desk):
+def test_the_command_prints_every_form(cli):
     options = (
         "--tools web_search --tools 'files/read_*' --tags storage --resources docs --prompts '*'"
         " --deny 'files/read_secrets, tag:payments' --access write,read --attr office=Zürich"
         " --gateway prod --approves tag:storage --role auditor"
     )
-    assert desk.run(f"extension {options} --format hex").strip() == EVERY_FIELD.hex()
-    everything = desk.run(f"extension {options}")
+    assert cli.run(f"extension {options} --format hex").strip() == EVERY_FIELD.hex()
+    everything = cli.run(f"extension {options}")
     assert base64.b64encode(EVERY_FIELD).decode() in everything
     assert f" = DER:{EVERY_FIELD.hex()}" in everything
 

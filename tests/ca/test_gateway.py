@@ -11,10 +11,10 @@ from tests.ca.oracle import ASN1
 
 
 @pytest.fixture
-def site(gateway, desk, monkeypatch):
-    """A desk in the gateway's folder, beside its CA."""
+def ca(gateway, cli, monkeypatch):
+    """Runs mtlsgw-ca in the gateway's folder, beside its CA."""
     monkeypatch.chdir(gateway.site)
-    return desk
+    return cli
 
 
 def start(gateway, trust):
@@ -25,21 +25,21 @@ def reason_for(gateway, folder):
     return gateway.connect(Path(folder).resolve()).call("echo", text="hi").reason
 
 
-def test_the_printed_trust_settings_serve_an_intermediate_until_it_is_revoked(gateway, site):
-    start(gateway, site.json("init --dir team --name team --parent ca --no-passphrase")["trust"])
-    site.run("issue alice --tools echo --dir team")
-    site.run("issue bob --tools echo")
+def test_the_printed_trust_settings_serve_an_intermediate_until_it_is_revoked(gateway, ca):
+    start(gateway, ca.json("init --dir team --name team --parent ca --no-passphrase")["trust"])
+    ca.run("issue alice --tools echo --dir team")
+    ca.run("issue bob --tools echo")
     assert reason_for(gateway, "alice") is None
-    site.run("revoke team")
+    ca.run("revoke team")
     assert (reason_for(gateway, "alice"), reason_for(gateway, "bob")) == ("revoked", None)
 
 
-def test_a_root_is_replaced_with_no_outage(gateway, site):
-    site.run("issue alice --tools echo --out old-alice")
-    start(gateway, site.json("init --dir ca2 --replaces ca --no-passphrase")["trust"])
-    site.run("issue alice --tools echo --dir ca2")
+def test_a_root_is_replaced_with_no_outage(gateway, ca):
+    ca.run("issue alice --tools echo --out old-alice")
+    start(gateway, ca.json("init --dir ca2 --replaces ca --no-passphrase")["trust"])
+    ca.run("issue alice --tools echo --dir ca2")
     assert (reason_for(gateway, "old-alice"), reason_for(gateway, "alice")) == (None, None)
-    site.run("issue-server localhost 127.0.0.1 --dir ca2 --out server2")
+    ca.run("issue-server localhost 127.0.0.1 --dir ca2 --out server2")
     assert gateway.reload(
         tls={"cert": "server2/cert.pem", "key": "server2/key.pem"},
         trust={"ca": ["ca2/ca.pem"], "crl": ["ca2/crl.pem"]},
@@ -47,7 +47,7 @@ def test_a_root_is_replaced_with_no_outage(gateway, site):
     assert reason_for(gateway, "alice") is None
 
 
-def test_the_openssl_recipe_word_for_word(gateway, site):
+def test_the_openssl_recipe_word_for_word(gateway, ca):
     page = (ASN1.parent / "docs/extension.md").read_text("utf-8")
     issuing, revoking = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[-2:]
     Path("other").mkdir()
@@ -61,14 +61,14 @@ def test_the_openssl_recipe_word_for_word(gateway, site):
     assert alice.request("tools/list").reason == "revoked"
 
 
-def test_publish_delivers_what_renew_and_revoke_leave(gateway, site):
-    site.run("init --dir team --parent ca --no-passphrase")
+def test_publish_delivers_what_renew_and_revoke_leave(gateway, ca):
+    ca.run("init --dir team --parent ca --no-passphrase")
     for line in ("admin --role admin", "alice --tools echo", "bob --tools echo"):
-        site.run(f"issue {line} --dir team")
+        ca.run(f"issue {line} --dir team")
     shutil.copy("team/crl.pem", "copy.pem")
     start(gateway, {"ca": ["team/ca.pem"], "crl": ["copy.pem", "ca/crl.pem"]})
-    (renewed,) = site.json("renew alice --dir team")["renewed"]
-    publish = site.json("revoke bob --dir team")["publish"]
+    (renewed,) = ca.json("renew alice --dir team")["renewed"]
+    publish = ca.json("revoke bob --dir team")["publish"]
     assert reason_for(gateway, "bob") is None
     assert gateway.run(*publish.split()[1:], identity="admin").returncode == 0
     assert reason_for(gateway, "bob") == "revoked"

@@ -25,10 +25,10 @@ def test_an_identity_folder(ca):
     assert ca.json("inspect alice")["grant"]["allow"] == ["a", "b"]
 
 
-def test_a_leaf_never_outlasts_its_ca(desk):
-    desk.run("init --no-passphrase --days 10")
-    assert "cut short" in desk.run("issue alice --tools a")
-    assert desk.json("inspect alice")["not_after"] == desk.json("inspect ca")["not_after"]
+def test_a_leaf_never_outlasts_its_ca(cli):
+    cli.run("init --no-passphrase --days 10")
+    assert "cut short" in cli.run("issue alice --tools a")
+    assert cli.json("inspect alice")["not_after"] == cli.json("inspect ca")["not_after"]
 
 
 def test_an_expired_ca_issues_nothing(ca, pass_days):
@@ -224,4 +224,4 @@ def test_other_keys_in_force_are_named(ca):
 
 @pytest.mark.parametrize("deny", ["'tag:b'", "[b,c]", "\u201cb\u201d", "b\u00a0c", "tag=b"])
 def test_a_deny_that_could_refuse_nothing_is_refused(ca, deny):
-    assert "looks like a slip" in ca.refused(f'issue alice --tools a --deny "{deny}"')
+    assert "looks like a typo" in ca.refused(f'issue alice --tools a --deny "{deny}"')

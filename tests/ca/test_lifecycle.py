@@ -57,7 +57,7 @@ def test_the_reason_reaches_the_crl(ca, reason):
     assert [extension.value for extension in ca.crl()[0].extensions] == expected
 
 
-def test_a_key_in_doubt_is_never_certified_again(ca):
+def test_a_suspect_key_is_never_certified_again(ca):
     ca.run("request alice")
     ca.run("issue alice --tools a --csr alice/request.csr")
     ca.run("revoke alice")
@@ -131,7 +131,7 @@ def test_the_revoked_are_never_renewed(ca, pass_days, days_before_revoking):
     assert ca.renewals() == []
 
 
-def test_a_machine_left_behind_is_not_renewed(ca, pass_days):
+def test_an_expired_older_key_is_not_renewed(ca, pass_days):
     ca.run("issue alice --tools a --out old")
     pass_days(100)
     ca.run("issue alice --tools a --out new")
@@ -172,7 +172,7 @@ def test_a_restored_ledger_learns_from_the_crl_beside_it(ca):
     assert ca.on_crl() == {ca.serial("alice"), ca.serial("bob")}
 
 
-def test_a_restored_folder_is_heard_and_can_catch_up(ca):
+def test_a_restored_folder_signs_newer_crls_and_can_catch_up(ca):
     shutil.copytree("ca", "backup")
     for line in ("issue alice --tools a", "issue bob --tools a", "revoke alice"):
         ca.run(line)
@@ -186,7 +186,7 @@ def test_a_restored_folder_is_heard_and_can_catch_up(ca):
 
 
 @pytest.mark.parametrize("damage", ["older", "cut", "gone"])
-def test_any_command_mends_the_public_files(ca, damage):
+def test_any_command_repairs_the_public_files(ca, damage):
     older = Path("ca/crl.pem").read_bytes()
     for line in ("issue a --tools a", "issue b --tools a", "revoke a", "renew b"):
         ca.run(line)
@@ -208,7 +208,7 @@ def test_installing_a_renewal_leaves_the_holders_trust_alone(ca):
     assert Path("alice/ca.pem").read_bytes() == Path("gateways/ca.pem").read_bytes()
 
 
-def test_a_key_falls_into_doubt_even_after_it_was_superseded(ca):
+def test_a_key_becomes_suspect_even_after_it_was_superseded(ca):
     ca.run("request alice")
     ca.run("issue alice --tools a,b --csr alice/request.csr")
     ca.run("issue alice --tools a --out new --replace")
@@ -216,7 +216,7 @@ def test_a_key_falls_into_doubt_even_after_it_was_superseded(ca):
     assert "other hands" in ca.refused("issue alice --tools a --csr alice/request.csr")
 
 
-def test_a_key_stays_in_doubt_under_the_next_root(ca):
+def test_a_key_stays_suspect_under_the_next_root(ca):
     ca.run("request alice")
     ca.run("issue alice --tools a --csr alice/request.csr")
     ca.run("revoke alice --reason key-compromise")
@@ -225,7 +225,7 @@ def test_a_key_stays_in_doubt_under_the_next_root(ca):
     assert "other hands" in ca.refused("issue alice --tools a --csr alice/request.csr --dir ca2")
 
 
-def test_a_certificate_whose_renewal_was_withdrawn_is_still_watched(ca):
+def test_a_certificate_whose_renewal_was_superseded_is_still_watched(ca):
     ca.run("issue alice --tools a --days 10")
     (mistake,) = ca.json("renew alice --days 900")["renewed"]
     ca.run(f"revoke --serial {mistake['serial']} --reason superseded")

@@ -60,7 +60,7 @@ def test_no_group_loses_its_deny_to_another(ca):
     [TEAM.replace("\n", "\r\n").encode(), TEAM.encode("utf-8-sig"), TEAM.encode("utf-16")],
     ids=["crlf", "bom", "utf-16"],
 )
-def test_how_the_file_was_saved_changes_nothing(desk, saved):
+def test_how_the_file_was_saved_changes_nothing(cli, saved):
     write(TEAM)
     Path("saved.yaml").write_bytes(saved)
     assert read_team(Path("saved.yaml")) == read_team(Path("people.yaml"))
@@ -71,7 +71,7 @@ def test_a_file_in_another_encoding_is_named(ca):
     assert "line 2: this is not UTF-8" in ca.refused("issue --from people.yaml --yes")
 
 
-def test_a_large_team_may_share_one_group(desk):
+def test_a_large_team_may_share_one_group(cli):
     """Its aliases add more text than those of a gateway's configuration may."""
     people = "".join(f"  user{n}: {{<<: *all}}\n" for n in range(600))
     write(f"groups: [&all {{tools: {'a' * 2000}}}]\npeople:\n{people}")
@@ -124,7 +124,7 @@ def test_requests_are_found_beside_the_file(ca):
     assert "Nothing was changed" in ca.run("issue --from team/people.yaml")
 
 
-def test_one_obstacle_stops_everything(ca):
+def test_one_error_stops_everything(ca):
     write(TEAM)
     ca.run("request bob")
     assert "bob/key.pem already exists" in ca.refused("issue --from people.yaml --yes")
