@@ -1,4 +1,8 @@
-"""Reading the configuration."""
+"""Loading the gateway's configuration: from a YAML file to a checked `Config`.
+
+mtlsgw.settings has the types and reads them. This module adds the checks that the types cannot
+make, and turns each `bridge:` into an ordinary backend.
+"""
 
 import re
 from pathlib import Path
@@ -14,12 +18,13 @@ BACKEND_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
 def load_config(path: Path) -> Config:
+    """Read and check the file. Raises ConfigError."""
     source = read_file(path, "name the file with --config, or make one with `mtlsgw init`")
     return parse_config(path, source)
 
 
 def parse_config(path: Path, source: bytes) -> Config:
-    """The configuration that `source` would be if it lay at `path`."""
+    """The configuration that `source` would give if it were the file at `path`."""
     settings = parse_document(path, source, Settings, _check_backend_names, _check_crl_sources)
     crls = tuple(_crl_source(text, path.absolute().parent) for text in settings.trust.crl)
     settings = replace(settings, trust=replace(settings.trust, crl=crls))
@@ -62,6 +67,7 @@ def _check_crl_sources(tree: Node, location: Location) -> None:
 
 
 def _crl_source(text: str, folder: Path) -> str:
+    """An entry of `trust.crl` as an absolute path or an http(s) URL. Raises ValueError."""
     scheme, separator, rest = text.partition("://")
     if not separator:
         return str(read_path(text, folder))

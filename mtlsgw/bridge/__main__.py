@@ -1,4 +1,4 @@
-"""The bridge as the gateway runs it, on the file that the gateway hands over."""
+"""The bridge's child process. The gateway passes the file's content in the environment."""
 
 import os
 import sys

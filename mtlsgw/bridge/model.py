@@ -1,4 +1,8 @@
-"""The HTTP request behind a tool. Placeholders may stand only where a value can be kept as data."""
+"""A bridge file, as types. The format is that of Heddle's agent files, with a few additions.
+
+A placeholder is accepted only where its value stays data. It cannot choose the host, a key of the
+query or the body, or a header that decides where a request goes or how it is read.
+"""
 
 import re
 from collections.abc import Iterator
@@ -11,8 +15,6 @@ from mtlsgw.settings.rules import AccessName
 from mtlsgw.settings.templates import PLACEHOLDER, references
 from mtlsgw.settings.units import MIB, Duration, Section, Size
 
-# One parameter of a bridged tool.
-
 TypeName = Literal[
     "string", "integer", "number", "boolean", "array", "object", "str", "int", "float", "bool"
 ]
@@ -20,8 +22,22 @@ _ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boole
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool}
 _COLLECTIONS = {"array": list, "object": dict}
 
+Method = Literal["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"]
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+JSON, FORM = "application/json", "application/x-www-form-urlencoded"
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HOST = re.compile(r"([a-z0-9_-]{1,63}(\.|$))+|[0-9a-f.]*:[0-9a-f:.]+")
+_FRAMING = {"connection", "content-length", "te", "transfer-encoding", "upgrade"}
+_METHOD_OVERRIDES = {"x-http-method", "x-http-method-override", "x-method-override"}
+# These take no placeholder: its value could choose the host, the path, or how the body is read.
+_FIXED_HEADERS = {"content-type", "forwarded", "host", "x-forwarded-host", "x-forwarded-prefix"}
+_FIXED_HEADERS |= {"x-original-url", "x-rewrite-url"}
+
 
 class Parameter(Section, frozen=True):
+    """One parameter of a bridged tool."""
+
     type: TypeName = "string"
     description: str = ""
     required: bool = True
@@ -29,7 +45,7 @@ class Parameter(Section, frozen=True):
     default: str | list[Any] | dict[str, Any] | None = None
     enum: tuple[str, ...] | None = None
     items: TypeName | None = None
-    slashes: Literal["refuse", "keep", "escape"] = "refuse"  # Where it stands in a URL's path.
+    slashes: Literal["refuse", "keep", "escape"] = "refuse"  # For a / in a URL's path.
 
     def __post_init__(self) -> None:
         schema = self.schema()
@@ -49,10 +65,11 @@ class Parameter(Section, frozen=True):
 
     @property
     def needed(self) -> bool:
+        """Whether a caller must give it: it is required, and has no default."""
         return self.required and self.default is None
 
     def typed(self, written: Any) -> Any:
-        """What the file says, as a value of this parameter. Raises ValueError."""
+        """Convert a value from the file to this parameter's type. Raises ValueError."""
         if self.kind in _SCALARS and isinstance(written, str):
             return read_scalar(written, _SCALARS[self.kind], Path())
         if isinstance(written, _COLLECTIONS.get(self.kind, ())):
@@ -72,22 +89,9 @@ class Parameter(Section, frozen=True):
         return schema
 
 
-# The HTTP request behind a tool. Placeholders may stand only where a value can be kept as data.
-
-Method = Literal["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"]
-SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
-JSON, FORM = "application/json", "application/x-www-form-urlencoded"
-
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_HOST = re.compile(r"([a-z0-9_-]{1,63}(\.|$))+|[0-9a-f.]*:[0-9a-f:.]+")
-_FRAMING = {"connection", "content-length", "te", "transfer-encoding", "upgrade"}
-_METHOD_OVERRIDES = {"x-http-method", "x-http-method-override", "x-method-override"}
-# With these a value could choose the host, the path, or how the body is read.
-_FIXED_HEADERS = {"content-type", "forwarded", "host", "x-forwarded-host", "x-forwarded-prefix"}
-_FIXED_HEADERS |= {"x-original-url", "x-rewrite-url"}
-
-
 class Endpoint(Section, frozen=True):
+    """One entry under `http_bridge`: the HTTP request that a tool makes."""
+
     tool_name: str
     url: str
     method: Method = "GET"
@@ -117,7 +121,7 @@ class Endpoint(Section, frozen=True):
         return next(types, JSON).partition(";")[0].strip().lower()
 
     def references(self) -> set[tuple[str, str]]:
-        """Each placeholder's source and name. A parameter is a source with no name."""
+        """Each placeholder's source and name. A parameter appears as (parameter, "")."""
         texts = [self.url, *self.headers.values(), *_texts(self.body_template)]
         found = {pair for text in texts for pair in references(text)}
         return found | {(name, "") for name in self.query_params}
@@ -147,6 +151,122 @@ class Endpoint(Section, frozen=True):
             raise ValueError("body_template has a placeholder as a key; only values take them")
         for text in _texts(body):
             _check_braces("body_template", text)
+
+
+class ExposedTool(Section, frozen=True):
+    """One entry under `exposes`: a tool as clients see it."""
+
+    name: str
+    description: str = ""
+    access: AccessName | None = None
+    parameters: dict[str, Parameter] = {}  # noqa: RUF012
+    returns: Any | None = None  # Not used.
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ValueError(
+                f"a tool's name is 1 to 64 of A-Z, a-z, 0-9, _ and -, not {self.name!r}"
+            )
+
+    def defaults(self) -> dict[str, Any]:
+        given = {name: each for name, each in self.parameters.items() if each.default is not None}
+        return {name: each.typed(each.default) for name, each in given.items()}
+
+    def input_schema(self) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "properties": {name: each.schema() for name, each in self.parameters.items()},
+            "required": [name for name, each in self.parameters.items() if each.needed],
+            "additionalProperties": False,
+        }
+
+
+class EscalationRule(Section, frozen=True):
+    """One entry under `escalation_rules`: calls to hold for approval."""
+
+    name: str
+    reason: str = ""
+    tool: str | None = None
+    access: AccessName | None = None
+    param_gt: dict[str, float] = {}  # noqa: RUF012
+    param_eq: dict[str, str] = {}  # noqa: RUF012
+    param_contains: dict[str, str] = {}  # noqa: RUF012
+
+    @property
+    def tested(self) -> list[str]:
+        """The parameters that it tests. With none, it holds every call to its tools."""
+        return [*self.param_gt, *self.param_eq, *self.param_contains]
+
+
+class RuntimeSection(Section, frozen=True):
+    """`runtime`: the limits of a call, and the trust tier, which limits the HTTP methods."""
+
+    trust_tier: Literal[1, 2, 3, 4] = 2
+    max_execution_time: Duration = Duration(30)
+    max_reply_size: Size = Size(8 * MIB)
+    sandbox: Literal["none", "docker", "gvisor"] | None = None
+    env: Any | None = None  # Not used.
+
+    def __post_init__(self) -> None:
+        if self.sandbox not in (None, "none"):
+            raise ValueError(
+                f"`sandbox: {self.sandbox}` cannot be honoured; remove it, and the gateway"
+                " confines the bridge with Landlock"
+            )
+        if not self.max_execution_time or not self.max_reply_size:
+            raise ValueError("max_execution_time and max_reply_size must be above zero")
+
+
+class ToolRoute(NamedTuple):
+    """A tool that is served, and the request that it makes."""
+
+    tool: ExposedTool
+    endpoint: Endpoint
+
+    @property
+    def access(self) -> tuple[AccessName, ...]:
+        """The access classes: as the file gives them, or else as the HTTP method implies."""
+        if self.tool.access:
+            return (self.tool.access,)
+        if self.endpoint.method == "DELETE":
+            return ("write", "destructive")
+        return ("read",) if self.endpoint.method in SAFE_METHODS else ("write",)
+
+
+class Agent(Section, frozen=True):
+    """`agent`: all that a bridge file describes."""
+
+    name: str
+    version: str = "1.0.0"
+    description: str = ""
+    exposes: tuple[ExposedTool, ...] = ()
+    http_bridge: tuple[Endpoint, ...] = ()
+    runtime: RuntimeSection = RuntimeSection()
+    escalation_rules: tuple[EscalationRule, ...] = ()
+    # Not used.
+    model: Any | None = None
+    consumes: Any | None = None
+    triggers: Any | None = None
+
+    def routes(self) -> Iterator[ToolRoute]:
+        """The tools that are served: those under `exposes` that have an endpoint."""
+        endpoints = {endpoint.tool_name: endpoint for endpoint in self.http_bridge}
+        return (
+            ToolRoute(tool, endpoints[tool.name]) for tool in self.exposes if tool.name in endpoints
+        )
+
+    def ports(self) -> tuple[int, ...]:
+        return tuple(sorted({endpoint.port for endpoint in self.http_bridge}))
+
+    def external_values(self) -> list[tuple[str, str]]:
+        """The placeholders that are not parameters, such as ("secret", "token")."""
+        return sorted({pair for each in self.http_bridge for pair in each.references() if pair[1]})
+
+
+class BridgeFile(Section, frozen=True):
+    """The top level of a bridge file."""
+
+    agent: Agent
 
 
 def _check_origin(parts: SplitResult) -> None:
@@ -180,6 +300,7 @@ def _check_braces(where: str, text: str) -> None:
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """The value, and every value nested in it."""
     yield value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -192,110 +313,3 @@ def _texts(body: Any) -> list[str]:
 
 def _keys(body: Any) -> list[str]:
     return [key for part in _parts(body) if isinstance(part, dict) for key in part]
-
-
-# A bridge file, as types. The format is that of Heddle's agent files, with a few additions.
-
-
-class Exposed(Section, frozen=True):
-    name: str
-    description: str = ""
-    access: AccessName | None = None
-    parameters: dict[str, Parameter] = {}  # noqa: RUF012
-    returns: Any | None = None  # Not used.
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
-            raise ValueError(
-                f"a tool's name is 1 to 64 of A-Z, a-z, 0-9, _ and -, not {self.name!r}"
-            )
-
-    def defaults(self) -> dict[str, Any]:
-        given = {name: each for name, each in self.parameters.items() if each.default is not None}
-        return {name: each.typed(each.default) for name, each in given.items()}
-
-    def input_schema(self) -> dict[str, Any]:
-        return {
-            "type": "object",
-            "properties": {name: each.schema() for name, each in self.parameters.items()},
-            "required": [name for name, each in self.parameters.items() if each.needed],
-            "additionalProperties": False,
-        }
-
-
-class Escalation(Section, frozen=True):
-    name: str
-    reason: str = ""
-    tool: str | None = None
-    access: AccessName | None = None
-    param_gt: dict[str, float] = {}  # noqa: RUF012
-    param_eq: dict[str, str] = {}  # noqa: RUF012
-    param_contains: dict[str, str] = {}  # noqa: RUF012
-
-    @property
-    def tested(self) -> list[str]:
-        return [*self.param_gt, *self.param_eq, *self.param_contains]
-
-
-class RuntimeSection(Section, frozen=True):
-    trust_tier: Literal[1, 2, 3, 4] = 2
-    max_execution_time: Duration = Duration(30)
-    max_reply_size: Size = Size(8 * MIB)
-    sandbox: Literal["none", "docker", "gvisor"] | None = None
-    env: Any | None = None  # Not used.
-
-    def __post_init__(self) -> None:
-        if self.sandbox not in (None, "none"):
-            raise ValueError(
-                f"`sandbox: {self.sandbox}` cannot be honoured; remove it, and the gateway"
-                " confines the bridge with Landlock"
-            )
-        if not self.max_execution_time or not self.max_reply_size:
-            raise ValueError("max_execution_time and max_reply_size must be above zero")
-
-
-class Route(NamedTuple):
-    """A tool that is served."""
-
-    tool: Exposed
-    endpoint: Endpoint
-
-    @property
-    def access(self) -> tuple[AccessName, ...]:
-        """Where the file is silent, the method speaks."""
-        if self.tool.access:
-            return (self.tool.access,)
-        if self.endpoint.method == "DELETE":
-            return ("write", "destructive")
-        return ("read",) if self.endpoint.method in SAFE_METHODS else ("write",)
-
-
-class Agent(Section, frozen=True):
-    name: str
-    version: str = "1.0.0"
-    description: str = ""
-    exposes: tuple[Exposed, ...] = ()
-    http_bridge: tuple[Endpoint, ...] = ()
-    runtime: RuntimeSection = RuntimeSection()
-    escalation_rules: tuple[Escalation, ...] = ()
-    # Not used.
-    model: Any | None = None
-    consumes: Any | None = None
-    triggers: Any | None = None
-
-    def routes(self) -> Iterator[Route]:
-        endpoints = {endpoint.tool_name: endpoint for endpoint in self.http_bridge}
-        return (
-            Route(tool, endpoints[tool.name]) for tool in self.exposes if tool.name in endpoints
-        )
-
-    def ports(self) -> tuple[int, ...]:
-        return tuple(sorted({endpoint.port for endpoint in self.http_bridge}))
-
-    def outside_values(self) -> list[tuple[str, str]]:
-        """The placeholders that are not parameters, such as ("secret", "token")."""
-        return sorted({pair for each in self.http_bridge for pair in each.references() if pair[1]})
-
-
-class BridgeFile(Section, frozen=True):
-    agent: Agent

@@ -1,4 +1,8 @@
-"""From a call's arguments to its HTTP request. A value is filled in once, and never read again."""
+"""Building the HTTP request for a call from its arguments.
+
+Each value is escaped for its place (path, query, header or body) or else refused, so that it cannot
+change anything around it. Values are filled in once, and never read as templates.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,74 +13,36 @@ import httpx2
 import msgspec
 
 from mtlsgw.bridge.backend import variable
-from mtlsgw.bridge.model import FORM, JSON, Route
+from mtlsgw.bridge.model import FORM, JSON, ToolRoute
 from mtlsgw.settings.templates import PLACEHOLDER, SECRET_SOURCES, expand, references
 
-# Values as text for their place in a request, where none can change what is around it.
-
-
-class CallFailed(Exception):
-    """Its words go to the caller, so they never hold a URL, a header or a secret."""
-
-
-def as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
-def for_query(value: Any) -> str:
-    return quote(as_text(value), safe="")
-
-
-def for_path(value: Any, name: str, slashes: str) -> str:
-    # Many servers decode a path before they route it, and behind a proxy it is decoded twice.
-    decoded = unquote(unquote(as_text(value)))
-    if re.search(r"[\\\x00-\x1f\x7f]", decoded):
-        raise CallFailed(f"{name} is part of a path, and cannot hold \\ or a control character.")
-    if "/" in decoded and slashes == "refuse":
-        raise CallFailed(f"{name} is one segment of a path, and cannot hold a /.")
-    return quote(as_text(value), safe="/" if slashes == "keep" else "")
-
-
-def require_descent(filled: str, names: str) -> None:
-    """Servers drop empty and dotted segments, some of them whatever follows a `;`."""
-    for segment in unquote(unquote(unquote(filled))).split("/"):
-        if not segment.partition(";")[0].strip(". "):
-            raise CallFailed(f"{names} is part of a path, where nothing may be empty, . or ..")
-
-
-def for_header(value: Any, name: str, alone: bool) -> str:
-    text = as_text(value)
-    if not text.isprintable() or text != text.strip():
-        raise CallFailed(f"{name} goes in a header, so it is one line with no space at its ends.")
-    if not alone and re.search(r'[",;\\]', text):
-        raise CallFailed(f'{name} is part of a header, and cannot hold ", \\, a comma or a ;.')
-    return text
-
-
-# From a call's arguments to its HTTP request. A value is filled in once, and never read again.
-
-LONGEST_URL = 16_384
-LONGEST_HEADER = 65_536
-USUAL_HEADERS = {
+MAX_URL_LENGTH = 16_384
+MAX_HEADER_LENGTH = 65_536
+DEFAULT_HEADERS = {
     "Accept": f"{JSON}, */*;q=0.8",
     "Accept-Encoding": "gzip",
     "User-Agent": "mtlsgw-bridge",
 }
 
 
+class CallFailed(Exception):
+    """A call failed. The caller sees the message, so it holds no URL, header value or secret."""
+
+
 class RequestBuilder:
-    """`arguments` fit the tool's schema, and have its defaults. One that is absent is None."""
+    """Builds one request. `request` raises CallFailed for a value that is unsafe or missing.
+
+    `arguments` must fit the tool's schema and include its defaults. An absent one counts as None.
+    """
 
     def __init__(
-        self, route: Route, arguments: Mapping[str, Any], environment: Mapping[str, str]
+        self, route: ToolRoute, arguments: Mapping[str, Any], environment: Mapping[str, str]
     ) -> None:
         self._endpoint, self._parameters = route.endpoint, route.tool.parameters
         self._arguments, self._environment = arguments, environment
 
     def request(self) -> httpx2.Request:
-        endpoint, headers = self._endpoint, httpx2.Headers(USUAL_HEADERS, encoding="utf-8")
+        endpoint, headers = self._endpoint, httpx2.Headers(DEFAULT_HEADERS, encoding="utf-8")
         body = None if endpoint.body_template is None else self._body()
         if body is not None:
             headers["Content-Type"] = JSON
@@ -85,6 +51,7 @@ class RequestBuilder:
         return httpx2.Request(endpoint.method, self._url(), headers=headers, content=body)
 
     def _value(self, source: str, name: str) -> Any:
+        """A placeholder's value: the argument `source`, or else a value from the environment."""
         if not name:
             value = self._arguments.get(source)
             if isinstance(value, float) and self._parameters[source].kind == "integer":
@@ -98,7 +65,7 @@ class RequestBuilder:
         return expand(text, lambda source, name: escape(self._value(source, name)))
 
     def _typed(self, text: str) -> Any:
-        """A placeholder that stands alone keeps its JSON type."""
+        """Fill in a text. If it is exactly one placeholder, the value keeps its JSON type."""
         if alone := PLACEHOLDER.fullmatch(text):
             return self._value(alone[1], alone[2] or "")
         return self._fill(text, as_text)
@@ -107,8 +74,8 @@ class RequestBuilder:
         parts = self._endpoint.parts
         path = "/".join(map(self._segment, parts.path.split("/")))
         query = "&".join(self._query())
-        if len(path) + len(query) > LONGEST_URL:
-            raise CallFailed(f"The arguments make a URL of more than {LONGEST_URL} characters.")
+        if len(path) + len(query) > MAX_URL_LENGTH:
+            raise CallFailed(f"The arguments make a URL of more than {MAX_URL_LENGTH} characters.")
         try:
             return httpx2.URL(parts._replace(path=path, query=query).geturl())
         except (httpx2.InvalidURL, UnicodeError):
@@ -117,7 +84,7 @@ class RequestBuilder:
     def _segment(self, text: str) -> str:
         filled = expand(text, self._in_path)
         if names := [name or source for source, name in references(text)]:
-            require_descent(filled, " or ".join(names))
+            check_segments(filled, " or ".join(names))
         return filled
 
     def _in_path(self, source: str, name: str) -> str:
@@ -141,8 +108,8 @@ class RequestBuilder:
             if alone and self._typed(alone[0]) is None:
                 continue
             value = self._header(text, bool(alone)).strip()
-            if len(value) > LONGEST_HEADER:
-                raise CallFailed(f"The header {name} would be over {LONGEST_HEADER} characters.")
+            if len(value) > MAX_HEADER_LENGTH:
+                raise CallFailed(f"The header {name} would be over {MAX_HEADER_LENGTH} characters.")
             yield name, value
 
     def _header(self, text: str, alone: bool) -> str:
@@ -168,7 +135,7 @@ class RequestBuilder:
         return self._typed(template) if isinstance(template, str) else template
 
     def _has(self, template: Any) -> bool:
-        """False where an absent argument stands alone, which leaves its key or item out."""
+        """False if the template is just an absent argument, whose key or item is left out."""
         alone = isinstance(template, str) and PLACEHOLDER.fullmatch(template)
         return not alone or self._typed(template) is not None
 
@@ -176,3 +143,47 @@ class RequestBuilder:
 def _pairs(key: str, value: Any) -> list[str]:
     items = value if isinstance(value, list) else [] if value is None else [value]
     return [f"{key}={for_query(item)}" for item in items]
+
+
+# Escaping a value for its place
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def for_query(value: Any) -> str:
+    return quote(as_text(value), safe="")
+
+
+def for_path(value: Any, name: str, slashes: str) -> str:
+    # Many servers decode a path before they route it, and behind a proxy it is decoded twice.
+    decoded = unquote(unquote(as_text(value)))
+    if re.search(r"[\\\x00-\x1f\x7f]", decoded):
+        raise CallFailed(f"{name} is part of a path, and cannot hold \\ or a control character.")
+    if "/" in decoded and slashes == "refuse":
+        raise CallFailed(f"{name} is one segment of a path, and cannot hold a /.")
+    return quote(as_text(value), safe="/" if slashes == "keep" else "")
+
+
+def check_segments(filled: str, names: str) -> None:
+    """Refuse a filled-in path segment that is empty, or only dots and spaces.
+
+    Servers drop or resolve such segments, so the request would reach another path. Some also ignore
+    what follows a `;`, so that part does not count.
+    """
+    for segment in unquote(unquote(unquote(filled))).split("/"):
+        if not segment.partition(";")[0].strip(". "):
+            raise CallFailed(f"{names} is part of a path, where nothing may be empty, . or ..")
+
+
+def for_header(value: Any, name: str, alone: bool) -> str:
+    """A value for a header. Unless it is `alone` there, it cannot hold a header's separators."""
+    text = as_text(value)
+    if not text.isprintable() or text != text.strip():
+        raise CallFailed(f"{name} goes in a header, so it is one line with no space at its ends.")
+    if not alone and re.search(r'[",;\\]', text):
+        raise CallFailed(f'{name} is part of a header, and cannot hold ", \\, a comma or a ;.')
+    return text

@@ -1,4 +1,8 @@
-"""One exchange with the API: bounded in time and size, and never sent twice."""
+"""Sending a request to the API, and turning its reply into a tool's result.
+
+An exchange is limited in time and size. Redirects are followed only within the origin, and a write
+is never sent twice. If a failed write may have taken effect, the error says so.
+"""
 
 import base64
 import ssl
@@ -16,23 +20,30 @@ from mtlsgw.bridge.requests import CallFailed
 from mtlsgw.secrets.scrub import Scrubber
 from mtlsgw.secrets.values import SHORTEST
 
-# One exchange with the API: bounded in time and size, and never sent twice.
-
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 64
 # Below the 5 s after which many servers close theirs, so no request meets a closing connection.
 IDLE_SECONDS = 2
-DOUBT = "The request may have taken effect; check before you repeat it."
+OUTCOME_UNKNOWN = "The request may have taken effect; check before you repeat it."
+
+MAX_ERROR_LENGTH = 4000
+IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")
+SHOWN_HEADERS = ("allow", "content-length", "content-type", "etag", "last-modified", "retry-after")
+
+# Raw parts keep every number exactly as the API wrote it.
+_branch = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
 
 
 class ApiResponse(NamedTuple):
+    """The API's last response, with its whole body."""
+
     response: httpx2.Response
     body: bytes
-    in_doubt: bool  # Should it be an error, a write may have taken effect all the same.
+    outcome_unknown: bool  # If the status is an error, a write may still have taken effect.
 
 
 def open_transport() -> httpx2.AsyncHTTPTransport:
-    """No client around it: that would add proxies, and one cookie jar for all callers."""
+    """A bare transport. A client would add proxies, and one cookie jar shared by all callers."""
     limits = httpx2.Limits(max_connections=MAX_CONNECTIONS, keepalive_expiry=IDLE_SECONDS)
     return httpx2.AsyncHTTPTransport(verify=ssl.create_default_context(), limits=limits)
 
@@ -40,6 +51,7 @@ def open_transport() -> httpx2.AsyncHTTPTransport:
 async def exchange(
     transport: httpx2.AsyncHTTPTransport, request: httpx2.Request, runtime: RuntimeSection
 ) -> ApiResponse:
+    """Send a request and read the reply, whatever its status. Raises CallFailed if none comes."""
     try:
         with trio.fail_after(runtime.max_execution_time):
             return await _follow(transport, request, runtime.max_reply_size)
@@ -51,11 +63,11 @@ async def exchange(
         raise CallFailed(f"The API cannot be reached, so nothing was sent: {error}") from None
     except CallFailed as error:
         cause = str(error)
-    raise CallFailed(cause if request.method in SAFE_METHODS else f"{cause} {DOUBT}")
+    raise CallFailed(cause if request.method in SAFE_METHODS else f"{cause} {OUTCOME_UNKNOWN}")
 
 
 class _Unreachable(Exception):
-    pass
+    """The first connection failed, so nothing was sent."""
 
 
 async def _follow(
@@ -68,17 +80,17 @@ async def _follow(
         except httpx2.ConnectError as error:
             if redirects:
                 raise
-            raise _Unreachable(_why(error)) from None
+            raise _Unreachable(_connect_failure(error)) from None
         async with aclosing(response):
             if not response.has_redirect_location:
-                in_doubt = writes and (response.is_server_error or redirects > 0)
-                return ApiResponse(response, await _read(response, limit), in_doubt)
+                outcome_unknown = writes and (response.is_server_error or redirects > 0)
+                return ApiResponse(response, await _read(response, limit), outcome_unknown)
             request = _redirected(request, response)
     raise CallFailed(f"The API redirected more than {MAX_REDIRECTS} times.")
 
 
-def _why(error: BaseException | None) -> str:
-    """Without the API's address, which is the operator's to know."""
+def _connect_failure(error: BaseException | None) -> str:
+    """Describe a failure to connect, without the API's address, which callers must not see."""
     while error and not isinstance(error, ssl.SSLError):
         error = error.__cause__ or error.__context__
     if isinstance(error, ssl.SSLError):
@@ -87,6 +99,7 @@ def _why(error: BaseException | None) -> str:
 
 
 def _redirected(request: httpx2.Request, response: httpx2.Response) -> httpx2.Request:
+    """The request that follows a redirect. After a write, only a 303 is followed, as a GET."""
     old, url = request.url, request.url.join(response.headers["location"])
     if (url.scheme, url.host, url.port, url.userinfo) != (old.scheme, old.host, old.port, b""):
         raise CallFailed("The API redirected to another origin, which the bridge does not follow.")
@@ -108,29 +121,29 @@ async def _read(response: httpx2.Response, limit: int) -> bytes:
     return bytes(body)
 
 
-# From the API's reply to a tool's result.
-
-LONGEST_ERROR = 4000
-IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")
-SHOWN_HEADERS = ("allow", "content-length", "content-type", "etag", "last-modified", "retry-after")
-
-# Raw parts keep every number exactly as the API wrote it.
-_branch = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
+# From the reply to a tool's result
 
 
-class Presenter:
+class ResultBuilder:
+    """Turns replies and failures into tool results, with secrets removed from their text."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         # Of `Bearer abc`, `abc` alone is the secret too.
         parts = {part for secret in secrets for part in (secret, secret.rpartition(" ")[2])}
         self._scrub = Scrubber(part for part in parts if len(part) >= SHORTEST)
 
     def result(self, reply: ApiResponse, path: str | None) -> CallToolResult:
+        """The result for a reply. `path` is the endpoint's response_path."""
         response = reply.response
         kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not response.is_success:
-            # Hidden before it is cut, or the cut could leave half a secret.
-            words = self._hide(_text(reply))[:LONGEST_ERROR]
-            parts = (_status(reply), DOUBT if reply.in_doubt else "", words.strip())
+            # Remove secrets before truncating, or the cut could leave half of one.
+            message = self._hide(_text(reply))[:MAX_ERROR_LENGTH]
+            parts = (
+                _status(reply),
+                OUTCOME_UNKNOWN if reply.outcome_unknown else "",
+                message.strip(),
+            )
             return self.failure("\n\n".join(filter(None, parts)))
         if kind in IMAGES and reply.body and not path:
             data = base64.b64encode(reply.body).decode()
@@ -138,8 +151,8 @@ class Presenter:
         text = _select(_text(reply), path) if path and reply.body else _text(reply)
         return CallToolResult(content=[TextContent(text=self._hide(text or _status(reply)))])
 
-    def failure(self, words: str) -> CallToolResult:
-        return CallToolResult(content=[TextContent(text=self._hide(words))], is_error=True)
+    def failure(self, message: str) -> CallToolResult:
+        return CallToolResult(content=[TextContent(text=self._hide(message))], is_error=True)
 
     def _hide(self, text: str) -> str:
         return self._scrub(text.encode(errors="replace")).decode()
@@ -169,7 +182,10 @@ def _text(reply: ApiResponse) -> str:
 
 
 def _select(text: str, path: str) -> str:
-    """The part of a JSON reply at `data.items.0`. The rest may be what callers must not see."""
+    """The part of a JSON reply at a path such as `data.items.0`.
+
+    If the path is missing, none of the reply is returned: the rest may be confidential.
+    """
     node = text.encode(errors="replace")
     try:
         for key in path.split("."):

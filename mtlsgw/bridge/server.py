@@ -10,15 +10,17 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from mtlsgw.bridge.backend import variable
-from mtlsgw.bridge.model import Agent, Route
+from mtlsgw.bridge.model import Agent, ToolRoute
 from mtlsgw.bridge.requests import CallFailed, RequestBuilder
-from mtlsgw.bridge.responses import Presenter, exchange, open_transport
+from mtlsgw.bridge.responses import ResultBuilder, exchange, open_transport
 from mtlsgw.policy.schema import Validator
 from mtlsgw.policy.values import quoted
 from mtlsgw.settings.templates import SECRET_SOURCES
 
 
-class Tools:
+class BridgeTools:
+    """The tools of one bridge file. A failed call gives an error result, not an exception."""
+
     def __init__(
         self, agent: Agent, environment: Mapping[str, str], transport: httpx2.AsyncHTTPTransport
     ) -> None:
@@ -28,8 +30,8 @@ class Tools:
             name: Validator(route.tool.input_schema(), formats=False)
             for name, route in self._routes.items()
         }
-        names = (variable(*pair) for pair in agent.outside_values() if pair[0] in SECRET_SOURCES)
-        self._presenter = Presenter(filter(None, map(environment.get, names)))
+        names = (variable(*pair) for pair in agent.external_values() if pair[0] in SECRET_SOURCES)
+        self._results = ResultBuilder(filter(None, map(environment.get, names)))
 
     def definitions(self) -> list[types.Tool]:
         return [_definition(route) for route in self._routes.values()]
@@ -39,8 +41,8 @@ class Tools:
             request = self._request(name, arguments)
             reply = await exchange(self._transport, request, self._runtime)
         except CallFailed as error:
-            return self._presenter.failure(str(error))
-        return self._presenter.result(reply, self._routes[name].endpoint.response_path)
+            return self._results.failure(str(error))
+        return self._results.result(reply, self._routes[name].endpoint.response_path)
 
     def _request(self, name: str, arguments: dict[str, Any]) -> httpx2.Request:
         if name not in self._routes:
@@ -51,7 +53,7 @@ class Tools:
         return RequestBuilder(route, route.tool.defaults() | arguments, self._environment).request()
 
 
-def _definition(route: Route) -> types.Tool:
+def _definition(route: ToolRoute) -> types.Tool:
     reads = route.access == ("read",)
     return types.Tool(
         name=route.tool.name,
@@ -62,8 +64,9 @@ def _definition(route: Route) -> types.Tool:
 
 
 async def serve(agent: Agent) -> None:
+    """Serve the tools on standard input and output, until the input ends."""
     async with open_transport() as transport:
-        tools = Tools(agent, os.environ, transport)
+        tools = BridgeTools(agent, os.environ, transport)
 
         async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
             return types.ListToolsResult(tools=tools.definitions())

@@ -1,4 +1,4 @@
-"""The bundled stdio MCP server. It touches no network and no file: all it knows is made up."""
+"""The bundled sample MCP server. It uses no network and no files: all its data is made up."""
 
 import re
 import sqlite3
@@ -8,8 +8,6 @@ from typing import Literal
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-
-# What the bundled backend knows. All of it is made up.
 
 PAGES = {
     "https://example.com/mtls": "In mutual TLS, the client shows a certificate too.",
@@ -30,8 +28,6 @@ FILES = {
     "rota.txt": "Monday: Alice. Tuesday: Bob. Wednesday: Carol.",
 }
 
-
-# The bundled stdio MCP server. It touches no network and no file: all it knows is made up.
 
 LABEL = "[sample data]"
 MAX_ROWS = 50
@@ -77,7 +73,7 @@ def database_query(sql: str) -> str:
 
 
 def _confine(database: sqlite3.Connection) -> None:
-    """Even a database in memory can attach files, and compute without end."""
+    """Allow only reads, limited in steps and size. Even in memory, SQLite can attach files."""
     thousands = count()
     database.set_progress_handler(lambda: next(thousands) * 1000 > MAX_STEPS, 1000)
     database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)

@@ -1,4 +1,4 @@
-"""What the demo shows. Every line of it is what the gateway really answered."""
+"""The demo: start a throwaway gateway, call it as three people, and show its real answers."""
 
 import json
 import shlex
@@ -18,11 +18,9 @@ from rich.text import Text
 
 from mtlsgw.client.failures import Failure
 from mtlsgw.client.session import ClientSession, open_session
-from mtlsgw.demo.stage import GRANTS, TOOLS, Stage
+from mtlsgw.demo.gateway import GRANTS, TOOLS, DemoGateway
 from mtlsgw.protocol.refusals import Reason
 from mtlsgw.sandbox import rules
-
-# What the demo shows. Every line of it is what the gateway really answered.
 
 ANSWER_WIDTH = 45  # With it, a row fits 80 columns.
 ARGUMENTS = {
@@ -35,7 +33,9 @@ ARGUMENTS = {
 
 @dataclass
 class Tour:
-    stage: Stage
+    """The steps of the demo. Each raises UserError if the gateway does not answer as expected."""
+
+    gateway: DemoGateway
     url: str
     console: Console
 
@@ -43,10 +43,10 @@ class Tour:
         self.heading("Each certificate sees only its own tools")
         rows = []
         for name in GRANTS:
-            async with open_session(self.stage.target(name, self.url)) as session:
+            async with open_session(self.gateway.target(name, self.url)) as session:
                 listed = [tool["name"] for tool in await session.tools()]
             if sorted(listed) != sorted(GRANTS[name]):
-                raise self.stage.failure(f"{name} was shown {', '.join(listed) or 'no tools'}")
+                raise self.gateway.failure(f"{name} was shown {', '.join(listed) or 'no tools'}")
             rows.append([name, ", ".join(listed)])
         self.table(rows)
 
@@ -54,7 +54,7 @@ class Tour:
         self.heading("Everyone calls every tool, listed or not")
         rows = []
         for name, granted in GRANTS.items():
-            async with open_session(self.stage.target(name, self.url)) as session:
+            async with open_session(self.gateway.target(name, self.url)) as session:
                 for tool in TOOLS:
                     refusal = None if tool in granted else Reason.TOOL_NOT_ALLOWED
                     rows.append([name, tool, await self.call(session, tool, refusal)])
@@ -63,35 +63,36 @@ class Tour:
     async def show_revocation(self) -> None:
         self.heading("Bob is revoked while his connection is open")
         tool = "database_query"
-        async with open_session(self.stage.target("bob", self.url)) as session:
+        async with open_session(self.gateway.target("bob", self.url)) as session:
             before = await self.call(session, tool, None)
-            self.stage.authority.revoke("bob")
+            self.gateway.authority.revoke("bob")
             after = await self.call(session, tool, Reason.REVOKED)
         revocation = ["CA", "revoke bob", "signs a new crl.pem; the gateway is not told"]
         self.table([["bob", tool, before], revocation, ["bob", tool, after]])
 
     async def show_audit(self) -> None:
-        self.heading("The audit trail has every decision; here, those on database_query")
-        output = await self.stage.output_of("audit", "show", "--tool", "database_query", "--json")
+        self.heading("The audit log has every decision; here, those on database_query")
+        output = await self.gateway.output_of("audit", "show", "--tool", "database_query", "--json")
         self.table(_audit_row(json.loads(line)) for line in output.splitlines())
-        verdict = await self.stage.output_of("audit", "verify")
+        verdict = await self.gateway.output_of("audit", "verify")
         self.table([[f"mtlsgw audit verify: {verdict.splitlines()[0]}"]])
 
     def suggest_commands(self) -> None:
         self.heading("The gateway stays up until Ctrl-C. In another terminal, try")
-        for line in commands_to_try(self.stage, self.url):
+        for line in commands_to_try(self.gateway, self.url):
             self.console.print(f"  {line}", soft_wrap=True)
 
     async def call(self, session: ClientSession, tool: str, expected: Reason | None) -> Text:
+        """Call a tool and describe the answer. `expected` is the refusal, or None for success."""
         try:
             result = await session.call(tool, ARGUMENTS[tool])
         except Failure as failure:
             if expected is None or failure.reason != expected:
-                raise self.stage.failure(f"{tool} failed: {failure}") from None
+                raise self.gateway.failure(f"{tool} failed: {failure}") from None
             return _refused(expected)
         answer = result["content"][0]["text"].replace("\n", "; ")
         if expected or result.get("isError"):
-            raise self.stage.failure(f"{tool} unexpectedly answered: {answer}")
+            raise self.gateway.failure(f"{tool} unexpectedly answered: {answer}")
         return Text.assemble(
             ("allowed  ", "green"), shorten(answer, ANSWER_WIDTH, placeholder=" ...")
         )
@@ -106,11 +107,11 @@ class Tour:
         self.console.print(Padding.indent(table, 2))
 
 
-def commands_to_try(stage: Stage, url: str) -> list[str]:
+def commands_to_try(gateway: DemoGateway, url: str) -> list[str]:
     search = shlex.quote(json.dumps(ARGUMENTS["web_search"]))
     request = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
     return [
-        f"cd {shlex.quote(str(stage.folder))}",
+        f"cd {shlex.quote(str(gateway.folder))}",
         f"export MTLSGW_URL={url}",
         "mtlsgw whoami --identity alice",
         f"mtlsgw call web_search {search} --identity alice",
@@ -133,10 +134,11 @@ def _audit_row(row: dict[str, Any]) -> list[Any]:
     return [row["time"][11:19], row["identity"], decision, row.get("values", {}).get("sql", "")]
 
 
-# The demo from start to end. However it ends, its gateway stops and its folder goes.
+# Running the demo
 
 
 async def run_demo(keep_serving: bool) -> None:
+    """Run the demo. However it ends, its gateway is stopped and its folder is deleted."""
     try:
         async with trio.open_nursery() as tasks:
             await tasks.start(_cancel_on_signal, tasks.cancel_scope)
@@ -156,14 +158,14 @@ async def _cancel_on_signal(scope: trio.CancelScope, task_status: trio.TaskStatu
 
 async def _present(folder: Path, keep_serving: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    obstacle = rules.why_unavailable()
-    stage = Stage.build(folder, sandboxed=obstacle is None)
+    no_sandbox = rules.why_unavailable()
+    gateway = DemoGateway.build(folder, sandboxed=no_sandbox is None)
     console.print("Made a throwaway CA, and certificates for Alice, Bob and Carol.")
-    if obstacle:
-        console.print(f"The backend runs with `sandbox: off`: {obstacle}.")
-    async with stage.serving() as (process, url):
+    if no_sandbox:
+        console.print(f"The backend runs with `sandbox: off`: {no_sandbox}.")
+    async with gateway.serving() as (process, url):
         console.print(f"Started the gateway at {url}, with four sample tools.")
-        tour = Tour(stage, url, console)
+        tour = Tour(gateway, url, console)
         await tour.show_lists()
         await tour.show_calls()
         await tour.show_revocation()
@@ -173,4 +175,4 @@ async def _present(folder: Path, keep_serving: bool) -> None:
             return
         tour.suggest_commands()
         if await process.wait():
-            raise stage.failure("the gateway stopped")
+            raise gateway.failure("the gateway stopped")

@@ -1,1 +1,1 @@
-"""Typed configuration, secrets and templates."""
+"""The configuration as types (`model`), and the reader that fills them in (`documents`)."""

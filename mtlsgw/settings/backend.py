@@ -1,4 +1,4 @@
-"""How one backend is run."""
+"""The settings of one backend: its command, its sandbox and the rules for its tools."""
 
 import re
 from collections.abc import Iterator
@@ -15,18 +15,23 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
 class Sandbox(Section, frozen=True):
+    """The paths and ports that a backend's process may use, beyond the default ones."""
+
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
     connect: tuple[Port, ...] | None = None  # None: any TCP port.
-    # Where the kernel cannot tell one Unix socket from another: allow them all, rather than none.
+    # If the kernel cannot restrict Unix sockets by path, allow all of them instead of none.
     unix_sockets: bool = False
 
 
 class Backend(Section, frozen=True):
-    """Strings here may hold templates, so relative paths in them are resolved at launch."""
+    """One entry under `backends`.
+
+    Its strings may hold templates, so relative paths in them are resolved only at launch.
+    """
 
     command: tuple[str, ...] = ()
-    bridge: Path | None = None  # Loading turns it into a command, and all that goes with one.
+    bridge: Path | None = None  # Loading replaces it with a command; see mtlsgw.bridge.backend.
     shared: bool = False
     prefix: str = ""
     env: dict[str, str] = {}  # noqa: RUF012
@@ -53,7 +58,7 @@ class Backend(Section, frozen=True):
             self._check_template(where, text)
 
     def entries(self) -> Iterator[tuple[str, str, ToolRule]]:
-        """Each tool rule, after the key that holds it and the pattern of names that it is for."""
+        """Each tool rule, as (its key in the file, the pattern of tool names, the rule)."""
         return ((f"tools.{pattern}", pattern, rule) for pattern, rule in self.tools.items())
 
     def defined_tags(self) -> frozenset[str]:
@@ -61,7 +66,7 @@ class Backend(Section, frozen=True):
         return frozenset(self.tags).union(*(rule.tags for rule in self.tools.values()))
 
     def templates(self) -> list[tuple[str, str]]:
-        """Each text that is expanded at launch, after the key that holds it."""
+        """Each text that is expanded at launch, as (its key in the file, the text)."""
         texts = [("command", word) for word in self.command]
         texts += [("env", value) for value in self.env.values()]
         texts += [("cwd", self.cwd)] if self.cwd is not None else []
@@ -80,11 +85,11 @@ class Backend(Section, frozen=True):
         if where in ("cwd", "sandbox") and not text.strip():
             raise ValueError(f"{where} holds an empty path; name a folder, or remove it")
         for source, name in references(text):
-            if complaint := self._complaint(where, source, name):
+            if error := self._placeholder_error(where, source, name):
                 shown = f"{source}:{name}" if name else source
-                raise ValueError(f"{{{{{shown}}}}} in {where} {complaint}")
+                raise ValueError(f"{{{{{shown}}}}} in {where} {error}")
 
-    def _complaint(self, where: str, source: str, name: str) -> str | None:
+    def _placeholder_error(self, where: str, source: str, name: str) -> str | None:
         if source not in ((*CREDENTIALS, *SECRET_SOURCES) if name else ("home",)):
             return (
                 "is not a template; there are {{home}}, {{cert:NAME}}, {{token:CLAIM}},"

@@ -1,4 +1,11 @@
-"""Reading a YAML file that a person wrote, as the type that is expected."""
+"""Reading a YAML file that a person wrote into typed settings.
+
+pki.yaml_tree gives a tree of text. The expected type then decides what each text means: `no` is
+false where a boolean is expected, and stays "no" where a string is. A msgspec Struct is read from
+keys with values, and a type with a `parse` method from one text.
+
+Reading goes on after an error, so that one ConfigError lists every error with its line.
+"""
 
 import collections.abc
 import difflib
@@ -34,11 +41,101 @@ from pki.yaml_tree import (
     read_tree,
 )
 
-# One piece of text as the type that is expected. Each raises ValueError with words for people.
+T = TypeVar("T")
+
+MAX_FILE_SIZE = 4 * MIB
+MISTYPED = (
+    "a template here is mistyped; write it as in {{cert:name}}: two braces each side, and no space"
+    " in the name"
+)
+DIALECT = Dialect(
+    unquoted=PLACEHOLDER,
+    check_text=lambda text: MISTYPED if is_mistyped(text) else None,
+    max_aliased=1_000_000,
+)
+
+_SHAPE_NAMES = {Scalar: "a single value", Sequence: "a list", Mapping: "keys with values"}
+_LISTS = {tuple: tuple, list: list, set: set, frozenset: frozenset, collections.abc.Sequence: tuple}
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
 _NUMBER = re.compile(_INTEGER.pattern + r"(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+class ConfigError(UserError):
+    """Every error in a file. Each of `problems` names the file, and the line if there is one."""
+
+    def __init__(self, problems: list[str]) -> None:
+        heading = [f"{len(problems)} problems:"] if len(problems) > 1 else []
+        super().__init__("\n  ".join(heading + problems))
+        self.problems = problems
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """Where a value is in the file, and the list that collects the file's errors.
+
+    If `errors` grows while a value is read, that value is invalid and must not be used.
+    """
+
+    folder: Path  # Relative paths start here.
+    errors: list[LineError]
+    line: int = 1
+    name: str = ""  # As in backends.files.command[0].
+
+    def key(self, key: str, line: int) -> "Location":
+        shown = key if key.isprintable() else repr(key)
+        return Location(
+            self.folder, self.errors, line, f"{self.name}.{shown}" if self.name else shown
+        )
+
+    def item(self, index: int, line: int) -> "Location":
+        return Location(self.folder, self.errors, line, f"{self.name}[{index}]")
+
+    def add_error(self, text: str) -> None:
+        self.errors.append(LineError(self.line, f"{self.name}: {text}" if self.name else text))
+
+
+def read_file(path: Path, if_missing: str) -> bytes:
+    """Read a file of limited size. `if_missing` is the advice to give if it does not exist."""
+    try:
+        with path.open("rb") as file:
+            source = file.read(MAX_FILE_SIZE + 1)
+    except FileNotFoundError:
+        raise ConfigError([f"{path} does not exist; {if_missing}"]) from None
+    except OSError as error:
+        raise ConfigError([f"{path} cannot be read: {error.strerror}"]) from None
+    if len(source) > MAX_FILE_SIZE:
+        raise ConfigError(
+            [f"{path} is larger than {MAX_FILE_SIZE // MIB} MiB; is it the right file?"]
+        )
+    return source
+
+
+def parse_document(
+    path: Path, source: bytes, kind: type[T], *checks: Callable[[Node, Location], None]
+) -> T:
+    """Read `source` as a `kind`, or raise ConfigError.
+
+    Each of `checks` gets the whole tree and may add errors. It runs even if there are some already.
+    """
+    errors: list[LineError] = []
+    try:
+        tree = read_tree(source, errors, DIALECT)
+    except FatalError as fatal:
+        errors.append(fatal.error)
+    else:
+        location = Location(path.absolute().parent, errors, tree.line)
+        value: T = read_value(tree, kind, location)
+        for check in checks:
+            check(tree, location)
+        if not errors:
+            return value
+    in_order = sorted(dict.fromkeys(errors), key=lambda error: error.line)
+    raise ConfigError([f"{path}, line {line}: {text}" for line, text in in_order])
+
+
+# Reading one text. Each function raises ValueError with a message for the user.
 
 
 def read_scalar(text: str, kind: Any, folder: Path) -> Any:
@@ -56,7 +153,7 @@ def read_scalar(text: str, kind: Any, folder: Path) -> Any:
 
 
 def read_untyped(text: str) -> Any:
-    """Unquoted text where any value will do: as in JSON, so `no`, `0123` and dates stay text."""
+    """Read unquoted text that may be of any type as JSON would: `no` and `0123` stay text."""
     if text in NULLS:
         return None
     if text.lower() in ("true", "false"):
@@ -76,6 +173,7 @@ def read_path(text: str, folder: Path) -> Path:
 
 
 def closest(text: str, options: Collection[str]) -> str | None:
+    """The option that `text` is most likely a misspelling of, if any."""
     return next(iter(difflib.get_close_matches(text[:100].lower(), options, n=1)), None)
 
 
@@ -107,35 +205,11 @@ def _number(text: str) -> float:
     return float(text)
 
 
-# A YAML tree as the type that is expected, with every fault found in one pass.
-
-_SHAPE_NAMES = {Scalar: "a single value", Sequence: "a list", Mapping: "keys with values"}
-_LISTS = {tuple: tuple, list: list, set: set, frozenset: frozenset, collections.abc.Sequence: tuple}
-
-
-@dataclass(frozen=True, slots=True)
-class Location:
-    """Where a value stands. Once `faults` has grown, what was read there is meaningless."""
-
-    folder: Path
-    errors: list[LineError]
-    line: int = 1
-    name: str = ""
-
-    def key(self, key: str, line: int) -> "Location":
-        shown = key if key.isprintable() else repr(key)
-        return Location(
-            self.folder, self.errors, line, f"{self.name}.{shown}" if self.name else shown
-        )
-
-    def item(self, index: int, line: int) -> "Location":
-        return Location(self.folder, self.errors, line, f"{self.name}[{index}]")
-
-    def add_error(self, text: str) -> None:
-        self.errors.append(LineError(self.line, f"{self.name}: {text}" if self.name else text))
+# Reading a node of the tree
 
 
 def read_value(node: Node, kind: Any, location: Location) -> Any:
+    """Read `node` as a `kind`. Errors are added to `location` instead of being raised."""
     try:
         return _read(node, kind, location)
     except (ValueError, OverflowError, UserError) as error:
@@ -166,6 +240,7 @@ def _is_section(kind: Any) -> bool:
 
 
 def _shape(kind: Any) -> type:
+    """The class of node that a value of this type is written as."""
     origin = get_origin(kind) or kind
     if origin is Annotated:
         return _shape(get_args(kind)[0])
@@ -175,7 +250,7 @@ def _shape(kind: Any) -> type:
 
 
 def _blank(kind: Any, location: Location) -> Any:
-    """A key with nothing after it, as when all that was under it is commented out."""
+    """Read a key with no value, as when all under it is commented out, as empty."""
     if _shape(kind) is Scalar:
         raise ValueError("has no value; write one after a colon and a space, or remove the key")
     empty = Mapping(location.line, {}) if _shape(kind) is Mapping else Sequence(location.line, [])
@@ -183,10 +258,10 @@ def _blank(kind: Any, location: Location) -> Any:
 
 
 def _constrained(node: Node, kind: Any, location: Location) -> Any:
-    known = len(location.errors)
+    errors_before = len(location.errors)
     bare, *constraints = get_args(kind)
     value = _read(node, bare, location)
-    if len(location.errors) == known:
+    if len(location.errors) == errors_before:
         for meta in (meta for meta in constraints if isinstance(meta, msgspec.Meta)):
             _check(value, meta)
     return value
@@ -202,6 +277,7 @@ def _check(value: Any, meta: msgspec.Meta) -> None:
 
 
 def _one_of(node: Node, kinds: tuple[Any, ...], location: Location) -> Any:
+    """Read a union: the first member that fits, or else the errors of the one with fewest."""
     if NoneType in kinds and is_null(node):
         return None
     attempts = []
@@ -217,10 +293,10 @@ def _one_of(node: Node, kinds: tuple[Any, ...], location: Location) -> Any:
 
 
 def _candidates(node: Node, union: tuple[Any, ...]) -> list[Any]:
-    """The members that are written the way `node` is. Text fits anything, so it comes last."""
+    """The union's members that have the node's shape. `str` fits any text, so it comes last."""
     kinds = sorted((kind for kind in union if kind is not NoneType), key=lambda kind: kind is str)
     if is_blank(node):
-        # Nothing and an empty list can be opposites: `connect:` could mean any port, or none.
+        # A blank is never read as an empty list: `connect:` could mean any port, or none.
         return [kind for kind in kinds if _shape(kind) is Mapping] or [str]
     alike = [kind for kind in kinds if _shape(kind) is type(node)]
     return alike or [kind for kind in kinds if _shape(kind) is Sequence] or kinds
@@ -233,6 +309,7 @@ def _untyped(node: Node, location: Location) -> Any:
 
 
 def _list(node: Node, kind: Any, location: Location) -> Any:
+    """Read a list. One value counts as a list of one, unless it looks like several."""
     build, item_kind = _LISTS[get_origin(kind) or kind], (*get_args(kind), Any)[0]
     if isinstance(node, Sequence):
         places = (location.item(index, item.line) for index, item in enumerate(node.items))
@@ -262,28 +339,28 @@ def _fields(kind: type[msgspec.Struct]) -> dict[str, FieldInfo]:
 
 
 def _section(node: Mapping, kind: Any, location: Location) -> Any:
-    known, fields = len(location.errors), _fields(kind)
+    errors_before, fields = len(location.errors), _fields(kind)
     misspelt = {
-        _unknown(k, e, fields, location) for k, e in node.entries.items() if k not in fields
+        _report_unknown(k, e, fields, location) for k, e in node.entries.items() if k not in fields
     }
     values = {}
     for key, field in fields.items():
         if entry := node.entries.get(key):
             values[field.name] = read_value(entry.value, field.type, location.key(key, entry.line))
         elif field.default is not msgspec.NODEFAULT:
-            values[field.name] = _anchored(field.default, location.folder)
+            values[field.name] = _with_absolute_paths(field.default, location.folder)
         elif field.required and key not in misspelt:
             location.add_error(f"{key!r} is missing")
-    return kind(**values) if len(location.errors) == known else None
+    return kind(**values) if len(location.errors) == errors_before else None
 
 
-def _unknown(
+def _report_unknown(
     key: str, entry: MappingEntry, fields: dict[str, FieldInfo], location: Location
 ) -> str | None:
     """Report a key that the section lacks, and return the one that was probably meant."""
     guess = closest(key, fields)
-    if homes := [name for name, field in fields.items() if key in _keys_within(field.type)]:
-        guess, advice = None, f"it belongs under {homes[0]!r}, so check its indentation"
+    if parents := [name for name, field in fields.items() if key in _keys_within(field.type)]:
+        guess, advice = None, f"it belongs under {parents[0]!r}, so check its indentation"
     elif key == "args" and "command" in fields:  # As in MCP clients' files.
         guess, advice = None, "arguments go in 'command', as in [npx, -y, some-server]"
     elif guess:
@@ -300,72 +377,15 @@ def _keys_within(kind: Any) -> list[str]:
     return [key for member in get_args(kind) for key in _keys_within(member)]
 
 
-def _anchored(default: Any, folder: Path) -> Any:
-    """A default, with the relative paths in it taken from the file's folder."""
+def _with_absolute_paths(default: Any, folder: Path) -> Any:
+    """A default value, with its relative paths resolved against the file's folder."""
     if isinstance(default, Path):
         return folder / default
     if type(default) is tuple:
-        return tuple(_anchored(item, folder) for item in default)
+        return tuple(_with_absolute_paths(item, folder) for item in default)
     if isinstance(default, msgspec.Struct):
         values = msgspec.structs.asdict(default)
-        return type(default)(**{name: _anchored(value, folder) for name, value in values.items()})
-    return default
-
-
-# Reading a YAML file that a person wrote, as the type that is expected.
-
-T = TypeVar("T")
-
-MAX_FILE_SIZE = 4 * MIB
-MISTYPED = (
-    "a template here is mistyped; write it as in {{cert:name}}: two braces each side, and no space"
-    " in the name"
-)
-DIALECT = Dialect(
-    unquoted=PLACEHOLDER,
-    check_text=lambda text: MISTYPED if is_mistyped(text) else None,
-    max_aliased=1_000_000,
-)
-
-
-class ConfigError(UserError):
-    """All that is wrong with a file. Each of `problems` names the file and the line."""
-
-    def __init__(self, problems: list[str]) -> None:
-        heading = [f"{len(problems)} problems:"] if len(problems) > 1 else []
-        super().__init__("\n  ".join(heading + problems))
-        self.problems = problems
-
-
-def read_file(path: Path, if_missing: str) -> bytes:
-    try:
-        with path.open("rb") as file:
-            source = file.read(MAX_FILE_SIZE + 1)
-    except FileNotFoundError:
-        raise ConfigError([f"{path} does not exist; {if_missing}"]) from None
-    except OSError as error:
-        raise ConfigError([f"{path} cannot be read: {error.strerror}"]) from None
-    if len(source) > MAX_FILE_SIZE:
-        raise ConfigError(
-            [f"{path} is larger than {MAX_FILE_SIZE // MIB} MiB; is it the right file?"]
+        return type(default)(
+            **{name: _with_absolute_paths(value, folder) for name, value in values.items()}
         )
-    return source
-
-
-def parse_document(
-    path: Path, source: bytes, kind: type[T], *checks: Callable[[Node, Location], None]
-) -> T:
-    errors: list[LineError] = []
-    try:
-        tree = read_tree(source, errors, DIALECT)
-    except FatalError as fatal:
-        errors.append(fatal.error)
-    else:
-        location = Location(path.absolute().parent, errors, tree.line)
-        value: T = read_value(tree, kind, location)
-        for check in checks:
-            check(tree, location)
-        if not errors:
-            return value
-    in_order = sorted(dict.fromkeys(errors), key=lambda error: error.line)
-    raise ConfigError([f"{path}, line {line}: {text}" for line, text in in_order])
+    return default

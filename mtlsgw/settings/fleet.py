@@ -1,4 +1,7 @@
-"""The settings of a fleet. The file is archived with the audit log, so it holds no secret."""
+"""The types of a fleet's settings.
+
+The configuration is archived with the audit log, so these refuse a secret that is written out.
+"""
 
 import ipaddress
 import re
@@ -9,7 +12,7 @@ from urllib.parse import unquote
 from mtlsgw.settings.templates import PLACEHOLDER, SECRET_NAME, expand, references
 from mtlsgw.settings.units import Duration
 
-SHORTEST_OUTAGE = 3  # A node hears from its store once a second.
+SHORTEST_OUTAGE = 3  # Seconds. A node contacts its store once a second.
 WRITTEN_PASSWORD = re.compile(r"://[^:/@]*:[^@](?:[^?]*|[^/]*)@|password=[^&]")
 
 
@@ -18,7 +21,7 @@ class StoreUrl(str):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """No message quotes the text, which may hold a password."""
+        """Raises ValueError. Its message never quotes the text, which may hold a password."""
         text = text.strip()
         if not (text.startswith(("postgresql://", "postgres://")) or PLACEHOLDER.fullmatch(text)):
             raise ValueError('write postgresql://USER@HOST/DATABASE, or "{{secret:NAME}}"')
@@ -32,6 +35,8 @@ class StoreUrl(str):
 
 
 class SecretReference(str):
+    """Exactly one `{{secret:NAME}}`."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if not PLACEHOLDER.fullmatch(text := text.strip()):
@@ -41,6 +46,8 @@ class SecretReference(str):
 
 
 class Outage(Duration):
+    """How long a node goes on serving while it cannot reach its store."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if (outage := super().parse(text)) < SHORTEST_OUTAGE:
@@ -50,7 +57,7 @@ class Outage(Duration):
 
 @dataclass(frozen=True, slots=True)
 class Balancer:
-    """Where connections come from that begin with the PROXY protocol."""
+    """The address or network of a load balancer. Its connections start with a PROXY header."""
 
     network: ipaddress.IPv4Network | ipaddress.IPv6Network
 

@@ -1,4 +1,7 @@
-"""The configuration file, as types. Paths are absolute once it is loaded."""
+"""The configuration file, as types. Paths are absolute once it is loaded.
+
+A field's name is its key in the file; docs/configuration.md describes each.
+"""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -16,13 +19,72 @@ from mtlsgw.settings.templates import references
 from mtlsgw.settings.units import GIB, KIB, MIB, Address, Duration, Rate, Section, Size
 from pki.grant import DEFAULT_OID
 
-# Settings for calls with consequences: approvals, and calls that run at most once.
+Count = Annotated[int, Meta(gt=0)]
+
+
+class Tls(Section, frozen=True):
+    """`tls`: the gateway's own certificate and key."""
+
+    cert: Path
+    key: Path
+
+
+class TrustSettings(Section, frozen=True):
+    """`trust`: the CAs whose certificates are accepted, and their CRLs."""
+
+    ca: tuple[Path, ...]
+    crl: tuple[str, ...]  # Absolute paths, or http(s) URLs.
+    oid: str = DEFAULT_OID
+    poll: Duration = Duration(300)  # How often CRL URLs are fetched.
+
+
+class Limits(Section, frozen=True):
+    """`limits`: bounds on sizes, counts and times."""
+
+    # Per message
+    request_size: Size = Size(8 * MIB)
+    reply_size: Size = Size(64 * MIB)
+    nesting: Annotated[int, Meta(gt=0, le=200)] = 64
+    # Per identity
+    rate: Rate = Rate(100, 1)
+    in_flight: Count = 256
+    connections: Count = 64
+    children: Count = 32
+    buffered: Size = Size(256 * MIB)
+    # For the whole gateway
+    total_connections: Count = 10_000
+    total_buffered: Size = Size(GIB)
+    total_children: Count = 256
+    starts: Count = 4
+    # Timeouts
+    handshake: Duration = Duration(10)
+    stalled_client: Duration = Duration(30)
+    idle_connection: Duration = Duration(300)
+    backend_start: Duration = Duration(120)
+    call: Duration = Duration(300)
+    liveness: Duration = Duration(30)
+    idle_child: Duration = Duration(1800)
+    drain: Duration = Duration(30)
+    store_outage: Outage = Outage(30)  # How long a fleet's node serves without its store.
+
+
+class Audit(Section, frozen=True):
+    """`audit`: at what size the audit log is rotated, and how long it is kept."""
+
+    rotate: Size = Size(128 * MIB)
+    keep: Duration | None = None  # None: forever.
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and self.keep <= 0:
+            raise ValueError("keep is zero, which deletes every record; to keep all, remove it")
 
 
 class Approvals(Section, frozen=True):
+    """`approvals`: how calls that need approval are held."""
+
     wait: Duration = Duration(45)  # Under the minute after which many clients give up.
     expire: Duration = Duration(3600)  # From the request, for deciding it and for using it.
-    pending: Annotated[int, Meta(gt=0)] = 20  # Per identity.
+    pending: Count = 20  # Per identity.
     arguments_size: Size = Size(256 * KIB)
     webhook: str | None = None
 
@@ -38,10 +100,12 @@ class Approvals(Section, frozen=True):
 
 
 class Idempotency(Section, frozen=True):
+    """`idempotency`: what is stored so that a repeated call does not run twice."""
+
     keep: Duration = Duration(24 * 3600)  # From the end of the call.
     result_size: Size = Size(MIB)
     # What one identity may have in the store.
-    calls: Annotated[int, Meta(gt=0)] = 100_000
+    calls: Count = 100_000
     stored: Size = Size(256 * MIB)
 
     def __post_init__(self) -> None:
@@ -49,61 +113,9 @@ class Idempotency(Section, frozen=True):
             raise ValueError("keep is zero, so a repeat would run again")
 
 
-# The configuration file, as types. Paths are absolute once it is loaded.
-
-Count = Annotated[int, Meta(gt=0)]
-
-
-class Tls(Section, frozen=True):
-    cert: Path
-    key: Path
-
-
-class TrustSettings(Section, frozen=True):
-    ca: tuple[Path, ...]
-    crl: tuple[str, ...]  # Absolute paths, or http(s) URLs.
-    oid: str = DEFAULT_OID
-    poll: Duration = Duration(300)  # How often CRL URLs are fetched.
-
-
-class Limits(Section, frozen=True):
-    # A message
-    request_size: Size = Size(8 * MIB)
-    reply_size: Size = Size(64 * MIB)
-    nesting: Annotated[int, Meta(gt=0, le=200)] = 64
-    # An identity
-    rate: Rate = Rate(100, 1)
-    in_flight: Count = 256
-    connections: Count = 64
-    children: Count = 32
-    buffered: Size = Size(256 * MIB)
-    # The gateway
-    total_connections: Count = 10_000
-    total_buffered: Size = Size(GIB)
-    total_children: Count = 256
-    starts: Count = 4
-    # Time
-    handshake: Duration = Duration(10)
-    stalled_client: Duration = Duration(30)
-    idle_connection: Duration = Duration(300)
-    backend_start: Duration = Duration(120)
-    call: Duration = Duration(300)
-    liveness: Duration = Duration(30)
-    idle_child: Duration = Duration(1800)
-    drain: Duration = Duration(30)
-    store_outage: Outage = Outage(30)  # How long a fleet's node serves without its store.
-
-
-class Audit(Section, frozen=True):
-    rotate: Size = Size(128 * MIB)
-    keep: Duration | None = None  # None: forever.
-
-    def __post_init__(self) -> None:
-        if self.keep is not None and self.keep <= 0:
-            raise ValueError("keep is zero, which deletes every record; to keep all, remove it")
-
-
 class Settings(Section, frozen=True):
+    """The whole configuration file."""
+
     tls: Tls
     trust: TrustSettings
     name: str | None = None
@@ -128,16 +140,15 @@ class Settings(Section, frozen=True):
         return frozenset[str]().union(*(each.defined_tags() for each in self.backends.values()))
 
 
-# A loaded configuration.
-
-
 @dataclass(frozen=True)
 class Config:
+    """A loaded configuration: the settings, and the bytes that they were read from."""
+
     path: Path  # Absolute.
     source: bytes
     settings: Settings
-    included: dict[str, bytes] = field(default_factory=dict)  # Files it names, by their keys.
-    notes: tuple[str, ...] = ()  # What in it or in them has no effect.
+    included: dict[str, bytes] = field(default_factory=dict)  # Bridge files, by their keys.
+    notes: tuple[str, ...] = ()  # Warnings about settings that have no effect.
 
     @cached_property
     def whole(self) -> bytes:
@@ -149,4 +160,5 @@ class Config:
 
     @cached_property
     def digest(self) -> str:
+        """Identifies this configuration in audit records."""
         return hashlib.sha256(self.whole).hexdigest()[:16]

@@ -15,16 +15,18 @@ from pki.errors import UserError
 from pki.extension import check_grant
 from pki.grant import Access, Grant, Kind, Selector
 
-# Never `none`, and no HMAC, whose key is as good for forging as for checking.
+# Never `none`, and no HMAC: with HMAC, whoever can check a token can also forge one.
 Algorithm = Literal[
     "RS256", "RS384", "RS512", "PS256", "PS384", "PS512",
     "ES256", "ES384", "ES512", "EdDSA", "Ed25519",
 ]  # fmt: skip
 SCOPE_NAME = r"[!#-\[\]-~]+"  # RFC 6749, 3.3.
-FLEETING_CLAIMS = ("exp", "iat", "nbf", "jti", "auth_time", "sid", "scope", "scp")
+PER_TOKEN_CLAIMS = ("exp", "iat", "nbf", "jti", "auth_time", "sid", "scope", "scp")
 
 
 class Scope(Section, frozen=True):
+    """What one OAuth scope grants."""
+
     tools: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     resources: tuple[str, ...] = ()
@@ -51,6 +53,8 @@ class Scope(Section, frozen=True):
 
 
 class OAuth(Section, frozen=True):
+    """The token issuer, the ports that accept its tokens, and how claims become an identity."""
+
     issuer: str
     ca: tuple[Path, ...] = ()  # For the issuer's HTTPS. Empty: the system's.
     algorithms: Annotated[tuple[Algorithm, ...], Meta(min_length=1)] = get_args(Algorithm)
@@ -70,15 +74,15 @@ class OAuth(Section, frozen=True):
     delegate_audience: str | None = None
 
     def __post_init__(self) -> None:
-        self._check_places()
+        self._check_urls()
         self._check_scopes()
-        if fleeting := [claim for claim in self.claims if claim in FLEETING_CLAIMS]:
+        if varying := [claim for claim in self.claims if claim in PER_TOKEN_CLAIMS]:
             raise ValueError(
-                f"the claim {fleeting[0]} differs from token to token, so each would get a new"
+                f"the claim {varying[0]} differs from token to token, so each would get a new"
                 " child and home; remove it from `claims`"
             )
 
-    def _check_places(self) -> None:
+    def _check_urls(self) -> None:
         if not is_private_channel(self.issuer) or re.search("[?#@]", self.issuer):
             raise ValueError("`issuer` must be the https:// URL that tokens carry as `iss`")
         if bool(self.listen) != bool(self.resource) or not (self.listen or self.delegate_resource):
@@ -112,7 +116,7 @@ class OAuth(Section, frozen=True):
 
 
 def is_private_channel(url: str) -> bool:
-    """HTTPS, or HTTP that never leaves this machine."""
+    """Whether the URL is HTTPS, or HTTP to this machine."""
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.hostname and parts.port != 0 and parts.scheme in ("http", "https"):
@@ -128,6 +132,9 @@ def is_loopback(url: str) -> bool:
 
 
 def canonical_url(url: str) -> str:
-    """Clients differ on the case of the scheme and host, the default port and a closing slash."""
+    """An HTTPS URL in the form in which URLs are compared.
+
+    Clients differ on the case of the scheme and host, the default port and a closing slash.
+    """
     match = re.fullmatch(r"(https://[^/]*?)(?::443)?(/.*?)?/?", url, re.IGNORECASE | re.ASCII)
     return match[1].lower() + (match[2] or "") if match and url.isascii() else url

@@ -1,4 +1,4 @@
-"""Rules for tools, as the operator writes them."""
+"""Rules for tools, as the operator writes them. docs/policy.md describes each key."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,8 @@ Approval = Literal["always", "never"]
 
 
 class Case(Section, frozen=True):
+    """Settings for the calls whose arguments match `when`."""
+
     when: dict[str, dict[str, Any]]
     access: tuple[AccessName, ...] | None = None
     approval: Approval | None = None
@@ -18,17 +20,23 @@ class Case(Section, frozen=True):
 
 
 class ReadBack(Section, frozen=True):
+    """A call to make after another one, to read the state that it left."""
+
     tool: str  # This backend's own name for it, or else the name that clients see.
     arguments: dict[str, Any] = {}  # noqa: RUF012
     timeout: Duration = Duration(30)
 
 
 class Redact(Section, frozen=True):
+    """What to remove from a tool's results: fields by name, and text by pattern."""
+
     fields: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
 
 
 class ToolRule(Section, frozen=True):
+    """One entry under a backend's `tools`. Every entry that matches a tool applies to it."""
+
     access: tuple[AccessName, ...] | None = None
     tags: tuple[str, ...] = ()
     rate: Rate | None = None
@@ -46,6 +54,8 @@ class ToolRule(Section, frozen=True):
 
 
 class Flow(Section, frozen=True):
+    """After a call to a tool tagged `after`, deny or hold those tagged `then` for `within`."""
+
     after: str
     then: str
     within: Duration

@@ -1,4 +1,4 @@
-"""Where `mtlsgw setup` keeps this user's identities: clients look there, and backends may not."""
+"""Where `mtlsgw setup` keeps this user's identities. The client reads it; the sandbox hides it."""
 
 from pathlib import Path
 

@@ -7,12 +7,12 @@ from mtlsgw.protocol.refusals import Reason, Refused
 
 PLACEHOLDER = re.compile(r"\{\{\s*([A-Za-z_][\w-]*)(?:\s*:\s*([^{}\s]+))?\s*\}\}")
 _SOURCE = "(?:cert|token|secret|user-secret)"
-_NEARLY = re.compile(
+_MISTYPED = re.compile(
     rf"\{{\{{\s*(?:{_SOURCE}|home)\b|(?<!\$)\{{(?:{_SOURCE}:[\w.-]+\}}|home\}}\}})"
 )
 SECRET_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 SECRET_SOURCES = ("secret", "user-secret")
-# What a caller's values come from, by source, and what one is called there.
+# For each source of a caller's values: what messages call the credential, and one value in it.
 CREDENTIALS = {"cert": ("certificate", "attribute"), "token": ("token", "claim")}
 
 
@@ -22,21 +22,28 @@ def references(text: str) -> list[tuple[str, str]]:
 
 
 def is_mistyped(text: str) -> bool:
-    """Taken as it stands, `/srv/{{cert:name}` would be one folder for everyone."""
-    return bool(_NEARLY.search(PLACEHOLDER.sub("", text)))
+    """Whether the text holds what looks like a broken placeholder.
+
+    Read as plain text, `/srv/{{cert:name}` would be one folder that every caller shares.
+    """
+    return bool(_MISTYPED.search(PLACEHOLDER.sub("", text)))
 
 
 def expand(text: str, value_of: Callable[[str, str], str]) -> str:
+    """Replace each placeholder with `value_of(source, name)`."""
     return PLACEHOLDER.sub(lambda match: value_of(match[1], match[2] or ""), text)
 
 
 def is_personal(text: str) -> bool:
-    """Whether the text differs from caller to caller by what their credentials say."""
+    """Whether the text uses a value from the caller's certificate or token."""
     return any(source in CREDENTIALS for source, _ in references(text))
 
 
 def as_segment(value: str, name: str) -> str:
-    """A caller's value that is bound for a path or a command, where it must stay one segment."""
+    """Return a caller's value if it is safe as one segment of a path or a command.
+
+    Raises Refused if it could name another folder, or be read as an option.
+    """
     if value in ("", ".", "..") or value.startswith(("-", "~")) or re.search(r"[/\\]", value):
         message = (
             f"Your {name} ({value!r}) cannot be part of a path or a command."

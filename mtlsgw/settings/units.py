@@ -1,4 +1,7 @@
-"""Settings that carry a unit. Each `parse` raises ValueError with words for the operator."""
+"""The building blocks of settings: a section, and values with a unit or a format.
+
+Each `parse` raises ValueError with a message for the operator.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,15 +11,12 @@ import msgspec
 
 from pki.durations import UNIT_SECONDS, parse_duration
 
-
-class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A part of the configuration file. `__post_init__` raises ValueError for what cannot be."""
-
-
-# Settings that carry a unit. Each `parse` raises ValueError with words for the operator.
-
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 UNIT_BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": KIB, "MiB": MIB, "GiB": GIB}
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A part of the configuration file. `__post_init__` raises ValueError for invalid values."""
 
 
 class Duration(float):
@@ -40,6 +40,8 @@ class Size(int):
 
 @dataclass(frozen=True, slots=True)
 class Rate:
+    """At most `count` in each period of `seconds`."""
+
     count: int
     seconds: float
 
@@ -53,6 +55,8 @@ class Rate:
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A host and a TCP port."""
+
     host: str
     port: int
 

@@ -1,4 +1,4 @@
-"""A backend on its way into a new configuration."""
+"""Draft backends for a new configuration: their YAML, and the sandbox that each starts with."""
 
 import math
 import re
@@ -14,11 +14,14 @@ from mtlsgw.sandbox.advice import propose
 from mtlsgw.settings.backend import Backend
 from pki.names import printable
 
-# A backend on its way into a new configuration.
+# The bundled backend. -P keeps the working folder off the import path.
+SAMPLE_COMMAND = [sys.executable, "-P", "-m", "mtlsgw.demo.backend"]
 
 
 @dataclass
 class BackendDraft:
+    """A backend to write into a new gateway.yaml, with its secrets and notes for the operator."""
+
     name: str
     command: list[str] = field(default_factory=list)  # Empty: nothing could be carried over.
     env: dict[str, str] = field(default_factory=dict)
@@ -33,14 +36,17 @@ class BackendDraft:
         self.notes.append(f"left commented out: {why}")
 
     def add_secret(self, label: str, value: str | None) -> str:
-        """The name, which no other backend's secret can have, since their names have no dot."""
+        """Add a secret, and return its name, BACKEND.LABEL.
+
+        Backend names have no dot, so the secrets of two backends never share a name.
+        """
         stem = f"{self.name}.{as_name(label).lower()}"
         name = unique(stem, [taken for taken, held in self.secrets.items() if held != value])
         self.secrets[name] = value
         return name
 
     def as_yaml(self) -> str:
-        """Its entry under `backends`, below its notes."""
+        """Its notes as comments, then its entry for `backends`, commented out if disabled."""
         members: dict[str, Any] = {"command": self.command, "tags": [self.name], "env": self.env}
         members |= {"cwd": self.cwd, "sandbox": self.sandbox}
         entry = {self.name: {key: value for key, value in members.items() if value}}
@@ -52,11 +58,19 @@ class BackendDraft:
         )
 
 
+def sample_draft() -> BackendDraft:
+    """The bundled sample backend, for a gateway that imports no servers."""
+    note = "four tools on made-up data; put your own servers in its place"
+    return BackendDraft("sample", [*SAMPLE_COMMAND], notes=[note])
+
+
 def as_name(text: str) -> str:
+    """The text made into a valid backend name, with room for a suffix."""
     return re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("_-")[:56] or "server"
 
 
 def unique(name: str, taken: list[str]) -> str:
+    """`name`, or else `name-2` and so on: the first that is not taken, ignoring case."""
     used = {other.lower() for other in taken}
     spellings = (name if n == 1 else f"{name}-{n}" for n in range(1, len(used) + 2))
     return next(spelling for spelling in spellings if spelling.lower() not in used)
@@ -79,8 +93,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(list, _Dumper.as_list)
 _Dumper.add_representer(str, _Dumper.as_text)
 
-
-# The sandbox that a new backend starts out with.
+# The initial sandbox
 
 
 def runs_container(command: list[str]) -> bool:
@@ -88,12 +101,15 @@ def runs_container(command: list[str]) -> bool:
 
 
 def contain(drafts: list[BackendDraft]) -> None:
-    obstacle = rules.why_unavailable()
+    """Give each draft a sandbox, or turn it off with a note where none can work."""
+    no_sandbox = rules.why_unavailable()
     for draft in (draft for draft in drafts if draft.command):
         if runs_container(draft.command):
             _turn_off(draft, "it needs a container engine, so only its container confines it")
-        elif obstacle:
-            _turn_off(draft, f"{obstacle}. It can read the gateway's keys, so keep this to a trial")
+        elif no_sandbox:
+            _turn_off(
+                draft, f"{no_sandbox}. It can read the gateway's keys, so keep this to a trial"
+            )
         else:
             _propose_paths(draft)
 
@@ -111,14 +127,3 @@ def _propose_paths(draft: BackendDraft) -> None:
         draft.notes.append(
             f"its sandbox lets it {right} {', '.join(paths)}; remove what it should not"
         )
-
-
-# The bundled backend, as the demo and a new gateway run it.
-
-# -P keeps the working folder off the import path.
-SAMPLE_COMMAND = [sys.executable, "-P", "-m", "mtlsgw.demo.backend"]
-
-
-def sample_draft() -> BackendDraft:
-    note = "four tools on made-up data; put your own servers in its place"
-    return BackendDraft("sample", [*SAMPLE_COMMAND], notes=[note])

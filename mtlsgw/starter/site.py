@@ -1,4 +1,7 @@
-"""A new gateway's folder: all of it, or nothing."""
+"""Creating a new gateway's folder, and reporting what was created and what to do next.
+
+If any step fails, what was written is removed. The report never holds a secret's value.
+"""
 
 import json
 import os
@@ -26,17 +29,23 @@ from pki.files import replace_file
 from pki.grant import Grant, Kind, Role, Selector
 from pki.names import check_text, printable
 
-# A new gateway's folder: all of it, or nothing.
-
 CONFIG_FILE = "gateway.yaml"
 FOLDERS = ("ca", "server", "admin", "state")
 LOOPBACK = ("localhost", "127.0.0.1")
 EVERY_ADDRESS = ("0.0.0.0", "::")
 PORT = 8443
 
+CONTENTS = """\
+  gateway.yaml  the configuration, with comments
+  ca/           the CA. The gateway needs only ca.pem and crl.pem; keep the rest offline
+  server/       the gateway's certificate, for {hosts}
+  admin/        an identity with the admin and auditor roles, and today's backends"""
+
 
 @dataclass(frozen=True)
-class Site:
+class GatewayPlan:
+    """What `mtlsgw init` is to create."""
+
     folder: Path
     name: str | None
     listen: Address
@@ -49,7 +58,7 @@ class Site:
 
     @property
     def own_url(self) -> str:
-        """From the gateway's host, where its public name may not resolve yet."""
+        """The URL to use on the gateway's host, where its public name may not resolve yet."""
         host = "localhost" if self.listen.host in EVERY_ADDRESS else self.listen.host
         return f"https://{Address(host, self.listen.port)}"
 
@@ -64,8 +73,8 @@ def plan_site(
     listen: str | None,
     hosts: Sequence[str],
     drafts: list[BackendDraft],
-) -> Site:
-    """Whatever can be refused is refused here, before a passphrase is asked for."""
+) -> GatewayPlan:
+    """Check the options and write nothing, so that errors come before the passphrase prompt."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; name a folder")
     for path in (folder / each for each in (CONFIG_FILE, *FOLDERS)):
@@ -78,7 +87,9 @@ def plan_site(
     public = [str(parse_host(host).value) for each in hosts for host in each.split(",")]
     address = _address(listen, is_public=bool(set(public) - {*LOOPBACK}))
     own = [] if address.host in EVERY_ADDRESS else [str(parse_host(address.host).value)]
-    return Site(folder, name, address, list(dict.fromkeys([*public, *own, *LOOPBACK])), drafts)
+    return GatewayPlan(
+        folder, name, address, list(dict.fromkeys([*public, *own, *LOOPBACK])), drafts
+    )
 
 
 def _address(listen: str | None, *, is_public: bool) -> Address:
@@ -93,9 +104,10 @@ def _address(listen: str | None, *, is_public: bool) -> Address:
     return address
 
 
-def config_text(site: Site) -> str:
+def config_text(plan: GatewayPlan) -> str:
+    """The new gateway.yaml: the commented sample, with the plan's address, name and backends."""
     text = files(__package__).joinpath(CONFIG_FILE).read_text("utf-8")
-    for key, value in (("listen", str(site.listen)), ("name", site.name)):
+    for key, value in (("listen", str(plan.listen)), ("name", plan.name)):
         if value is not None:
             shown = (
                 value
@@ -104,29 +116,30 @@ def config_text(site: Site) -> str:
             )
             old = re.findall(rf"^#?{key}: .*\n", text, re.MULTILINE)[0]
             text = text.replace(old, f"{key}: {shown}\n", 1)
-    return text + "".join(f"\n{draft.as_yaml()}" for draft in site.drafts if draft.command)
+    return text + "".join(f"\n{draft.as_yaml()}" for draft in plan.drafts if draft.command)
 
 
-def create_site(site: Site, passphrase: str | None) -> None:
-    config = parse_config(site.folder / CONFIG_FILE, config_text(site).encode())
-    site.folder.mkdir(parents=True, exist_ok=True)
-    authority = Authority.create(site.folder / "ca", passphrase=passphrase)
+def create_site(plan: GatewayPlan, passphrase: str | None) -> None:
+    """Write the CA, the server's and the admin's certificates, the secrets and gateway.yaml."""
+    config = parse_config(plan.folder / CONFIG_FILE, config_text(plan).encode())
+    plan.folder.mkdir(parents=True, exist_ok=True)
+    authority = Authority.create(plan.folder / "ca", passphrase=passphrase)
     try:
-        authority.issue_server(site.hosts, site.folder / "server")
-        authority.issue("admin", _admin_grant(site), site.folder / "admin", url=site.own_url)
-        if any(draft.secrets for draft in site.drafts):
-            trio.run(_store_secrets, config, site.drafts)
+        authority.issue_server(plan.hosts, plan.folder / "server")
+        authority.issue("admin", _admin_grant(plan), plan.folder / "admin", url=plan.own_url)
+        if any(draft.secrets for draft in plan.drafts):
+            trio.run(_store_secrets, config, plan.drafts)
         replace_file(config.path, config.source)
     except BaseException:
         for name in FOLDERS:  # None of them was there before.
-            shutil.rmtree(site.folder / name, ignore_errors=True)
+            shutil.rmtree(plan.folder / name, ignore_errors=True)
         raise
 
 
-def _admin_grant(site: Site) -> Grant:
-    """Today's backends only: one that is added later is open to nobody until it is granted."""
+def _admin_grant(plan: GatewayPlan) -> Grant:
+    """Both roles, and the planned backends. A backend that is added later is not included."""
     kinds = (Kind.TAG, Kind.RESOURCES, Kind.PROMPTS)
-    allow = tuple(Selector(kind, name) for kind in kinds for name in site.backends)
+    allow = tuple(Selector(kind, name) for kind in kinds for name in plan.backends)
     return Grant(allow=allow, roles=Role.ADMIN | Role.AUDITOR)
 
 
@@ -143,16 +156,10 @@ async def _store_secrets(config: Config, drafts: list[BackendDraft]) -> None:
         store.close()
 
 
-# What `mtlsgw init` made, and what to do next. No secret's value appears here.
-
-CONTENTS = """\
-  gateway.yaml  the configuration, with comments
-  ca/           the CA. The gateway needs only ca.pem and crl.pem; keep the rest offline
-  server/       the gateway's certificate, for {hosts}
-  admin/        an identity with the admin and auditor roles, and today's backends"""
+# The report
 
 
-def site_as_json(site: Site) -> dict[str, Any]:
+def site_as_json(plan: GatewayPlan) -> dict[str, Any]:
     backends = {
         draft.name: {
             "enabled": draft.enabled,
@@ -161,32 +168,32 @@ def site_as_json(site: Site) -> dict[str, Any]:
             },
             "notes": draft.notes,
         }
-        for draft in site.drafts
+        for draft in plan.drafts
     }
-    folder = str(site.folder.absolute())
-    return {"folder": folder, "url": site.url, "backends": backends, "next": next_commands(site)}
+    folder = str(plan.folder.absolute())
+    return {"folder": folder, "url": plan.url, "backends": backends, "next": next_commands(plan)}
 
 
-def describe_site(site: Site) -> str:
-    lines = [f"Set up a gateway in {site.folder.absolute()}:"]
-    lines += CONTENTS.format(hosts=", ".join(site.hosts)).splitlines()
+def describe_site(plan: GatewayPlan) -> str:
+    lines = [f"Set up a gateway in {plan.folder.absolute()}:"]
+    lines += CONTENTS.format(hosts=", ".join(plan.hosts)).splitlines()
     lines += ["", "Backends, each tagged with its name:"]
-    for draft in site.drafts:
+    for draft in plan.drafts:
         lines += [f"  {draft.name}", *(f"    - {note}" for note in _notes(draft))]
-    if any(any(draft.secrets.values()) for draft in site.drafts):
+    if any(any(draft.secrets.values()) for draft in plan.drafts):
         lines += [
             "",
             "Everyone who is granted a backend now acts with its tokens. For each person to bring",
             "their own, write {{user-secret:NAME}} in place of {{secret:NAME}}.",
             "The imported file still holds the tokens, and backends may read it: take them out.",
         ]
-    if site.listen.host in LOOPBACK:
+    if plan.listen.host in LOOPBACK:
         lines += [
             "",
             "Only this machine can connect. To let others in, change `listen`, and name the",
             "address that they dial in a new certificate: mtlsgw-ca issue-server HOST",
         ]
-    lines += ["", "Next:", *(f"  {command}" for command in next_commands(site))]
+    lines += ["", "Next:", *(f"  {command}" for command in next_commands(plan))]
     return "\n".join(map(printable, lines))
 
 
@@ -198,14 +205,14 @@ def _notes(draft: BackendDraft) -> Iterator[str]:
     yield from draft.notes
 
 
-def next_commands(site: Site) -> list[str]:
-    unset = [name for draft in site.drafts for name, value in draft.secrets.items() if not value]
-    tag = site.backends[0] if site.backends else "TAG"
+def next_commands(plan: GatewayPlan) -> list[str]:
+    unset = [name for draft in plan.drafts for name, value in draft.secrets.items() if not value]
+    tag = plan.backends[0] if plan.backends else "TAG"
     return [
-        *([] if site.folder.absolute() == Path.cwd() else [f"cd {quoted(site.folder)}"]),
+        *([] if plan.folder.absolute() == Path.cwd() else [f"cd {quoted(plan.folder)}"]),
         *(f"mtlsgw secrets set {name}" for name in unset),
         "mtlsgw check",
         "mtlsgw serve",
         "mtlsgw tools --identity admin",
-        f"mtlsgw-ca issue alice --tags {tag} --url {quoted(site.url)} --zip",
+        f"mtlsgw-ca issue alice --tags {tag} --url {quoted(plan.url)} --zip",
     ]

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from mtlsgw.bridge.responses import open_transport
-from mtlsgw.bridge.server import Tools
+from mtlsgw.bridge.server import BridgeTools
 from tests.bridge.parts import document, parsed, serving
 
 TEXT, OPTIONAL = {"type": "string"}, {"required": False}
@@ -21,7 +21,7 @@ KEYED = {"headers": {"Authorization": "Bearer {{secret:api-key}}"}}
 
 async def call(text, environment=ENVIRONMENT, /, **arguments):
     async with open_transport() as transport:
-        return await Tools(parsed(text).agent, environment, transport).call("t", arguments)
+        return await BridgeTools(parsed(text).agent, environment, transport).call("t", arguments)
 
 
 def words(result, failed=False):
@@ -221,7 +221,7 @@ async def test_see_other_after_a_write_is_fetched(api):
 async def test_one_callers_cookie_never_reaches_the_next_call(api):
     api.reply({}, set_cookie="session=1")
     async with open_transport() as transport:
-        tools = Tools(parsed(document(api.url)).agent, {}, transport)
+        tools = BridgeTools(parsed(document(api.url)).agent, {}, transport)
         await tools.call("t", {})
         await tools.call("t", {})
     assert [seen.headers["cookie"] for seen in api.seen] == [None, None]

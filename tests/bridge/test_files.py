@@ -39,15 +39,15 @@ def configure(tmp_path):
 
 
 @pytest.fixture
-def catalogue(configure):
-    def catalogue(text, **backend):
+def catalog(configure):
+    def catalog(text, **backend):
         settings = configure(text, **backend).settings
         assert check_rules(settings) == []
         [tool] = parsed(text).agent.exposes
         offer = AdvertisedLists(tools=[{"name": "t", "inputSchema": tool.input_schema()}])
         return Catalog(settings, [BackendCatalog("b", settings.backends["b"], offer)])
 
-    return catalogue
+    return catalog
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_file_saved_on_windows_reads_the_same():
 
 
 @pytest.mark.parametrize("name", ["prometheus", "grafana", "gitea", "ollama"])
-def test_the_shipped_packs_have_nothing_idle(name, configure):
+def test_the_shipped_packs_give_no_warning(name, configure):
     path = ROOT / "config" / f"{name}.yaml"
     assert load_bridge(path).notes == ()
     assert check_rules(configure(path.read_text()).settings) == []
@@ -149,7 +149,7 @@ def test_it_becomes_a_shared_backend_confined_to_its_ports(configure):
     assert backend.uses("secret") == ["api-key"]
 
 
-def test_what_the_operator_states_stands(configure):
+def test_what_the_operator_writes_is_kept(configure):
     def backend(**stated):
         return configure(PROMETHEUS, **stated).settings.backends["b"]
 
@@ -192,8 +192,8 @@ def test_the_file_is_part_of_the_digest(configure):
         ("GET", "operate", Access.OPERATE, True),
     ],
 )
-def test_classes(catalogue, method, access, counts_as, held):
-    verdict = call(catalogue(document(URL, method=method, access=access)), {})
+def test_classes(catalog, method, access, counts_as, held):
+    verdict = call(catalog(document(URL, method=method, access=access)), {})
     assert (verdict.access, verdict.hold) == (counts_as, held)
 
 
@@ -211,14 +211,14 @@ def test_classes(catalogue, method, access, counts_as, held):
         ({}, {"tool": "[st]*", "access": "read"}, ["a"], []),
     ],
 )
-def test_escalation(catalogue, parameter, rule, held, free):
-    tools = catalogue(escalating({"v": parameter}, **rule))
+def test_escalation(catalog, parameter, rule, held, free):
+    tools = catalog(escalating({"v": parameter}, **rule))
     expected = ["held"] * len(held) + ["allowed"] * len(free)
     assert [outcome(tools, {"v": value}) for value in held + free] == expected
 
 
-def test_a_default_is_judged_like_an_argument(catalogue):
-    tools = catalogue(escalating({"v": {"default": "prod"}}, param_eq={"v": "prod"}))
+def test_a_default_is_judged_like_an_argument(catalog):
+    tools = catalog(escalating({"v": {"default": "prod"}}, param_eq={"v": "prod"}))
     assert (outcome(tools, {}), outcome(tools, {"v": "test"})) == ("held", "allowed")
     assert call(tools, {}).arguments == {"v": "prod"}
 
@@ -228,16 +228,16 @@ def test_a_default_is_judged_like_an_argument(catalogue):
     "text",
     [document(URL + "/{{v}}", V, runtime={"trust_tier": 4}), escalating(param_eq={"v": "a"})],
 )
-def test_the_operator_cannot_lift_a_hold_and_is_told(configure, catalogue, text, pattern):
+def test_the_operator_cannot_lift_a_hold_and_is_told(configure, catalog, text, pattern):
     tools = {pattern: {"approval": "never"}}
-    assert outcome(catalogue(text, tools=tools), {"v": "a"}) == "held"
+    assert outcome(catalog(text, tools=tools), {"v": "a"}) == "held"
     [note] = configure(text, tools=tools).notes
     assert "does not lift" in note
 
 
-def test_the_operator_can_tighten_but_not_lower_a_class(catalogue):
+def test_the_operator_can_tighten_but_not_lower_a_class(catalog):
     rule = {"access": "read", "arguments": {"v": {"const": "a"}}, "approval": "always"}
-    tools = catalogue(document(URL + "/{{v}}", V, access="write"), tools={"t": rule})
+    tools = catalog(document(URL + "/{{v}}", V, access="write"), tools={"t": rule})
     assert outcome(tools, {"v": "a"}, caller(access=Access.READ)) == "access_not_allowed"
     assert outcome(tools, {"v": "b"}) == "argument_not_allowed"
     assert outcome(tools, {"v": "a"}) == "held"

@@ -23,7 +23,7 @@ def children(gateway):
     return [each for each in family if "mtlsgw.bridge" in each.cmdline()]
 
 
-def test_a_bridged_call_takes_the_one_path(gateway, api):
+def test_a_bridged_call_takes_the_same_pipeline(gateway, api):
     start(gateway, PROMETHEUS.replace("http://localhost:9090", api.url))
     alice = gateway.client("alice", tools=["query_prometheus"], access=Access.READ)
     bob, carol = gateway.client("bob", LEGACY), gateway.client("carol", tools=["other"])
@@ -138,7 +138,7 @@ def test_a_child_runs_the_file_that_was_loaded_until_a_reload(gateway, api):
     assert archived.startswith(gateway.config.read_text()) and archived.endswith(changed)
 
 
-def test_check_starts_it_reports_idle_keys_and_sends_nothing(gateway, api):
+def test_check_starts_it_reports_unused_keys_and_sends_nothing(gateway, api):
     (gateway.site / "api.yaml").write_text(pack("ollama", api.url) + "  triggers: []\n")
     gateway.configure(backends=BACKENDS)
     found = json.loads(gateway.run("check", "--json").stdout)

@@ -255,7 +255,7 @@ def test_any_document_is_read_by_its_types(tmp_path):
     assert (document.window.log, document.optional) == (tmp_path / "window.log", None)
 
 
-def test_a_sections_own_objection_gets_the_sections_line(tmp_path):
+def test_a_sections_own_error_gets_the_sections_line(tmp_path):
     (tmp_path / "d.yaml").write_text("\noptional:\n  low: 2\n  high: 1\n")
     with pytest.raises(ConfigError, match="line 2: optional: low is above high"):
         parse_document(tmp_path / "d.yaml", (tmp_path / "d.yaml").read_bytes(), Document)

@@ -120,7 +120,7 @@ def test_plain_settings_stay(imported):
 
 
 @pytest.mark.parametrize("value", ["${input:pat}", "${env:PAT}", "${PAT}", "<YOUR_TOKEN>", "abc"])
-def test_a_token_that_is_not_at_hand_is_left_to_be_set(value, imported):
+def test_a_token_that_is_missing_is_left_to_be_set(value, imported):
     draft = imported(env={"PAT": value})
     assert (draft.env, draft.secrets) == ({"PAT": "{{secret:s.pat}}"}, {"s.pat": None})
 

@@ -39,21 +39,23 @@ backends:
 
 
 @dataclass(frozen=True)
-class Stage:
+class DemoGateway:
+    """A folder with a CA, three identities and a configuration, and the gateway that uses it."""
+
     folder: Path
     authority: Authority
 
     @classmethod
     def build(cls, folder: Path, *, sandboxed: bool) -> Self:
-        stage = cls(folder, Authority.create(folder / "ca", name="mtlsgw demo CA"))
-        stage.authority.issue_server(["localhost", "127.0.0.1"], out=folder / "server")
+        gateway = cls(folder, Authority.create(folder / "ca", name="mtlsgw demo CA"))
+        gateway.authority.issue_server(["localhost", "127.0.0.1"], out=folder / "server")
         for name, tools in GRANTS.items():
             grant = Grant(allow=tuple(Selector(Kind.TOOL, tool) for tool in tools))
-            stage.authority.issue(name, grant, out=folder / name)
+            gateway.authority.issue(name, grant, out=folder / name)
         command = json.dumps(SAMPLE_COMMAND, ensure_ascii=False)
         text = CONFIG.format(command=command, sandbox="{}" if sandboxed else "off")
-        stage.config.write_text(text, "utf-8")
-        return stage
+        gateway.config.write_text(text, "utf-8")
+        return gateway
 
     @property
     def config(self) -> Path:
@@ -68,7 +70,7 @@ class Stage:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[tuple[trio.Process, str]]:
-        """The gateway's process and its URL."""
+        """Run the gateway for the block. Yields its process and URL once it is listening."""
         with self.log.open("wb") as log:
             process = await trio.lowlevel.open_process(
                 [*MTLSGW, "serve", "--config", self.config], stdin=subprocess.DEVNULL, stderr=log
@@ -82,7 +84,7 @@ class Stage:
             process.kill()
 
     async def output_of(self, *arguments: str) -> str:
-        """What an `mtlsgw` command says about this gateway."""
+        """Run an `mtlsgw` command on this configuration, and return what it prints."""
         command = [*MTLSGW, *arguments, "--config", str(self.config)]
         done = await trio.run_process(
             command, capture_stdout=True, capture_stderr=True, check=False
@@ -93,11 +95,12 @@ class Stage:
         return done.stdout.decode()
 
     def failure(self, what: str) -> UserError:
-        """The folder is about to go, so the error carries the gateway's last words."""
+        """An error that includes the end of the gateway's log, which is about to be deleted."""
         last_lines = self._logged().splitlines()[-20:]
         return UserError("\n  ".join([f"{what}. The gateway's log ends:", *last_lines]))
 
     async def _url(self, process: trio.Process) -> str:
+        """Wait until the log names the URL. The system chooses the port, so it is not known."""
         with trio.move_on_after(START_SECONDS):
             while process.poll() is None:
                 if ready := re.search(r"listening on (https://\S+/mcp)", self._logged()):
