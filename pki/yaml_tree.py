@@ -209,11 +209,10 @@ class _Builder:
         self.count(line, 1 + len(getattr(event, "value", "")), depth)
         node = self.content(event, line, depth)
         if event.anchor in self.anchors:
-            self.errors.append(LineError(line, f"&{event.anchor} is defined twice; rename one"))
+            self.report(line, f"&{event.anchor} is defined twice; rename one")
         if event.anchor:
-            self.anchors[event.anchor] = _Anchor(
-                node, self.size - size_before, self.deepest - depth
-            )
+            size, height = self.size - size_before, self.deepest - depth
+            self.anchors[event.anchor] = _Anchor(node, size, height)
         self.deepest = max(self.deepest, deepest_before)
         return node
 
@@ -228,6 +227,9 @@ class _Builder:
         self.count(line, anchor.size, depth + anchor.height)
         return anchor.node
 
+    def report(self, line: int, text: str) -> None:
+        self.errors.append(LineError(line, text))
+
     def count(self, line: int, size: int, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise FatalError(line, f"values are nested more than {MAX_DEPTH} deep")
@@ -236,9 +238,7 @@ class _Builder:
 
     def content(self, event: yaml.NodeEvent, line: int, depth: int) -> Node:
         if getattr(event, "tag", None):
-            self.errors.append(
-                LineError(line, "YAML tags are not read; quote a value that starts with !")
-            )
+            self.report(line, "YAML tags are not read; quote a value that starts with !")
         if isinstance(event, yaml.ScalarEvent):
             return self.scalar(event, line)
         children = []
@@ -250,17 +250,17 @@ class _Builder:
 
     def scalar(self, event: yaml.ScalarEvent, line: int) -> Scalar:
         if re.search(r"[\0\ud800-\udfff]", event.value):
-            self.errors.append(LineError(line, "a value cannot hold NUL or half a surrogate pair"))
+            self.report(line, "a value cannot hold NUL or half a surrogate pair")
         if message := self.dialect.check_text(event.value):
-            self.errors.append(LineError(line, message))
+            self.report(line, message)
         if event.style:
             return Scalar(line, event.value, plain=False)
         if pasted := _PASTED.search(event.value):
             advice = "retype the line with plain spaces and straight quotes"
-            self.errors.append(LineError(line, f"stray character U+{ord(pasted[0]):04X}; {advice}"))
+            self.report(line, f"stray character U+{ord(pasted[0]):04X}; {advice}")
         if " - " in event.value and re.search(r"[\r\n] *- ", self.source_of(event)):
             advice = "line its dash up with the others, or quote the value"
-            self.errors.append(LineError(line, f"a list item below runs into this value; {advice}"))
+            self.report(line, f"a list item below runs into this value; {advice}")
         return Scalar(line, event.value)
 
     def source_of(self, event: yaml.Event) -> str:
@@ -275,9 +275,7 @@ class _Builder:
                 raise FatalError(key.line, f"a key must be text; {advice}")
             if key.text in entries:
                 first = entries[key.text].line
-                self.errors.append(
-                    LineError(key.line, f"{key.text!r} is already set on line {first}")
-                )
+                self.report(key.line, f"{key.text!r} is already set on line {first}")
             else:
                 entries[key.text] = MappingEntry(key.line, value)
         return Mapping(line, self.merged(entries))
@@ -298,5 +296,5 @@ class _Builder:
                         f"<< brings in {key!r} from both line {first.line} and line {entry.line};"
                         f" write {key!r} next to the <<, with the whole value that you want"
                     )
-                    self.errors.append(LineError(merge.line, message))
+                    self.report(merge.line, message)
         return entries

@@ -137,10 +137,8 @@ def find_errors(agent: Agent) -> Iterator[KeyMessage]:
             found = [*_beyond_tier(route, agent.runtime.trust_tier), *_unknown_placeholders(route)]
         yield from (KeyMessage(("http_bridge", index), text) for text in found)
     for index, rule in enumerate(agent.escalation_rules):
-        yield from (
-            KeyMessage(("escalation_rules", index), text)
-            for text in _ineffective_rule(rule, routes)
-        )
+        for text in _ineffective_rule(rule, routes):
+            yield KeyMessage(("escalation_rules", index), text)
     yield from _variable_clashes(agent.external_values())
 
 
@@ -149,9 +147,8 @@ def find_warnings(agent: Agent) -> Iterator[KeyMessage]:
         if getattr(agent, key) is not None:
             yield KeyMessage((key,), f"means nothing here: {why}")
     if agent.runtime.sandbox:
-        yield KeyMessage(
-            ("runtime", "sandbox"), "means nothing here: the gateway's sandbox applies"
-        )
+        why = "means nothing here: the gateway's sandbox applies"
+        yield KeyMessage(("runtime", "sandbox"), why)
     if agent.runtime.env is not None:
         yield KeyMessage(("runtime", "env"), "means nothing here: a bridge runs no other program")
     if described := [i for i, tool in enumerate(agent.exposes) if tool.returns is not None]:

@@ -138,12 +138,8 @@ class ResultBuilder:
         kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not response.is_success:
             # Remove secrets before truncating, or the cut could leave half of one.
-            message = self._hide(_text(reply))[:MAX_ERROR_LENGTH]
-            parts = (
-                _status(reply),
-                OUTCOME_UNKNOWN if reply.outcome_unknown else "",
-                message.strip(),
-            )
+            text = self._hide(_text(reply))[:MAX_ERROR_LENGTH].strip()
+            parts = (_status(reply), OUTCOME_UNKNOWN if reply.outcome_unknown else "", text)
             return self.failure("\n\n".join(filter(None, parts)))
         if kind in IMAGES and reply.body and not path:
             data = base64.b64encode(reply.body).decode()
@@ -174,11 +170,9 @@ def _text(reply: ApiResponse) -> str:
         text = reply.body.decode(reply.response.encoding or "utf-8", "replace")
     except (LookupError, UnicodeError):  # Python has codecs that are not character sets.
         text = "\0"
-    return (
-        f"[{len(reply.body)} bytes that are not text]"
-        if "\0" in text
-        else text.removeprefix("\ufeff")
-    )
+    if "\0" in text:
+        return f"[{len(reply.body)} bytes that are not text]"
+    return text.removeprefix("\ufeff")
 
 
 def _select(text: str, path: str) -> str:

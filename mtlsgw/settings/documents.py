@@ -7,14 +7,11 @@ keys with values, and a type with a `parse` method from one text.
 Reading goes on after an error, so that one ConfigError lists every error with its line.
 """
 
-import collections.abc
 import difflib
-import enum
 import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from datetime import date
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -32,7 +29,6 @@ from pki.yaml_tree import (
     FatalError,
     LineError,
     Mapping,
-    MappingEntry,
     Node,
     Scalar,
     Sequence,
@@ -55,7 +51,6 @@ DIALECT = Dialect(
 )
 
 _SHAPE_NAMES = {Scalar: "a single value", Sequence: "a list", Mapping: "keys with values"}
-_LISTS = {tuple: tuple, list: list, set: set, frozenset: frozenset, collections.abc.Sequence: tuple}
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
@@ -85,12 +80,10 @@ class Location:
 
     def key(self, key: str, line: int) -> "Location":
         shown = key if key.isprintable() else repr(key)
-        return Location(
-            self.folder, self.errors, line, f"{self.name}.{shown}" if self.name else shown
-        )
+        return replace(self, line=line, name=f"{self.name}.{shown}" if self.name else shown)
 
     def item(self, index: int, line: int) -> "Location":
-        return Location(self.folder, self.errors, line, f"{self.name}[{index}]")
+        return replace(self, line=line, name=f"{self.name}[{index}]")
 
     def add_error(self, text: str) -> None:
         self.errors.append(LineError(self.line, f"{self.name}: {text}" if self.name else text))
@@ -106,9 +99,8 @@ def read_file(path: Path, if_missing: str) -> bytes:
     except OSError as error:
         raise ConfigError([f"{path} cannot be read: {error.strerror}"]) from None
     if len(source) > MAX_FILE_SIZE:
-        raise ConfigError(
-            [f"{path} is larger than {MAX_FILE_SIZE // MIB} MiB; is it the right file?"]
-        )
+        message = f"{path} is larger than {MAX_FILE_SIZE // MIB} MiB; is it the right file?"
+        raise ConfigError([message])
     return source
 
 
@@ -143,10 +135,6 @@ def read_scalar(text: str, kind: Any, folder: Path) -> Any:
         return _choice(text, {str(option): option for option in get_args(kind)})
     if hasattr(kind, "parse"):
         return kind.parse(text)
-    if issubclass(kind, enum.Enum):
-        return _choice(text, {str(member.value): member for member in kind})
-    if issubclass(kind, date):
-        return msgspec.convert(text, kind)
     if kind is Path:
         return read_path(text, folder)
     return {bool: _boolean, int: _integer, float: _number}.get(kind, kind)(text)
@@ -244,9 +232,9 @@ def _shape(kind: Any) -> type:
     origin = get_origin(kind) or kind
     if origin is Annotated:
         return _shape(get_args(kind)[0])
-    if origin in _LISTS:
+    if origin in (tuple, list):
         return Sequence
-    return Mapping if origin in (dict, collections.abc.Mapping) or _is_section(kind) else Scalar
+    return Mapping if origin is dict or _is_section(kind) else Scalar
 
 
 def _blank(kind: Any, location: Location) -> Any:
@@ -310,10 +298,10 @@ def _untyped(node: Node, location: Location) -> Any:
 
 def _list(node: Node, kind: Any, location: Location) -> Any:
     """Read a list. One value counts as a list of one, unless it looks like several."""
-    build, item_kind = _LISTS[get_origin(kind) or kind], (*get_args(kind), Any)[0]
+    build, item_kind = get_origin(kind) or kind, (*get_args(kind), Any)[0]
     if isinstance(node, Sequence):
-        places = (location.item(index, item.line) for index, item in enumerate(node.items))
-        return build(read_value(n, item_kind, p) for n, p in zip(node.items, places, strict=True))
+        items = enumerate(node.items)
+        return build(read_value(n, item_kind, location.item(i, n.line)) for i, n in items)
     if isinstance(node, Scalar) and node.plain:
         separators = "," if item_kind is Path else r"[,\s]"
         if node.text in NULLS or re.search(separators, PLACEHOLDER.sub("", node.text)):
@@ -340,23 +328,20 @@ def _fields(kind: type[msgspec.Struct]) -> dict[str, FieldInfo]:
 
 def _section(node: Mapping, kind: Any, location: Location) -> Any:
     errors_before, fields = len(location.errors), _fields(kind)
-    misspelt = {
-        _report_unknown(k, e, fields, location) for k, e in node.entries.items() if k not in fields
-    }
+    unknown = ((key, entry.line) for key, entry in node.entries.items() if key not in fields)
+    misspelt = {_report_unknown(key, fields, location.key(key, line)) for key, line in unknown}
     values = {}
     for key, field in fields.items():
         if entry := node.entries.get(key):
             values[field.name] = read_value(entry.value, field.type, location.key(key, entry.line))
         elif field.default is not msgspec.NODEFAULT:
-            values[field.name] = _with_absolute_paths(field.default, location.folder)
+            values[field.name] = _absolute(field.default, location.folder)
         elif field.required and key not in misspelt:
             location.add_error(f"{key!r} is missing")
     return kind(**values) if len(location.errors) == errors_before else None
 
 
-def _report_unknown(
-    key: str, entry: MappingEntry, fields: dict[str, FieldInfo], location: Location
-) -> str | None:
+def _report_unknown(key: str, fields: dict[str, FieldInfo], location: Location) -> str | None:
     """Report a key that the section lacks, and return the one that was probably meant."""
     guess = closest(key, fields)
     if parents := [name for name, field in fields.items() if key in _keys_within(field.type)]:
@@ -367,7 +352,7 @@ def _report_unknown(
         advice = f"did you mean {guess!r}?"
     else:
         advice = f"the keys here are {', '.join(fields)}"
-    location.key(key, entry.line).add_error(f"unknown key; {advice}")
+    location.add_error(f"unknown key; {advice}")
     return guess
 
 
@@ -377,15 +362,13 @@ def _keys_within(kind: Any) -> list[str]:
     return [key for member in get_args(kind) for key in _keys_within(member)]
 
 
-def _with_absolute_paths(default: Any, folder: Path) -> Any:
+def _absolute(default: Any, folder: Path) -> Any:
     """A default value, with its relative paths resolved against the file's folder."""
     if isinstance(default, Path):
         return folder / default
     if type(default) is tuple:
-        return tuple(_with_absolute_paths(item, folder) for item in default)
+        return tuple(_absolute(item, folder) for item in default)
     if isinstance(default, msgspec.Struct):
         values = msgspec.structs.asdict(default)
-        return type(default)(
-            **{name: _with_absolute_paths(value, folder) for name, value in values.items()}
-        )
+        return type(default)(**{name: _absolute(value, folder) for name, value in values.items()})
     return default

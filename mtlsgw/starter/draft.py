@@ -102,14 +102,12 @@ def runs_container(command: list[str]) -> bool:
 
 def contain(drafts: list[BackendDraft]) -> None:
     """Give each draft a sandbox, or turn it off with a note where none can work."""
-    no_sandbox = rules.why_unavailable()
+    cause = rules.why_unavailable()
     for draft in (draft for draft in drafts if draft.command):
         if runs_container(draft.command):
             _turn_off(draft, "it needs a container engine, so only its container confines it")
-        elif no_sandbox:
-            _turn_off(
-                draft, f"{no_sandbox}. It can read the gateway's keys, so keep this to a trial"
-            )
+        elif cause:
+            _turn_off(draft, f"{cause}. It can read the gateway's keys, so keep this to a trial")
         else:
             _propose_paths(draft)
 

@@ -87,9 +87,8 @@ def plan_site(
     public = [str(parse_host(host).value) for each in hosts for host in each.split(",")]
     address = _address(listen, is_public=bool(set(public) - {*LOOPBACK}))
     own = [] if address.host in EVERY_ADDRESS else [str(parse_host(address.host).value)]
-    return GatewayPlan(
-        folder, name, address, list(dict.fromkeys([*public, *own, *LOOPBACK])), drafts
-    )
+    all_hosts = list(dict.fromkeys([*public, *own, *LOOPBACK]))
+    return GatewayPlan(folder, name, address, all_hosts, drafts)
 
 
 def _address(listen: str | None, *, is_public: bool) -> Address:
@@ -109,11 +108,8 @@ def config_text(plan: GatewayPlan) -> str:
     text = files(__package__).joinpath(CONFIG_FILE).read_text("utf-8")
     for key, value in (("listen", str(plan.listen)), ("name", plan.name)):
         if value is not None:
-            shown = (
-                value
-                if re.fullmatch(r"\d[\d.:]*", value)
-                else json.dumps(value, ensure_ascii=False)
-            )
+            is_plain = re.fullmatch(r"\d[\d.:]*", value)
+            shown = value if is_plain else json.dumps(value, ensure_ascii=False)
             old = re.findall(rf"^#?{key}: .*\n", text, re.MULTILINE)[0]
             text = text.replace(old, f"{key}: {shown}\n", 1)
     return text + "".join(f"\n{draft.as_yaml()}" for draft in plan.drafts if draft.command)
@@ -199,9 +195,8 @@ def describe_site(plan: GatewayPlan) -> str:
 
 def _notes(draft: BackendDraft) -> Iterator[str]:
     for name, value in draft.secrets.items():
-        yield (
-            f"a token moved into the secret {name}" if value else f"the secret {name} needs a value"
-        )
+        moved = f"a token moved into the secret {name}"
+        yield moved if value else f"the secret {name} needs a value"
     yield from draft.notes
 
 

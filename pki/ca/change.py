@@ -33,19 +33,14 @@ class Change:
     deliveries: list[tuple[Entry, Callable[[], None]]] = field(default_factory=list)
 
     def certify(
-        self,
-        holder: str,
-        name: str,
-        profile: Profile,
-        key: CertificatePublicKeyTypes,
-        lifetime: float,
+        self, holder: str, name: str, profile: Profile, key: CertificatePublicKeyTypes, ttl: float
     ) -> Entry:
-        """Sign a certificate and add it to the ledger. It expires no later than the CA."""
-        self._check_can_sign(lifetime)
+        """Sign a certificate and add it to the ledger. It never outlasts the CA."""
+        self._check_can_sign(ttl)
         earlier = [entry for entry in self.ledger.with_key(key_id(key)) if entry.name == name]
         if earlier:
             self._wait_until_after(earlier[-1].issued_at)
-        not_after = min(self.now + int(lifetime), self.folder.not_after)
+        not_after = min(self.now + int(ttl), self.folder.not_after)
         certificate = self.signer.certify(profile, key, self.now, not_after)
         entry = Entry(
             serial=f"{certificate.serial_number:x}",
@@ -54,7 +49,7 @@ class Change:
             key_id=key_id(key),
             issued_at=self.now,
             not_after=not_after,
-            lifetime=int(lifetime),
+            lifetime=int(ttl),
             is_renewal=bool(earlier),
             is_delivered=bool(earlier),  # A renewal is always written to renewed/.
             der=certificate.public_bytes(Encoding.DER),

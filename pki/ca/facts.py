@@ -82,11 +82,8 @@ def facts_of(signed: Signed, oid: str, ca: CaFolder | None, now: float) -> Facts
             return _crl_facts(signed, now)
         if isinstance(signed, x509.CertificateSigningRequest):
             return _request_facts(signed)
-        return (
-            _certificate_facts(signed, now)
-            | _grant_facts(signed, oid)
-            | _ledger_status(signed, ca, now)
-        )
+        facts = _certificate_facts(signed, now) | _grant_facts(signed, oid)
+        return facts | _ledger_status(signed, ca, now)
 
 
 def _certificate_facts(certificate: x509.Certificate, now: float) -> Facts:

@@ -28,7 +28,6 @@ from cryptography.hazmat.primitives.serialization import (
     PrivateFormat,
     PublicFormat,
 )
-from cryptography.x509 import ObjectIdentifier
 
 from pki.ca.signer import subject_named
 from pki.errors import UserError
@@ -39,15 +38,15 @@ from pki.verify import check_key_strength
 
 KDF_ROUNDS = 600_000
 
-PBES2 = ObjectIdentifier("1.2.840.113549.1.5.13")
-PBKDF2 = ObjectIdentifier("1.2.840.113549.1.5.12")
-HMAC_WITH_SHA256 = ObjectIdentifier("1.2.840.113549.2.9")
-AES_256_CBC = ObjectIdentifier("2.16.840.1.101.3.4.1.42")
+PBES2 = x509.ObjectIdentifier("1.2.840.113549.1.5.13")
+PBKDF2 = x509.ObjectIdentifier("1.2.840.113549.1.5.12")
+HMAC_WITH_SHA256 = x509.ObjectIdentifier("1.2.840.113549.2.9")
+AES_256_CBC = x509.ObjectIdentifier("2.16.840.1.101.3.4.1.42")
 
 
 @asn1.sequence
 class _Algorithm:
-    identifier: ObjectIdentifier
+    identifier: x509.ObjectIdentifier
     parameters: asn1.TLV
 
 
@@ -107,7 +106,7 @@ def _scheme(salt: bytes, iv: bytes) -> _Algorithm:
     return _algorithm(PBES2, _Pbes2Parameters(derivation=derivation, encryption=encryption))
 
 
-def _algorithm(identifier: ObjectIdentifier, parameters: object) -> _Algorithm:
+def _algorithm(identifier: x509.ObjectIdentifier, parameters: object) -> _Algorithm:
     opaque = asn1.decode_der(asn1.TLV, asn1.encode_der(parameters))
     return _Algorithm(identifier=identifier, parameters=opaque)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
+from pki import yaml_tree
 from pki.ca.addresses import check_url
 from pki.ca.change import Change
 from pki.ca.delivery import folder_key
@@ -24,18 +25,7 @@ from pki.durations import parse_lifetime
 from pki.errors import UserError
 from pki.grant import Grant, grant_as_text
 from pki.names import as_file_name, check_name, normalize_name
-from pki.yaml_tree import (
-    Dialect,
-    FatalError,
-    LineError,
-    Mapping,
-    Node,
-    Scalar,
-    as_items,
-    is_blank,
-    is_null,
-    read_tree,
-)
+from pki.yaml_tree import FatalError, LineError, Mapping, Node, Scalar, as_items, is_blank, is_null
 
 TOP_KEYS = ("people", "url", "groups")  # `groups` is only a place for YAML anchors.
 PERSON_KEYS = (*GRANT_WORDS, "days", "valid-for", "csr", "url")
@@ -56,7 +46,7 @@ def read_team(path: Path) -> list[Person]:
     """Read and check a team file. Raises UserError, which names the line."""
     errors: list[LineError] = []
     try:
-        tree = read_tree(path.read_bytes(), errors, Dialect())
+        tree = yaml_tree.read_tree(path.read_bytes(), errors, yaml_tree.Dialect())
         if is_blank(tree):
             raise UserError(f"{path} is empty; list the team under `people:`")
         if not errors:

@@ -21,7 +21,7 @@ from pki.ca.issuing import (
     entry_for_folder,
 )
 from pki.ca.team import Person
-from pki.cli import _output as output
+from pki.cli import _output as ui
 from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
 from pki.durations import LEAF_SECONDS
 from pki.errors import UserError
@@ -67,13 +67,13 @@ def issue_one(
     order.check()
     order = _with_answers(options.ca, order)
     issued = unlock(options.ca.path, options.passphrase_file).fill(order)
-    output.warn_if_cut_short(options.ca, [issued])
-    output.warn_if_live_elsewhere(options.ca, order.name)
+    ui.warn_if_cut_short(options.ca, [issued])
+    ui.warn_if_live_elsewhere(options.ca, order.name)
     if options.as_json:
         secret = {"p12_password": password} if p12 else {}
-        output.print_json(output.issued_as_json(options.ca, issued) | secret)
+        ui.print_json(ui.issued_as_json(options.ca, issued) | secret)
         return
-    output.print_issued(options.ca, issued, *([("P12 password", password)] if password else []))
+    ui.print_issued(options.ca, issued, *([("P12 password", password)] if password else []))
     _print_next(options.ca, order, issued)
 
 
@@ -116,12 +116,12 @@ def _print_next(ca: CaFolder, order: Order, issued: Issued) -> None:
     if issued.entry.is_renewal and issued.replaced:
         click.echo(f"\nIt is no secret. Send it to {order.name}, as their new cert.pem.")
     elif issued.entry.is_renewal:
-        output.print_publish(ca, f"For {order.name}'s `mtlsgw connect` to fetch it")
+        ui.print_publish(ca, f"For {order.name}'s `mtlsgw connect` to fetch it")
     elif issued.delivery:
         _print_handover(order, issued.delivery)
     if issued.replaced:
         click.echo()
-        output.print_revoked(ca, issued.replaced)
+        ui.print_revoked(ca, issued.replaced)
 
 
 def _print_handover(order: Order, delivery: Delivery) -> None:

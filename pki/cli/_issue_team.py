@@ -8,7 +8,7 @@ import click
 from pki.ca import team
 from pki.ca.issuing import Issued, Order
 from pki.ca.team import Person
-from pki.cli import _output as output
+from pki.cli import _output as ui
 from pki.cli._issue_one import IssueOptions
 from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
 from pki.errors import UserError
@@ -23,7 +23,7 @@ def issue_team(
         steps = team.plan(ledger, options.ca.oid, orders, time.time())
     rows = [{"action": step.action, "name": step.name, "detail": step.detail} for step in steps]
     if not options.as_json:
-        output.print_rows(list(row.values()) for row in rows)
+        ui.print_rows(list(row.values()) for row in rows)
     issued: list[Issued] = []
     revoked = []
     if not dry_run:
@@ -33,8 +33,8 @@ def issue_team(
             _confirm(yes, options.as_json)
             issued = _apply_plan(options, orders, steps, replace_wider)
     if options.as_json:
-        made = [output.issued_as_json(options.ca, each) for each in issued]
-        output.print_json({"plan": rows, "issued": made, "revoked": [e.serial for e in revoked]})
+        made = [ui.issued_as_json(options.ca, each) for each in issued]
+        ui.print_json({"plan": rows, "issued": made, "revoked": [e.serial for e in revoked]})
     elif issued or revoked:
         _report(options, issued, len(revoked))
     else:
@@ -70,12 +70,10 @@ def _apply_plan(
 
 
 def _report(options: IssueOptions, issued: list[Issued], revoked: int) -> None:
-    output.warn_if_cut_short(options.ca, issued)
-    click.echo(f"\nIssued {output.counted(len(issued), 'certificate')} and revoked {revoked}.")
-    output.print_rows(
-        [(each.entry.name, output.location(options.ca, each)) for each in issued], "  "
-    )
+    ui.warn_if_cut_short(options.ca, issued)
+    click.echo(f"\nIssued {ui.counted(len(issued), 'certificate')} and revoked {revoked}.")
+    ui.print_rows([(each.entry.name, ui.location(options.ca, each)) for each in issued], "  ")
     if revoked:
         click.echo("A revoked certificate cannot fetch its successor; send those by hand.")
     if revoked or any(each.entry.is_renewal for each in issued):
-        output.print_publish(options.ca, "To put the changes in force")
+        ui.print_publish(options.ca, "To put the changes in force")

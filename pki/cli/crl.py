@@ -33,7 +33,7 @@ def command(
     from pki.ca.facts import facts_of
     from pki.ca.folder import CRL_FILE
     from pki.ca.revoking import adopt
-    from pki.cli import _output as output
+    from pki.cli import _output as ui
     from pki.cli._prompts import unlock
     from pki.durations import parse_lifetime
     from pki.pem import read_crls
@@ -48,13 +48,11 @@ def command(
         merged = sum(adopt(change, crl) for crl in later)
     ca, (crl,) = authority.folder, read_crls(folder / CRL_FILE)
     if as_json:
-        output.print_json(facts_of(crl, ca.oid, ca, time.time()) | {"merged": merged})
+        ui.print_json(facts_of(crl, ca.oid, ca, time.time()) | {"merged": merged})
         return
     if merge:
-        click.echo(f"Took in {output.counted(merged, 'revocation')} from {merge}.")
+        click.echo(f"Took in {ui.counted(merged, 'revocation')} from {merge}.")
     assert crl.next_update_utc
-    click.echo(
-        f"Signed {folder / CRL_FILE}, which lists {output.counted(len(crl), 'certificate')}."
-    )
-    click.echo(f"It expires {output.expiry(crl.next_update_utc.timestamp())}.")
-    output.print_publish(ca, "To hand it to the gateway")
+    click.echo(f"Signed {folder / CRL_FILE}, which lists {ui.counted(len(crl), 'certificate')}.")
+    click.echo(f"It expires {ui.expiry(crl.next_update_utc.timestamp())}.")
+    ui.print_publish(ca, "To hand it to the gateway")

@@ -33,7 +33,7 @@ def command(
     Give every host name and IP address that clients will dial. The ledger knows it by the first.
     """
     from pki.ca.keys import requested_key
-    from pki.cli import _output as output
+    from pki.cli import _output as ui
     from pki.cli._prompts import unlock
     from pki.durations import LEAF_SECONDS, parse_lifetime
 
@@ -42,9 +42,9 @@ def command(
     public_key = requested_key(csr) if csr else None
     authority = unlock(folder, passphrase_file)
     issued = authority.issue_server(names, out, lifetime, public_key=public_key)
-    output.warn_if_cut_short(authority.folder, [issued])
+    ui.warn_if_cut_short(authority.folder, [issued])
     if as_json:
-        output.print_json(output.issued_as_json(authority.folder, issued))
+        ui.print_json(ui.issued_as_json(authority.folder, issued))
     else:
-        output.print_issued(authority.folder, issued, ("Hosts", ", ".join(names)))
+        ui.print_issued(authority.folder, issued, ("Hosts", ", ".join(names)))
         click.echo("\nName its cert.pem and key.pem as tls.cert and tls.key in gateway.yaml.")

@@ -54,23 +54,21 @@ def command(
 def _print_all(ca: "CaFolder", entries: "Sequence[Entry]", now: float, as_json: bool) -> None:
     from pki.ca.alerts import own_deadlines
     from pki.ca.facts import entry_facts
-    from pki.cli import _output as output
+    from pki.cli import _output as ui
 
     own = own_deadlines(ca)
     if as_json:
         certificates = [entry_facts(entry, ca.oid, now) for entry in entries]
-        output.print_json(
-            {"authority": [*map(_deadline_as_json, own)], "certificates": certificates}
-        )
+        ui.print_json({"authority": [*map(_deadline_as_json, own)], "certificates": certificates})
         return
     for each in own:
-        click.echo(f"{each.kind.upper()} {each.name} expires {output.expiry(each.not_after)}")
+        click.echo(f"{each.kind.upper()} {each.name} expires {ui.expiry(each.not_after)}")
     if not entries:
         click.echo("\nNo certificates; `mtlsgw-ca issue NAME --tools a,b` makes one.")
         return
     click.echo()
     heading = ("NAME", "KIND", "STATUS", "EXPIRES", "SERIAL", "GRANT")
-    output.print_rows([heading, *(_row(entry, ca.oid, now) for entry in entries)])
+    ui.print_rows([heading, *(_row(entry, ca.oid, now) for entry in entries)])
 
 
 def _row(entry: "Entry", oid: str, now: float) -> Sequence[str]:
@@ -90,15 +88,13 @@ def _row(entry: "Entry", oid: str, now: float) -> Sequence[str]:
 def _print_due(due: "Sequence[Deadline]", as_json: bool) -> None:
     import sys
 
-    from pki.cli import _output as output
+    from pki.cli import _output as ui
 
     if as_json:
-        output.print_json({"expiring": [*map(_deadline_as_json, due)]})
+        ui.print_json({"expiring": [*map(_deadline_as_json, due)]})
     elif due:
-        rows = [
-            (each.name, each.kind, output.time_left(each.not_after), each.remedy) for each in due
-        ]
-        output.print_rows([("NAME", "KIND", "EXPIRES", "RUN"), *rows])
+        rows = [(each.name, each.kind, ui.time_left(each.not_after), each.remedy) for each in due]
+        ui.print_rows([("NAME", "KIND", "EXPIRES", "RUN"), *rows])
     elif sys.stdout.isatty():
         click.echo("Nothing is due.")
 
@@ -106,9 +102,5 @@ def _print_due(due: "Sequence[Deadline]", as_json: bool) -> None:
 def _deadline_as_json(deadline: "Deadline") -> dict[str, object]:
     from pki.ca.facts import iso
 
-    return {
-        "kind": deadline.kind,
-        "name": deadline.name,
-        "not_after": iso(deadline.not_after),
-        "mend": deadline.remedy,
-    }
+    subject = {"kind": deadline.kind, "name": deadline.name}
+    return subject | {"not_after": iso(deadline.not_after), "mend": deadline.remedy}

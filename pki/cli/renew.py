@@ -60,25 +60,21 @@ def command(
 
 def _report(ca: "CaFolder", renewed: "list[Issued]", as_json: bool) -> None:
     from pki.ca.ledger import Holder
-    from pki.cli import _output as output
+    from pki.cli import _output as ui
 
-    output.warn_if_cut_short(ca, renewed)
+    ui.warn_if_cut_short(ca, renewed)
     if as_json:
-        made = [output.issued_as_json(ca, each) for each in renewed]
-        output.print_json({"renewed": made, "publish": output.publish_command(ca)})
+        made = [ui.issued_as_json(ca, each) for each in renewed]
+        ui.print_json({"renewed": made, "publish": ui.publish_command(ca)})
         return
-    click.echo(f"Renewed {output.counted(len(renewed), 'certificate')}, and signed a new CRL.")
+    click.echo(f"Renewed {ui.counted(len(renewed), 'certificate')}, and signed a new CRL.")
     rows = [
-        (
-            each.entry.name,
-            f"expires {output.time_left(each.entry.not_after)}",
-            output.location(ca, each),
-        )
+        (each.entry.name, f"expires {ui.time_left(each.entry.not_after)}", ui.location(ca, each))
         for each in renewed
     ]
-    output.print_rows(rows, indent="  ")
+    ui.print_rows(rows, indent="  ")
     for each in renewed:
         if each.entry.holder == Holder.SERVER:
-            copy = "" if each.delivery else f"copy {output.location(ca, each)} over tls.cert, and "
+            copy = "" if each.delivery else f"copy {ui.location(ca, each)} over tls.cert, and "
             click.echo(f"\nFor {each.entry.name}, {copy}reload the gateway.")
-    output.print_publish(ca, "To hand the gateway the CRL and the renewals")
+    ui.print_publish(ca, "To hand the gateway the CRL and the renewals")

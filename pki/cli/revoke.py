@@ -34,7 +34,7 @@ def command(
     This cannot be undone.
     """
     from pki.ca import revoking
-    from pki.cli import _output as output
+    from pki.cli import _output as ui
     from pki.cli._prompts import unlock
     from pki.names import normalize_name, parse_serial
 
@@ -51,13 +51,13 @@ def command(
         else:
             entries = revoking.revoke_serial(change, digits, reason)
     if name is not None:
-        output.warn_if_live_elsewhere(authority.folder, normalize_name(name))
+        ui.warn_if_live_elsewhere(authority.folder, normalize_name(name))
     if as_json:
         serials = [digits] if unlisted else [entry.serial for entry in entries]
-        output.print_json({"revoked": serials, "publish": output.publish_command(authority.folder)})
+        ui.print_json({"revoked": serials, "publish": ui.publish_command(authority.folder)})
         return
     if not entries:
         click.echo(
             f"Revoked serial {digits}" if unlisted else f"{name or digits} was already revoked."
         )
-    output.print_revoked(authority.folder, entries)
+    ui.print_revoked(authority.folder, entries)
