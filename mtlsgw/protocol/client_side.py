@@ -35,20 +35,36 @@ from mtlsgw.protocol.refusals import (
 # Headers that mirror a 2026-07-28 request's body must agree with it.
 
 NAME_PARAMETER = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+# Every header that the gateway reads as one value must be in one of these two.
+# A name with one of these prefixes may have only one line.
+NEVER_REPEATED = (b"mcp-", b"origin", b"authorization", b"idempotency-key")
+# These may have several lines, if all are equal.
+SINGLE_VALUED = {b"host", b"content-type", b"content-length", b"sec-fetch-site", b"sec-fetch-dest"}
 Mirrors = list[tuple[bytes, tuple[str, ...]]]  # A header's name, and the path of its argument.
 
 
 def fold(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
-    """Headers by name. Readers disagree on which of two counts, so ours must not repeat."""
+    """Turn a request's header lines into one value for each name. No line hides another.
+
+    Repeated lines of a list-valued header, such as Accept, are joined (RFC 9110, 5.3). Raises
+    Refused for a single-valued header with two values: a proxy in front of the gateway might
+    act on one of them, and the gateway on the other.
+    """
     headers = dict(pairs)
-    if len(headers) < len(pairs):
-        names = [name for name, _ in pairs if name.startswith(SINGLE)]
-        if len(set(names)) < len(names):
-            raise Refused(Reason.HEADER_MISMATCH, "A header that must be single is repeated.")
-    return headers
+    if len(headers) == len(pairs):
+        return headers
+    lines: dict[bytes, list[bytes]] = {}
+    for name, value in pairs:
+        lines.setdefault(name, []).append(value)
+    return {name: _combine(name, values) for name, values in lines.items()}
 
 
-SINGLE = (b"mcp-", b"origin", b"authorization", b"idempotency-key")
+def _combine(name: bytes, values: list[bytes]) -> bytes:
+    if len(values) == 1 or (name in SINGLE_VALUED and len(set(values)) == 1):
+        return values[0]
+    if name in SINGLE_VALUED or name.startswith(NEVER_REPEATED):
+        raise Refused(Reason.HEADER_MISMATCH, "A header that must be single is repeated.")
+    return (b"; " if name == b"cookie" else b", ").join(values)
 
 
 def check_routing(headers: dict[bytes, bytes], version: object, method: str, params: Json) -> None:
