@@ -1,13 +1,16 @@
-"""Keeping one backend's malformed definition from costing clients every other tool.
+"""Removes the malformed fields from a backend's definitions of tools, prompts and resources.
 
-The SDKs check a list as a whole, and reject all of it for one mistyped field.
+The MCP SDKs validate a list as a whole. One field of the wrong type would make a client reject the
+entries of every backend.
 """
 
 from typing import Any
 
 from mtlsgw.protocol.messages import Json
 
-DEEPEST = 100
+MAX_DEPTH = 100
+
+# The type that the protocol gives each field.
 HINTS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 ANNOTATION_TYPES: dict[str, type] = {"title": str, **dict.fromkeys(HINTS, bool)}
 SCHEMA_TYPES: dict[str, type] = {"$schema": str, "properties": dict, "required": list}
@@ -20,13 +23,14 @@ AUDIENCE_TYPES: dict[str, Any] = {"audience": list, "priority": int | float, "la
 
 
 def well_formed(definition: Json) -> Json:
-    """A copy without the fields whose type is not the protocol's. Unknown ones are kept."""
-    kept = _described(definition, FIELD_TYPES, ANNOTATION_TYPES)
+    """A copy of a tool's definition without fields of the wrong type. Unknown fields are kept."""
+    kept = _typed_entry(definition, FIELD_TYPES, ANNOTATION_TYPES)
     return kept | {"inputSchema": _input_schema(kept.get("inputSchema"))}
 
 
 def well_formed_prompt(prompt: Json) -> Json:
-    kept = _described(prompt, COMMON_TYPES | {"arguments": list}, {})
+    """As `well_formed`, for a prompt. Arguments without a name are dropped."""
+    kept = _typed_entry(prompt, COMMON_TYPES | {"arguments": list}, {})
     if "arguments" in kept:
         arguments = (_typed(argument, ARGUMENT_TYPES) for argument in kept["arguments"])
         kept["arguments"] = [argument for argument in arguments if "name" in argument]
@@ -34,13 +38,24 @@ def well_formed_prompt(prompt: Json) -> Json:
 
 
 def well_formed_resource(entry: Json) -> Json:
-    """Or a template. Either must have a name."""
-    kept = _described(entry, RESOURCE_TYPES, AUDIENCE_TYPES)
+    """As `well_formed`, for a resource or a template. One without a name is named by its URI."""
+    kept = _typed_entry(entry, RESOURCE_TYPES, AUDIENCE_TYPES)
     kept.setdefault("name", str(entry.get("uriTemplate") or entry.get("uri")))
     return kept
 
 
-def _described(entry: Json, types: dict[str, type], annotation_types: dict[str, type]) -> Json:
+def is_too_deep(definition: Json) -> bool:
+    """Whether a definition is nested so deeply that clients would reject the whole list."""
+    level: list[Any] = [definition]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def _typed_entry(entry: Json, types: dict[str, type], annotation_types: dict[str, type]) -> Json:
     kept = _typed(entry, types)
     if "annotations" in kept and annotation_types:
         kept["annotations"] = _typed(kept["annotations"], annotation_types)
@@ -59,19 +74,11 @@ def _input_schema(schema: Any) -> Json:
 
 
 def _as_object(schema: Any) -> Json:
+    """A schema as an object. JSON Schema also allows `true` and `false`, but clients do not."""
     return {"not": {}} if schema is False else _typed(schema, {})
 
 
 def _typed(value: Any, types: dict[str, type]) -> Json:
+    """The fields of `value` that have their type in `types`, or are not in `types` at all."""
     fields = value.items() if isinstance(value, dict) else ()
     return {key: item for key, item in fields if isinstance(item, types.get(key, object))}
-
-
-def is_too_deep(definition: Json) -> bool:
-    level: list[Any] = [definition]
-    for _ in range(DEEPEST):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-        if not level:
-            return False
-    return True

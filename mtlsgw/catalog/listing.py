@@ -1,4 +1,12 @@
-"""A tool's definition as one caller sees it, so that a model gets its call right the first time."""
+"""Works out how a tool appears in one caller's tool list.
+
+`listed` merges the argument rules into the tool's input schema, so that a model can get its call
+right the first time. The listing enforces nothing: `check_call` checks every call.
+
+`impossible_argument` and `passing_trials` find out whether any call could pass. If none could, the
+tool is not listed. They try each value that a rule or a case names with `const` or `enum`. They
+assume that any other condition can be met or missed, so a usable tool is never hidden.
+"""
 
 import itertools
 import math
@@ -15,30 +23,35 @@ from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import as_list, same
 from mtlsgw.protocol.messages import SIGNED_KEY, Json
 
-# Whether some call to a tool could pass, which decides whether it is listed.
-#
-# Rules and cases that name their values (`const`, `enum`) are tried value by value. Any other
-# condition is taken to be able to go either way, so a tool that can be called is never hidden.
+MAX_TRIALS = 20_000  # With more combinations than this, the tool is listed without trying them.
+OTHER = object()  # Stands for any value that no rule names, and for a missing argument.
 
-MOST_TRIALS = 20_000  # Beyond this the tool is simply listed.
-OTHER = object()  # A value that no rule names, or none at all.
+
+# For each bound, how to pick the tighter of two values.
+TIGHTER = dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max)
+TIGHTER |= dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min)
+
+
+# Whether any call could pass
 
 
 def impossible_argument(caller: Caller, tool: Tool) -> str | None:
-    """A required argument whose rules contradict each other, or the tool's own schema."""
+    """The name of a required argument for which no value passes its rules and the tool's schema."""
     rules = tool.rules_for(caller)
     required = (condition.name for condition in rules.conditions if not condition.optional)
     return next((name for name in required if not _candidates(tool, name, rules, [])), None)
 
 
 def passing_trials(caller: Caller, tool: Tool) -> list[Json]:
-    """Values of the arguments that cases test, with which a call could stay within the ceilings."""
+    """The trials with which a call could stay within the caller's ceilings. Empty if none could.
+
+    A trial gives a value to each argument that the tool's cases test.
+    """
     rules = tool.rules_for(caller)
-    tested = [condition for cases in rules.cases for case in cases for condition in case]
-    options = {c.name: _candidates(tool, c.name, rules, tested) for c in tested}
+    options = {c.name: _candidates(tool, c.name, rules, rules.in_cases) for c in rules.in_cases}
     options = {name: values for name, values in options.items() if name in tool.declared}
     choices = math.prod(len(cases) + 1 for cases in rules.cases)
-    if math.prod(map(len, options.values())) * choices > MOST_TRIALS:
+    if math.prod(map(len, options.values())) * choices > MAX_TRIALS:
         return [{}]
     trials = [
         dict(zip(options, each, strict=True)) for each in itertools.product(*options.values())
@@ -54,12 +67,14 @@ def passing_trials(caller: Caller, tool: Tool) -> list[Json]:
 
 
 def _named(condition: Condition) -> list[Any] | None:
+    """The values that a condition allows by `const` or `enum`. None if it has neither."""
     return (
         [condition.schema["const"]] if "const" in condition.schema else condition.schema.get("enum")
     )
 
 
 def _candidates(tool: Tool, name: str, rules: ArgumentRules, tested: list[Condition]) -> list[Any]:
+    """The values of one argument that are worth trying, and that its rules allow."""
     own = [condition for condition in rules.conditions if condition.name == name]
     named = [value for c in own + tested if c.name == name for value in _named(c) or []]
     values = [v for v in named if tool.takes(name, v) and all(c.validator.is_valid(v) for c in own)]
@@ -72,6 +87,7 @@ def _choices(rules: ArgumentRules, trial: Json) -> Iterator[Choice]:
 
 
 def _possible_cases(cases: list[list[Condition]], trial: Json) -> Iterator[int | None]:
+    """Each case of one entry that could be the first to match. None stands for no match."""
     for index, case in enumerate(cases):
         answers = [_meets(condition, trial) for condition in case]
         if False not in answers:
@@ -82,37 +98,36 @@ def _possible_cases(cases: list[list[Condition]], trial: Json) -> Iterator[int |
 
 
 def _meets(condition: Condition, trial: Json) -> bool | None:
-    """None: it could go either way."""
+    """Whether a trial meets a condition. None if the trial does not settle that."""
     if condition.name not in trial:
         return False
     value = trial[condition.name]
     if value is OTHER:
         return None if _named(condition) is None else False
-    return condition.validator.is_valid(value) and (None if condition.place else True)
+    return condition.validator.is_valid(value) and (None if condition.location else True)
 
 
-# A tool's definition as one caller sees it, so that a model gets its call right the first time.
-
-TIGHTER = dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max)
-TIGHTER |= dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min)
+# The definition that the caller sees
 
 
 def listed(caller: Caller, tool: Tool, gateway: str | None = None) -> Json:
+    """The tool's definition for this caller. `gateway` is the name that signed calls must use."""
     definition: Json = well_formed(tool.definition) | {"name": tool.name}
     schema = definition["inputSchema"]
     if tool.has_rules:
         schema = _narrowed(schema, tool, tool.rules_for(caller))
     if tool.has_cases:
         _keep_reachable_values(schema, caller, tool)
-    if tool.redact:  # Clients reject a result that breaks its schema, as a blank may.
+    if tool.redact:  # A redacted result may break the schema, and clients would reject it.
         definition.pop("outputSchema", None)
-    if tool.signed:  # So that a client can sign its very first call.
+    if tool.signed:  # This lets a client sign its first call, without a refusal before it.
         meta = own if isinstance(own := definition.get("_meta"), dict) else {}
         definition["_meta"] = meta | {SIGNED_KEY: {"gateway": gateway}}
     return definition | {"inputSchema": schema}
 
 
 def _narrowed(schema: Json, tool: Tool, rules: ArgumentRules) -> Json:
+    """The input schema, with the argument rules and their defaults merged in."""
     properties = dict(schema.get("properties", {}))
     required = list(schema.get("required", []))
     for condition in (c for c in rules.conditions if c.name in tool.declared):
@@ -130,15 +145,17 @@ def _narrowed(schema: Json, tool: Tool, rules: ArgumentRules) -> Json:
 
 def _with_condition(own: Json, condition: Condition) -> Json:
     merged = _merged(own, condition.schema)
-    if condition.place:
-        _describe(merged, f"Must be {condition.place.demand}.")
-    if "default" in own and (condition.place or not condition.validator.is_valid(own["default"])):
+    if condition.location:
+        _describe(merged, f"Must be {condition.location.requirement}.")
+    if "default" in own and (
+        condition.location or not condition.validator.is_valid(own["default"])
+    ):
         del merged["default"]
     return merged
 
 
 def _merged(own: Json, rule: Json) -> Json:
-    """Flat wherever that means the same, since many models read no `allOf`."""
+    """Merge two schemas. Uses `allOf` only where it must, because many models ignore it."""
     merged, rest = dict(own), {}
     for word, value in rule.items():
         if word == "description":
@@ -157,11 +174,11 @@ def _merged(own: Json, rule: Json) -> Json:
 
 
 def _both(word: str, own: Any, ours: Any) -> Any:
-    """One value of a keyword that says what both do, if there is one."""
+    """A value of a keyword that means both `own` and `ours`, or None if there is none."""
     if word in TIGHTER and type(own) in (int, float):
         return TIGHTER[word](own, ours)
     if word == "enum" and isinstance(own, list):
-        return own  # The caller keeps only those that the rule admits.
+        return own  # `_merged` then keeps only the values that the rule admits.
     if word == "type":
         both = [kind for kind in as_list(own) if kind in as_list(ours)]
         for one, other in ((own, ours), (ours, own)):
@@ -177,7 +194,7 @@ def _describe(schema: Json, sentence: str) -> None:
 
 
 def _keep_reachable_values(schema: Json, caller: Caller, tool: Tool) -> None:
-    """Where only some cases lie within the caller's ceiling, list the values that meet them."""
+    """Narrow `schema` in place to the values with which a call stays within the ceilings."""
     trials, defaults = passing_trials(caller, tool), tool.rules_for(caller).defaults
     for name in trials[0]:
         values = [trial[name] for trial in trials]

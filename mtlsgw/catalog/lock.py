@@ -1,4 +1,7 @@
-"""The lock file: the tool definitions that someone has reviewed."""
+"""Reads, writes and compares the lock file, which holds the tool definitions that were reviewed.
+
+The gateway withholds any tool of a locked backend that is new or differs from the file.
+"""
 
 import difflib
 import json
@@ -26,17 +29,21 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Difference(msgspec.Struct, frozen=True):
+    """A tool whose definition was added, changed or removed."""
+
     tool: str
     change: Literal["added", "changed", "removed"]
     old: Json | None
     new: Json | None
 
     def lines(self) -> list[str]:
+        """The change as a unified diff, without the two file headers."""
         old, new = (_text(side).splitlines() if side else [] for side in (self.old, self.new))
         return list(difflib.unified_diff(old, new, lineterm=""))[2:]
 
 
 def parse(content: bytes) -> Locked:
+    """Decode a lock file. Raises UserError if it is damaged or has another version."""
     try:
         text = content.decode("utf-8-sig")
         if msgspec.json.decode(text, type=_Header).version != VERSION:
@@ -49,16 +56,12 @@ def parse(content: bytes) -> Locked:
 
 
 def render(locked: Mapping[str, Mapping[str, Json]]) -> bytes:
+    """Encode a lock file."""
     return f"{_text({'version': VERSION, 'backends': locked})}\n".encode()
 
 
-def _text(value: Any) -> str:
-    """Sorted, for small diffs, and in ASCII, so that no character can hide from a reviewer."""
-    return json.dumps(value, indent=2, sort_keys=True)
-
-
 def differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Difference]:
-    """How one backend's tools, each by its name, have changed."""
+    """Compare two sets of one backend's definitions, each keyed by the tool's own name."""
     return [
         Difference(
             name,
@@ -79,3 +82,8 @@ def read_lock(settings: Settings) -> Locked:
         return parse(settings.lock_file.read_bytes())
     except UserError as error:
         raise UserError(f"{settings.lock_file}: {error}") from None
+
+
+def _text(value: Any) -> str:
+    """JSON that is sorted for small diffs, and in ASCII so that a reviewer sees every character."""
+    return json.dumps(value, indent=2, sort_keys=True)

@@ -1,4 +1,4 @@
-"""Classes of consequence: what a call counts as, and whether a person must approve it."""
+"""Works out a call's access classes, and whether a person must approve the call."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -7,30 +7,37 @@ from mtlsgw.settings.rules import AccessName, Case, ToolRule
 from pki.grant import Access, flag_names, parse_flags
 
 EVERYTHING = ~Access(0)
-HELD = Access.OPERATE | Access.DESTRUCTIVE
+HELD = Access.OPERATE | Access.DESTRUCTIVE  # These classes need approval by default.
 
-# For each entry that matches a tool: the index of the case that a call meets, if any.
+# For each entry that matches a tool: the index of the first case that a call matches, or None.
 Choice = tuple[int | None, ...]
 
 
 class Consequence(NamedTuple):
-    access: Access | None  # None: unclassified.
-    needs: Access  # What a ceiling must hold.
-    hold: bool
+    """How a call is classified."""
+
+    access: Access | None  # Its access classes, or None if it is unclassified.
+    needs: Access  # What every ceiling must permit: all classes, if it is unclassified.
+    hold: bool  # Whether a person must approve it.
 
 
 def classes(names: Iterable[AccessName]) -> Access:
+    """The access classes with these names."""
     return parse_flags(Access, names)
 
 
 def spell_access(access: Access | None) -> str:
+    """Access classes as words for a message, such as "read, write"."""
     if access is None:
         return "unclassified"
     return ", ".join(flag_names(access)) or "nothing"
 
 
 def hinted(annotations: Any) -> Access | None:
-    """What a backend says of its own tool. In MCP, one that writes is destructive by default."""
+    """The access classes that a tool's own annotations claim, or None if they claim none.
+
+    In MCP, a tool that writes is destructive unless it says otherwise.
+    """
     hints = annotations if isinstance(annotations, dict) else {}
     read_only, destructive = hints.get("readOnlyHint"), hints.get("destructiveHint")
     if read_only is True:
@@ -43,14 +50,23 @@ def hinted(annotations: Any) -> Access | None:
 
 
 def consequence(rules: Sequence[ToolRule], choice: Choice, hint: Access | None) -> Consequence:
-    """Each entry speaks for itself and the results unite, so a case lowers only its own entry."""
-    access, always, waived, grave = Access(0), False, False, False
+    """Classify a call by the entries that match its tool, and the case that it matched in each.
+
+    A case replaces only its own entry's `access` and `approval`. The call has the classes of all
+    entries together, so a case cannot lower what another entry set. `hint` counts only if no entry
+    sets a class, and never causes a hold.
+
+    The call is held if an entry or its case says `approval: always`. It is also held for a class in
+    `HELD`, unless `approval: never` waives that: on an entry for the whole tool, on a case only for
+    that entry's classes.
+    """
+    access, always, waived, has_held_class = Access(0), False, False, False
     for rule, index in zip(rules, choice, strict=True):
         case = Case(when={}) if index is None else rule.cases[index]
         own, approval = classes(case.access or rule.access or ()), case.approval or rule.approval
         access |= own
         always |= approval == "always"
         waived |= rule.approval == "never"
-        grave |= bool(own & HELD) and approval != "never"
+        has_held_class |= bool(own & HELD) and approval != "never"
     known = access or hint
-    return Consequence(known, known or EVERYTHING, always or (grave and not waived))
+    return Consequence(known, known or EVERYTHING, always or (has_held_class and not waived))

@@ -1,4 +1,8 @@
-"""The decision on one call to a tool that the caller's view has found."""
+"""Checks one call to a tool that the caller is granted: its arguments, then its access classes.
+
+Whether the tool is granted is decided earlier, in `grants`. Checks that need the store, such as
+rates and approvals, come later.
+"""
 
 from collections.abc import Mapping
 
@@ -15,51 +19,49 @@ from pki.grant import Access
 
 
 class CheckedCall(msgspec.Struct, frozen=True):
-    arguments: Json  # With defaults filled in: what is forwarded.
-    access: Access | None  # None: unclassified.
-    hold: bool  # A person must approve it first.
-    choice: Choice = ()  # The cases that it meets.
+    """A call that passed `check_call`."""
+
+    arguments: Json  # With defaults filled in. The backend must get these, not the originals.
+    access: Access | None  # Its access classes, or None if it is unclassified.
+    hold: bool  # Whether a person must approve it first.
+    choice: Choice = ()  # The case that it matched in each entry. Empty if the tool has no cases.
 
 
 def check_call(
     caller: Caller, tool: Tool, arguments: Json, resolved: Mapping[str, str] | None = None
 ) -> CheckedCall:
-    """`resolved` maps each of `tool.paths(...)` to where it leads. Raises Refused."""
-    counts_as = tool.usual
-    choice: Choice = ()
-    if tool.has_rules:
-        rules = tool.rules_for(caller)
+    """Return the call as it may be sent, or raise Refused.
+
+    `resolved` maps each path from `tool.paths(...)` to its real path, with symbolic links followed.
+    A path that is missing from it counts as outside every folder.
+    """
+    # 1. Fill in defaults, and refuse undeclared arguments. The backend might take one of those
+    #    as an alias of an argument that has a rule.
+    rules = tool.rules_for(caller) if tool.has_rules else None
+    if rules:
         arguments = rules.fill(arguments)
-        # An undeclared argument could be an alias that overrides one with a rule.
         if not tool.declared.issuperset(arguments):
             raise _undeclared(tool, arguments)
-        _validate(tool, arguments)
+    # 2. The tool's own input schema.
+    if not tool.validator.is_valid(arguments):
+        raise _invalid(tool, arguments)
+    # 3. The operator's argument rules.
+    if rules:
         rules.enforce(arguments, resolved or {})
-        if tool.has_cases:
-            choice = rules.choose(arguments, resolved or {})
-            counts_as = tool.consequence(choice)
-    else:
-        _validate(tool, arguments)
+    # 4. Find the call's access classes, which may depend on its arguments.
+    choice = rules.choose(arguments, resolved or {}) if rules and tool.has_cases else ()
+    counts_as = tool.consequence(choice) if choice else tool.usual
+    # 5. Every ceiling must permit those classes.
     if not within_ceilings(caller, tool, counts_as.needs):
         raise beyond_ceiling(caller, tool, counts_as)
     return CheckedCall(arguments, counts_as.access, counts_as.hold, choice)
 
 
-def _validate(tool: Tool, arguments: Json) -> None:
-    if not tool.validator.is_valid(arguments):
-        fault = tool.validator.complaint(arguments)
-        message = f"The arguments do not fit the tool's input schema. {fault}."
-        raise Refused(Reason.INVALID_ARGUMENTS, message, detail="the tool's own inputSchema")
-
-
-def _undeclared(tool: Tool, arguments: Json) -> Refused:
-    name = next(name for name in arguments if name not in tool.declared)
-    message = f"This tool has no argument {quoted(name)}. It takes {quoted(sorted(tool.declared))}."
-    detail = "a tool with rules takes only the arguments that its schema declares"
-    return Refused(Reason.ARGUMENT_NOT_ALLOWED, message, detail=detail)
-
-
 def within_ceilings(caller: Caller, tool: Tool, needs: Access) -> bool:
+    """Whether every grant, the token's scopes and the backend's `max_access` all permit `needs`.
+
+    A ceiling of None permits everything.
+    """
     for grant in caller.grants:
         if grant.access is not None and needs not in grant.access:
             return False
@@ -69,6 +71,7 @@ def within_ceilings(caller: Caller, tool: Tool, needs: Access) -> bool:
 
 
 def beyond_ceiling(caller: Caller, tool: Tool, counts_as: Consequence) -> Refused:
+    """The refusal for a call that failed `within_ceilings`. It names the first ceiling exceeded."""
     ceilings = [(grant.access, "the grant's access") for grant in caller.grants]
     if caller.token:
         ceilings.insert(0, (scoped_access(caller, tool), "the access of the token's scopes"))
@@ -80,3 +83,16 @@ def beyond_ceiling(caller: Caller, tool: Tool, counts_as: Consequence) -> Refuse
         f" and your access is limited to {spell_access(ceiling)}."
     )
     return Refused(Reason.ACCESS_NOT_ALLOWED, message, detail=source)
+
+
+def _undeclared(tool: Tool, arguments: Json) -> Refused:
+    name = next(name for name in arguments if name not in tool.declared)
+    message = f"This tool has no argument {quoted(name)}. It takes {quoted(sorted(tool.declared))}."
+    detail = "a tool with rules takes only the arguments that its schema declares"
+    return Refused(Reason.ARGUMENT_NOT_ALLOWED, message, detail=detail)
+
+
+def _invalid(tool: Tool, arguments: Json) -> Refused:
+    error = tool.validator.complaint(arguments)
+    message = f"The arguments do not fit the tool's input schema. {error}."
+    return Refused(Reason.INVALID_ARGUMENTS, message, detail="the tool's own inputSchema")

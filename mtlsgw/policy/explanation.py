@@ -1,4 +1,4 @@
-"""The rules behind a decision, in words for the operator. Nothing here decides anything."""
+"""Describes the rules behind a decision, for `mtlsgw explain`. Nothing here decides anything."""
 
 from collections.abc import Iterator
 
@@ -12,10 +12,11 @@ from mtlsgw.policy.values import quoted
 from mtlsgw.protocol.messages import Json
 from mtlsgw.settings.rules import Flow, ToolRule
 
-Fact = tuple[str, str]
+Fact = tuple[str, str]  # A label and its text: one row of the output.
 
 
 def about_tool(tool: Tool, flows: tuple[Flow, ...]) -> Iterator[Fact]:
+    """What the configuration says about a tool: its tags, ceiling, entries and flows."""
     yield "Tool", f"{tool.backend}/{tool.own_name}"
     if tool.tags:
         yield "Tags", ", ".join(sorted(tool.tags))
@@ -24,14 +25,33 @@ def about_tool(tool: Tool, flows: tuple[Flow, ...]) -> Iterator[Fact]:
     if tool.ceiling is not None:
         yield "Ceiling", f"backends.{tool.backend}.max_access: {spell_access(tool.ceiling)}"
     for source, rule in tool.entries.items():
-        yield "Entry", f"{source}: {'; '.join(_parts(rule)) or 'no rules'}"
+        yield "Entry", f"{source}: {'; '.join(_describe_entry(rule)) or 'no rules'}"
     for index, flow in enumerate(flows):
         if flow.after in tool.tags or flow.then in tool.tags:
             terms = f"after {flow.after}, {flow.action} {flow.then} for {flow.within:g}s"
             yield "Flow", f"flows[{index}]: {terms}"
 
 
-def _parts(rule: ToolRule) -> Iterator[str]:
+def about_verdict(sent: Json, verdict: CheckedCall) -> Iterator[Fact]:
+    """The access classes of an allowed call, and the defaults that were filled in."""
+    yield "Class", spell_access(verdict.access)
+    if filled := {name: value for name, value in verdict.arguments.items() if name not in sent}:
+        yield "Defaults", quoted(filled)
+
+
+def about_call(caller: Caller, tool: Tool, sent: Json, resolved: Resolved) -> Iterator[Fact]:
+    """The symbolic links in a call's paths, and the case that it matches in each entry."""
+    yield from (("Link", f"{path} leads to {to}") for path, to in resolved.items() if path != to)
+    rules = tool.rules_for(caller)
+    choice = rules.choose(rules.fill(sent), resolved)
+    for (source, rule), index in zip(tool.entries.items(), choice, strict=True):
+        if index is not None:
+            yield "Case", f"{source}.cases[{index}]: {quoted(rule.cases[index].when)}"
+        elif rule.cases:
+            yield "Case", f"{source}.cases: none matches"
+
+
+def _describe_entry(rule: ToolRule) -> Iterator[str]:
     if rule.access:
         yield f"access {spell_access(classes(rule.access))}"
     if rule.approval:
@@ -54,20 +74,3 @@ def _parts(rule: ToolRule) -> Iterator[str]:
         "audit": rule.audit,
     }
     yield from (f"{label} {', '.join(names)}" for label, names in lists.items() if names)
-
-
-def about_verdict(sent: Json, verdict: CheckedCall) -> Iterator[Fact]:
-    yield "Class", spell_access(verdict.access)
-    if filled := {name: value for name, value in verdict.arguments.items() if name not in sent}:
-        yield "Defaults", quoted(filled)
-
-
-def about_call(caller: Caller, tool: Tool, sent: Json, resolved: Resolved) -> Iterator[Fact]:
-    yield from (("Link", f"{path} leads to {to}") for path, to in resolved.items() if path != to)
-    rules = tool.rules_for(caller)
-    choice = rules.choose(rules.fill(sent), resolved)
-    for (source, rule), index in zip(tool.entries.items(), choice, strict=True):
-        if index is not None:
-            yield "Case", f"{source}.cases[{index}]: {quoted(rule.cases[index].when)}"
-        elif rule.cases:
-            yield "Case", f"{source}.cases: none matches"

@@ -1,4 +1,11 @@
-"""What a caller's grants allow by name. With several grants, every one must allow it."""
+"""Decides which tools, resources and prompts a caller is granted, by their names and tags.
+
+A caller has at least one grant: a certificate's, a token's, or both. Something is granted only if
+every grant allows it and none denies it.
+
+A tool's name is contested if several backends offer it. A bare name (one without `backend/`) in an
+allow then matches none of them, so one backend cannot take over a grant meant for another.
+"""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,25 +18,25 @@ from pki.grant import Access, Kind, selector_as_text
 
 
 class Grants:
+    """One caller's grants, indexed for matching."""
+
     def __init__(self, caller: Caller) -> None:
         self._grants = [(Selection(g.allow), Selection(g.deny)) for g in caller.grants]
 
     def judge(self, tool: Tool) -> tuple[bool, str]:
-        """Whether the tool is granted, and why, in words for the operator."""
-        bare = () if tool.contested else (tool.name,)
-        wanted = SelectorTarget(tool.backend, tool.own_name, bare, tool.tags)
-        unwanted = SelectorTarget(tool.backend, tool.own_name, _every_name(tool), tool.tags)
+        """Return whether the tool is granted, and the reason in words for the operator."""
+        for_allow, for_deny = _allow_target(tool), _deny_target(tool)
         allowing = []
         for allow, deny in self._grants:
-            if selector := deny.tool(unwanted):
+            if selector := deny.tool(for_deny):
                 return False, f"the grant denies {selector_as_text(selector)}"
-            if not (selector := allow.tool(wanted)):
-                return False, _ungranted(tool)
+            if not (selector := allow.tool(for_allow)):
+                return False, _why_not_allowed(tool)
             allowing.append(selector_as_text(selector))
         return bool(allowing), f"the grant allows {' and '.join(allowing)}"
 
     def cover(self, kind: Kind, backend: str) -> bool:
-        """Whether a backend's resources, or its prompts, are granted."""
+        """Whether all of a backend's resources, or all of its prompts, are granted."""
         return all(
             allow.whole(kind, backend) and not deny.whole(kind, backend)
             for allow, deny in self._grants
@@ -38,10 +45,12 @@ class Grants:
 
 @lru_cache(maxsize=4096)
 def scoped_access(caller: Caller, tool: Tool) -> Access | None:
-    """A token's ceiling for one tool: a scope's `access` goes only with that scope's tools."""
-    target = SelectorTarget(
-        tool.backend, tool.own_name, () if tool.contested else (tool.name,), tool.tags
-    )
+    """The ceiling that the caller's token sets for this tool, or None if it sets none.
+
+    It is the union of the `access` of the scopes that match the tool. So a scope that permits
+    writing to some tools does not permit writing to another scope's tools.
+    """
+    target = _allow_target(tool)
     ceiling = Access(0)
     for part in caller.token.parts if caller.token else ():
         if Selection(part.allow).tool(target):
@@ -51,23 +60,11 @@ def scoped_access(caller: Caller, tool: Tool) -> Access | None:
     return ceiling
 
 
-def _every_name(tool: Tool) -> tuple[str, ...]:
-    """A deny must hold whatever the prefix, and whether or not names collide today."""
-    prefixed = tool.settings.prefix + tool.own_name
-    return tool.name, tool.own_name, prefixed, qualified(tool.backend, prefixed)
-
-
-def _ungranted(tool: Tool) -> str:
-    if tool.contested:
-        return (
-            "several backends offer this name, so a bare grant of it matches none;"
-            f" grant {tool.backend}/{tool.own_name}"
-        )
-    return "no selector of the grant matches it"
-
-
 def may_reach(caller: Caller, backend: str, settings: Backend) -> bool:
-    """Whether the grants could match anything of a backend whose offer is not known."""
+    """Whether the grants could allow anything of a backend, judging by its settings alone.
+
+    For use before the backend's tools are known. It ignores denies, so it authorizes no call.
+    """
     prefixes, tags = (settings.prefix, qualified(backend, "")), settings.defined_tags()
     return all(Selection(g.allow).may_match(backend, prefixes, tags) for g in caller.grants)
 
@@ -80,5 +77,28 @@ def approves(
     tags: Iterable[str],
     contested: bool = False,
 ) -> bool:
+    """Whether the `approves` selectors of every one of the approver's grants match the tool."""
     target = SelectorTarget(backend, own_name, () if contested else (shown_name,), frozenset(tags))
     return all(Selection(grant.approves).tool(target) for grant in approver.grants)
+
+
+def _allow_target(tool: Tool) -> SelectorTarget:
+    """A bare allow matches only the name that clients see, and only if that is not contested."""
+    names = () if tool.contested else (tool.name,)
+    return SelectorTarget(tool.backend, tool.own_name, names, tool.tags)
+
+
+def _deny_target(tool: Tool) -> SelectorTarget:
+    """A bare deny matches the name with or without prefixes, so a collision cannot lift it."""
+    prefixed = tool.settings.prefix + tool.own_name
+    names = tool.name, tool.own_name, prefixed, qualified(tool.backend, prefixed)
+    return SelectorTarget(tool.backend, tool.own_name, names, tool.tags)
+
+
+def _why_not_allowed(tool: Tool) -> str:
+    if tool.contested:
+        return (
+            "several backends offer this name, so a bare grant of it matches none;"
+            f" grant {tool.backend}/{tool.own_name}"
+        )
+    return "no selector of the grant matches it"

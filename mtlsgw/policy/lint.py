@@ -1,4 +1,8 @@
-"""Mistakes in rules and flows that show without a catalogue. The gateway starts with none."""
+"""Finds mistakes in rules, flows and token settings by reading the configuration alone.
+
+Each finding is one line for the operator. Mistakes that show only once a backend has listed its
+tools are found in `mtlsgw.catalog.lint`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -21,18 +25,57 @@ from mtlsgw.settings.model import Settings
 from mtlsgw.settings.rules import Case, ReadBack, Redact, ToolRule
 from mtlsgw.settings.templates import CREDENTIALS, PLACEHOLDER
 
-# Mistakes in rules and flows that show without a catalogue. The gateway starts with none.
-
 
 def check_rules(settings: Settings) -> list[str]:
+    """The errors in entries and flows. The gateway does not load a configuration that has any."""
     errors = [e for name, each in settings.backends.items() for e in _check_backend(name, each)]
     return list(dict.fromkeys([*errors, *_check_flows(settings)]))
+
+
+def check_token_rules(settings: Settings) -> Iterator[str]:
+    """The errors in how backends use token claims, and in what `oauth.scopes` refers to."""
+    oauth = settings.oauth
+    # Tokens that agree in these claims share a child process. So a backend may not be started
+    # with any other claim: one token's value would be used for another token's calls.
+    identity_claims = ("sub", "iss", *oauth.claims) if oauth else ()
+    for name, backend in settings.backends.items():
+        for claim in backend.uses("token"):
+            if claim not in identity_claims:
+                remedy = f"add {claim} to oauth.claims" if oauth else "configure `oauth`"
+                yield f"backends.{name} is started with {{{{token:{claim}}}}}; {remedy}"
+    tags = settings.defined_tags()
+    for name, scope in oauth.scopes.items() if oauth else ():
+        for tag in scope.tags:
+            if tag not in tags:
+                yield f"oauth.scopes.{name}: no backend or tool has the tag {quoted(tag)}; tag one"
+        named = [tool.partition("/")[0] for tool in scope.tools if "/" in tool]
+        for wanted in (*named, *scope.resources, *scope.prompts):
+            if "*" not in wanted and wanted not in settings.backends:
+                yield f"oauth.scopes.{name}: there is no backend {quoted(wanted)}; correct the name"
+
+
+def pooled_by_delegates(settings: Settings) -> Iterator[str]:
+    """If there are delegates, warn of backends that tell callers apart only by `{{cert:name}}`.
+
+    Everyone behind a delegate has the delegate's certificate, so that backend sees them as one.
+    """
+    if not (settings.oauth and settings.oauth.delegate_resource):
+        return
+    for name, backend in settings.backends.items():
+        in_rules = {pair for rule in backend.tools.values() for pair in referenced(rule.arguments)}
+        by_name = "name" in backend.uses("cert") or ("cert", "name") in in_rules
+        if by_name and not backend.uses("token") and "token" not in dict(in_rules):
+            yield (
+                f"backend {name}: all people behind one delegate have the same {{{{cert:name}}}};"
+                " grant delegates only a copy of this backend that uses {{token:sub}}"
+            )
 
 
 def _check_backend(backend: str, settings: Backend) -> Iterator[str]:
     for key, pattern, rule in settings.entries():
         yield from _check_entry(entry_source(backend, key), rule)
-        # Entries that match this pattern as a name match all that it matches.
+        # An entry that matches this pattern, read as a name, also matches every tool that the
+        # pattern matches. So a conflict between them is certain.
         if conflict := conflict_among(entries_for(backend, settings, pattern)):
             yield f"{conflict}; keep one"
 
@@ -44,7 +87,7 @@ def _check_entry(source: str, rule: ToolRule) -> Iterator[str]:
         yield from _check_condition(f"{source}.arguments.{name}", written, rule.relative_to)
     for index, case in enumerate(rule.cases):
         yield from _check_case(f"{source}.cases[{index}]", case, rule.relative_to)
-        if _raises_by_place(rule, index):
+        if _is_stricter_by_location(rule, index):
             yield (
                 f"{source}.cases[{index}] is stricter than its entry, but under and hosts miss"
                 " other spellings of the same place; make the entry strict, and let a case"
@@ -59,7 +102,7 @@ def _check_entry(source: str, rule: ToolRule) -> Iterator[str]:
 
 
 def _check_read_back(source: str, rule: ReadBack) -> Iterator[str]:
-    yield from (f"{source}: {fault}" for fault in check_placeholders(rule))
+    yield from (f"{source}: {error}" for error in check_placeholders(rule))
     try:
         _require_json(rule.arguments)
     except ValueError as error:
@@ -77,14 +120,18 @@ def _check_case(source: str, case: Case, base: Path) -> Iterator[str]:
         yield from _check_condition(f"{source}.when.{name}", written, base)
 
 
-def _raises_by_place(rule: ToolRule, index: int) -> bool:
-    """`/srv/../etc` is not `under: /etc`, so it would get the entry's milder terms."""
+def _is_stricter_by_location(rule: ToolRule, index: int) -> bool:
+    """Whether a case uses `under` or `hosts`, and is stricter than its entry.
+
+    A caller could avoid such a case. `/srv/../etc` does not match `under: /etc`, so the call would
+    get the entry's milder terms.
+    """
     case = rule.cases[index]
     if not any(written.keys() & {"under", "hosts"} for written in case.when.values()):
         return False
-    usual, met = (consequence([rule], (choice,), None) for choice in (None, index))
-    gravest = [max(each.value for each in side.needs) for side in (met, usual)]
-    return met.hold > usual.hold or gravest[0] > gravest[1]
+    usual, matched = (consequence([rule], (choice,), None) for choice in (None, index))
+    highest = [max(each.value for each in side.needs) for side in (matched, usual)]
+    return matched.hold > usual.hold or highest[0] > highest[1]
 
 
 def _check_condition(source: str, written: Json, base: Path) -> Iterator[str]:
@@ -133,7 +180,7 @@ def _keys(value: Any) -> Iterator[str]:
 
 
 def _with_samples(written: Json, base: Path) -> Condition:
-    """The rule as some certificate would make it: each value a word, or else a number."""
+    """Compile a rule with a sample for each placeholder: a word, or a number if that is refused."""
     values = dict.fromkeys(referenced(written), "sample")
     for _ in range(len(values) + 1):
         try:
@@ -178,40 +225,3 @@ def _check_flows(settings: Settings) -> Iterator[str]:
                 yield f"flows[{index}]: no backend or tool has the tag {quoted(tag)}; tag one"
         if flow.within <= 0:
             yield f"flows[{index}].within is zero, so the flow would never apply"
-
-
-# Mistakes in how the rest of a configuration uses tokens.
-
-
-def check_token_rules(settings: Settings) -> Iterator[str]:
-    oauth = settings.oauth
-    # Two tokens share a child if they agree in these, so no other claim may shape one.
-    lasting = ("sub", "iss", *oauth.claims) if oauth else ()
-    for name, backend in settings.backends.items():
-        for claim in backend.uses("token"):
-            if claim not in lasting:
-                mend = f"add {claim} to oauth.claims" if oauth else "configure `oauth`"
-                yield f"backends.{name} is started with {{{{token:{claim}}}}}; {mend}"
-    tags = settings.defined_tags()
-    for name, scope in oauth.scopes.items() if oauth else ():
-        for tag in scope.tags:
-            if tag not in tags:
-                yield f"oauth.scopes.{name}: no backend or tool has the tag {quoted(tag)}; tag one"
-        named = [tool.partition("/")[0] for tool in scope.tools if "/" in tool]
-        for wanted in (*named, *scope.resources, *scope.prompts):
-            if "*" not in wanted and wanted not in settings.backends:
-                yield f"oauth.scopes.{name}: there is no backend {quoted(wanted)}; correct the name"
-
-
-def pooled_by_delegates(settings: Settings) -> Iterator[str]:
-    """Behind a delegate, what sets certificates apart does not set people apart."""
-    if not (settings.oauth and settings.oauth.delegate_resource):
-        return
-    for name, backend in settings.backends.items():
-        in_rules = {pair for rule in backend.tools.values() for pair in referenced(rule.arguments)}
-        by_name = "name" in backend.uses("cert") or ("cert", "name") in in_rules
-        if by_name and not backend.uses("token") and "token" not in dict(in_rules):
-            yield (
-                f"backend {name}: all people behind one delegate have the same {{{{cert:name}}}};"
-                " grant delegates only a copy of this backend that uses {{token:sub}}"
-            )

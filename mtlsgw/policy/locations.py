@@ -1,4 +1,11 @@
-"""The `under` rule: a path must lie inside a folder."""
+"""The `under` and `hosts` rules, which limit the paths and URLs that arguments may name.
+
+The gateway checks a value, but the backend interprets it. So both rules accept only plain forms
+that every parser reads alike, and refuse the rest.
+
+Nothing here reads the file system. The caller resolves the paths that `Folders.to_resolve` lists,
+and passes the results to `Folders.admit`.
+"""
 
 import ipaddress
 import posixpath
@@ -10,44 +17,50 @@ from urllib.parse import unquote
 
 from mtlsgw.policy.values import as_list, quoted
 
-# The `under` rule: a path must lie inside a folder.
+# The `under` rule
 
-LONGEST_PATH = 4095
-MOST_PATHS = 1000
+MAX_PATH_LENGTH = 4095
+MAX_PATHS = 1000
 
-# What a backend may read otherwise than the kernel does: `..` (folded before or after links are
-# followed), backslashes, and the blanks and quotes that some servers trim from a path's end.
+# What a backend may interpret differently from the kernel: control characters, backslashes, `..`
+# (removed before or after links are followed), and blanks or quotes at the end, which some trim.
 AMBIGUOUS = re.compile(r"""[\x00-\x1f\x7f\\]|/\.\.(?:/|\Z)|[\s\ufeff"'][/.]*\Z""")
 
 
 class Folders:
+    """An `under` rule. A relative root starts at `base`. Raises ValueError for an unusable root."""
+
     def __init__(self, roots: Sequence[Any], base: Path) -> None:
         if not roots or not all(isinstance(root, str) and root[:1] not in "~" for root in roots):
             raise ValueError("under takes a folder or a list of them, such as /srv/docs; no ~")
         self._roots = [posixpath.normpath(base / root).replace("//", "/") for root in roots]
-        if odd := [root for root in self._roots if not _is_plain(root)]:
-            raise ValueError(f"under cannot use {quoted(odd[0])}; name a plain, absolute folder")
-        self.demand = f"an absolute path inside {' or '.join(self._roots)}, without '..'"
+        if unusable := [root for root in self._roots if not _is_plain(root)]:
+            raise ValueError(
+                f"under cannot use {quoted(unusable[0])}; name a plain, absolute folder"
+            )
+        self.requirement = f"an absolute path inside {' or '.join(self._roots)}, without '..'"
 
     def to_resolve(self, value: Any) -> list[str]:
-        paths = _tidy_paths(value)
+        """The paths that `admit` needs resolved: the roots, the value's paths and their parents."""
+        paths = _normalized_paths(value)
         return [*self._roots, *paths, *map(_parent, paths)] if paths else []
 
     def admit(self, value: Any, resolved: Mapping[str, str]) -> bool:
-        paths = _tidy_paths(value)
+        """Whether the value is a path, or a non-empty list of paths, each inside some root."""
+        paths = _normalized_paths(value)
         return bool(paths) and all(
-            any(_holds(root, path, resolved) for root in self._roots) for path in paths
+            any(_contains(root, path, resolved) for root in self._roots) for path in paths
         )
 
 
-def _holds(root: str, path: str, resolved: Mapping[str, str]) -> bool:
-    """A path that could not be resolved is outside."""
+def _contains(root: str, path: str, resolved: Mapping[str, str]) -> bool:
+    """Whether a path is inside the root, both as written and resolved. False if not resolved."""
     real_root = resolved.get(root)
     if real_root is None:
         return False
     if path in (root, real_root):
         return True
-    # The parent counts too: moving or deleting a link acts on the folder that it lies in.
+    # The parent must be inside too, because moving or deleting a link changes the link's folder.
     return (
         (_inside(path, root) or _inside(path, real_root))
         and _inside(resolved.get(path), real_root)
@@ -59,21 +72,21 @@ def _inside(path: str | None, folder: str) -> bool:
     return path is not None and (path == folder or path.startswith(folder.rstrip("/") + "/"))
 
 
-def _tidy_paths(value: Any) -> list[str]:
-    """Nothing, unless the value is one plain path or a list of them."""
+def _normalized_paths(value: Any) -> list[str]:
+    """The value's paths, normalized. Empty unless it is one plain path or a list of them."""
     paths = as_list(value)
-    if len(paths) > MOST_PATHS or not all(isinstance(p, str) and _is_plain(p) for p in paths):
+    if len(paths) > MAX_PATHS or not all(isinstance(p, str) and _is_plain(p) for p in paths):
         return []
-    return [_tidy(path) for path in paths]
+    return [_normalize(path) for path in paths]
 
 
 def _is_plain(path: str) -> bool:
-    if len(path) > LONGEST_PATH or not path.startswith("/") or AMBIGUOUS.search(path):
+    if len(path) > MAX_PATH_LENGTH or not path.startswith("/") or AMBIGUOUS.search(path):
         return False
     return "%" not in path or ".." not in re.split(r"[/\\]", unquote(path))
 
 
-def _tidy(path: str) -> str:
+def _normalize(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
@@ -81,9 +94,9 @@ def _parent(path: str) -> str:
     return path.rpartition("/")[0] or "/"
 
 
-# The `hosts` rule: a URL must name one of some hosts, in a form that all parsers read alike.
+# The `hosts` rule
 
-MOST_URLS = 1000
+MAX_URLS = 1000
 DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 LABEL = r"[a-z0-9_-]{1,63}"
@@ -92,22 +105,30 @@ DOMAIN = rf"(?:{LABEL}\.){{0,126}}[a-z][a-z0-9_-]{{0,62}}"
 ADDRESS = r"[0-9.]{7,15}|\[[0-9a-f:]{2,39}\]"
 PORT = r"(?::([1-9][0-9]{0,4}))?"
 # Some parsers look for user-info beyond a ? or # that follows the host directly.
-REST = r"(?:/[^\x00-\x20\x7f\\]*+|[?#][^\x00-\x20\x7f\\@]*+)?"
-URL = re.compile(rf"(https?)://({DOMAIN}|{ADDRESS}){PORT}{REST}", re.ASCII | re.IGNORECASE)
+AFTER_HOST = r"(?:/[^\x00-\x20\x7f\\]*+|[?#][^\x00-\x20\x7f\\@]*+)?"
+URL = re.compile(rf"(https?)://({DOMAIN}|{ADDRESS}){PORT}{AFTER_HOST}", re.ASCII | re.IGNORECASE)
 ENTRY = re.compile(rf"(?:(https?)://)?((?:\*\.)?{DOMAIN}|{ADDRESS}){PORT}/?", re.ASCII)
 
 
 class Hosts:
+    """A `hosts` rule. Raises ValueError for an entry that is not a host."""
+
     def __init__(self, entries: Sequence[str]) -> None:
         if not entries:
             raise ValueError("hosts is empty; name at least one host")
         self._origins = {origin for entry in entries for origin in _origins(entry)}
         self._wildcards = [(s, host[1:], p) for s, host, p in self._origins if host[0] == "*"]
-        self.demand = f"an http(s) URL on {' or '.join(entries)}, with no user name or other port"
+        self.requirement = (
+            f"an http(s) URL on {' or '.join(entries)}, with no user name or other port"
+        )
 
     def admit(self, value: Any, resolved: Mapping[str, str]) -> bool:
+        """Whether the value is a URL, or a non-empty list of URLs, each on an allowed host.
+
+        `resolved` is unused. It is there so that this can be called like `Folders.admit`.
+        """
         urls = as_list(value)
-        return 0 < len(urls) <= MOST_URLS and all(map(self._admits, urls))
+        return 0 < len(urls) <= MAX_URLS and all(map(self._admits, urls))
 
     def _admits(self, url: Any) -> bool:
         if not isinstance(url, str) or not (match := URL.fullmatch(url)):
@@ -120,6 +141,7 @@ class Hosts:
 
 
 def _origins(entry: Any) -> list[tuple[str, str, str]]:
+    """Each scheme, host and port that an entry allows."""
     match = ENTRY.fullmatch(entry.lower()) if isinstance(entry, str) and entry.isascii() else None
     if not match or int(match[3] or 0) > 65535:
         raise ValueError(

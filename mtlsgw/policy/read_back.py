@@ -1,4 +1,8 @@
-"""The arguments of a read-back, from `{{result:PATH}}` and `{{argument:PATH}}`."""
+"""Builds the arguments of a read-back: the second call, which fetches what a call changed.
+
+They may have the placeholders `{{result:PATH}}` and `{{argument:PATH}}`, which refer to the first
+call. PATH is a dotted list of keys and indexes, such as `items.0.id`.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -15,10 +19,11 @@ SOURCES = ("result", "argument")
 
 
 class NothingThere(Exception):
-    """A placeholder names what the call's result or arguments lack."""
+    """A placeholder names a value that the call's result or arguments do not have."""
 
 
 def check_placeholders(rule: ReadBack) -> Iterator[str]:
+    """An error message for each placeholder that a read-back cannot use."""
     for source, path in sorted(referenced(rule.arguments)):
         if source not in SOURCES or not path:
             usable = "{{result:PATH}} and {{argument:PATH}}"
@@ -26,7 +31,10 @@ def check_placeholders(rule: ReadBack) -> Iterator[str]:
 
 
 def read_arguments(rule: ReadBack, arguments: Json, result: Json) -> Json:
-    """A placeholder that stands alone keeps its value's type."""
+    """Fill in the rule's arguments from a call's arguments and result. Raises NothingThere.
+
+    A placeholder that is a whole string keeps its value's type. Inside a longer one it is text.
+    """
     data: Callable[[], Any] = cache(lambda: _data_of(result))
 
     def value_of(source: str, path: str) -> Any:
@@ -45,7 +53,7 @@ def read_arguments(rule: ReadBack, arguments: Json, result: Json) -> Json:
 
 
 def _data_of(result: Json) -> Any:
-    """The structured content, or else the first text, if that is JSON."""
+    """A result's structured content, or else its first text block if that is JSON, or None."""
     if (structured := decoded(result.get("structuredContent"))) is not None:
         return structured
     blocks = decoded(result.get("content"))

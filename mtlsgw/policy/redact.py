@@ -1,4 +1,11 @@
-"""Blanking fields and patterns in what a tool returns."""
+"""Replaces configured fields and patterns in a tool's output with `[redacted]`.
+
+A field is found by its name, in any letter case: as a key at any depth, also inside text that is
+JSON, and as `name: value` or `name=value` in other text. A pattern is searched for in strings, keys
+and numbers.
+
+Redaction fails closed: what is too deep, too long or too slow to search is replaced whole.
+"""
 
 import re
 import time
@@ -13,25 +20,27 @@ from mtlsgw.protocol.messages import Json
 from mtlsgw.settings.rules import Redact, ToolRule
 
 BLANK = "[redacted]"
-# The protocol's own fields, and base64, which a blank would only corrupt.
-RESULT_FRAME = {"resultType", "isError", "requestState", "code"}
-RESULT_FRAME |= {"progressToken", "progress", "total", "level"}
-BLOCK_FRAME = {"type", "mimeType", "data", "blob", "annotations", "size"}
+# Keys that are never redacted: the protocol's own fields, and base64, which would be corrupted.
+RESULT_KEYS_KEPT = {"resultType", "isError", "requestState", "code"}
+RESULT_KEYS_KEPT |= {"progressToken", "progress", "total", "level"}
+BLOCK_KEYS_KEPT = {"type", "mimeType", "data", "blob", "annotations", "size"}
 # After `field:` or `field=` in text that is not JSON: a quoted value, or the rest of the line.
-# No pattern can tell where a bracket closes, so after one it is the rest of the text.
+# After an opening bracket it is the rest of the text, since no pattern can find the closing one.
 TEXT_VALUE = r"""(?:[\[{](?s:.*)|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\r\n]+)"""
-LEAD = re.compile(rb"[ \t]*(?:- +)*")  # What comes before a key on its line.
-LONGEST_AUDITED = 2**15  # Bytes. Searching more would hold up other calls, and the log keeps less.
-SPARE_SECONDS, SECONDS_A_BYTE, SECONDS_A_MATCH = 0.1, 1e-7, 5e-5
+KEY_INDENT = re.compile(rb"[ \t]*(?:- +)*")  # What comes before a key on its line.
+MAX_AUDITED_BYTES = 2**15  # Searching more would delay other calls, and the log keeps less anyway.
+# The CPU time that one pattern may spend on one text is the sum of these parts.
+BASE_SECONDS, SECONDS_PER_BYTE, SECONDS_PER_MATCH = 0.1, 1e-7, 5e-5
 
 
 def redactions(rule: ToolRule) -> Redact:
+    """An entry's `redact` setting in its full form. A plain list names fields."""
     return rule.redact if isinstance(rule.redact, Redact) else Redact(fields=rule.redact)
 
 
 @cache
 def compile_pattern(pattern: str) -> Any:
-    """RE2 matches in linear time. Raises ValueError for what it cannot read."""
+    """Compile with RE2, which matches in linear time. Raises ValueError for a bad pattern."""
     import re2  # type: ignore[import-untyped]
 
     options = re2.Options()
@@ -46,8 +55,10 @@ def compile_pattern(pattern: str) -> Any:
 
 
 class Redactor:
+    """Applies the `redact` settings of all entries that match one tool. It returns copies."""
+
     def __init__(self, wanted: Sequence[Redact]) -> None:
-        # `customer.email` may be a key, or be meant as a path.
+        # `customer.email` may be one key or a path, so both it and `email` are redacted.
         fields = {n for each in wanted for f in each.fields for n in (f, f.split(".")[-1]) if n}
         self._fields = {field.casefold() for field in fields}
         self._patterns = [compile_pattern(p) for each in wanted for p in each.patterns]
@@ -56,19 +67,19 @@ class Redactor:
         self._labelled = compile_pattern(label) if names else None
 
     def __call__(self, reply: Json) -> Json:
-        """A result, an error or a notification's parameters, redacted."""
+        """Redact a result, an error, or a notification's parameters."""
         return {key: self._part(key, value) for key, value in reply.items()}
 
     def _part(self, key: str, value: Any) -> Any:
         if key == "content" and isinstance(value, list):
             return [self._block(block) for block in value]
-        return value if key in RESULT_FRAME else self.value(value)
+        return value if key in RESULT_KEYS_KEPT else self.value(value)
 
     def _block(self, block: Any) -> Any:
         if not isinstance(block, dict):
             return self.value(block)
         return {
-            key: value if key in BLOCK_FRAME else self._inner(key, value)
+            key: value if key in BLOCK_KEYS_KEPT else self._inner(key, value)
             for key, value in block.items()
         }
 
@@ -76,14 +87,17 @@ class Redactor:
         return self._block(value) if key == "resource" else self.value(value)
 
     def audited(self, values: Json) -> Json:
+        """Redact argument values for the audit log."""
         return {
             name: BLANK
-            if name.casefold() in self._fields or len(msgspec.json.encode(value)) > LONGEST_AUDITED
+            if name.casefold() in self._fields
+            or len(msgspec.json.encode(value)) > MAX_AUDITED_BYTES
             else self.value(value)
             for name, value in values.items()
         }
 
     def value(self, value: Any) -> Any:
+        """Redact any JSON value."""
         try:
             return self._value(value)
         except RecursionError:
@@ -103,7 +117,7 @@ class Redactor:
         return BLANK if is_number and self._blank(str(value)) != str(value) else value
 
     def _text(self, text: str) -> str:
-        """Text is often JSON, whose escapes would hide a match."""
+        """Redact a string. If it is JSON, decode it first, because escapes could hide a match."""
         try:
             inner = msgspec.json.decode(text) if text.lstrip().startswith(("{", "[")) else None
         except msgspec.DecodeError:
@@ -114,7 +128,10 @@ class Redactor:
         return self._blank(text if cleaned == inner else msgspec.json.encode(cleaned).decode())
 
     def _blank(self, text: str, labelled: bool = False) -> str:
-        """All matches are found in the original, so that one blank cannot hide another match."""
+        """Replace the patterns' matches and, if `labelled`, the value after each `field:`.
+
+        All matches are found in the original text, so one replacement cannot hide another match.
+        """
         if not self._patterns and not (labelled and (":" in text or "=" in text)):
             return text
         data = text.encode()
@@ -125,41 +142,46 @@ class Redactor:
 
 
 def _labelled_spans(pattern: Any, data: bytes) -> Iterator[tuple[int, int]]:
-    """Each field's value. One that fills its line goes on over those below it, as in YAML."""
+    """The start and end of each field's value in plain text.
+
+    A value that reaches the end of its line includes the indented lines below it, as in YAML.
+    """
     line = searched = covered = 0
     for match in pattern.finditer(data):
         key, (start, end) = match.start(1), match.span(2)
         line, searched = data.rfind(b"\n", searched, key) + 1 or line, key
         if end > covered and data[end : end + 1] in b"\r\n":
-            lead = LEAD.match(data, line)
+            lead = KEY_INDENT.match(data, line)
             assert lead
             end = covered = _end_of_block(data, end, lead.end() - line)
         yield start, end
 
 
 def _end_of_block(data: bytes, start: int, indent: int) -> int:
-    """Past the lines that are indented further than a key, or are items of its list."""
+    """The offset after the lines that are indented further than a key, or are its list items."""
     block = re.compile(rb"(?:[\r\n]++[ \t]{%d}(?:[ \t]|- )[^\r\n]*+)*+" % indent).match(data, start)
     assert block
     return block.end()
 
 
 def _spans(pattern: Any, data: bytes) -> Iterator[tuple[int, int]]:
-    """One search is linear, but a pattern such as `a*b|a` reads to the end for every match.
+    """The start and end of each match, within a budget of CPU time.
 
-    So the searches get an allowance of CPU time, and what is left unsearched is blanked.
+    One search is linear, but a pattern such as `a*b|a` reads to the end of the text for every
+    match. When the budget is spent, all the remaining text counts as one match.
     """
     deadline = 0.0
     for count, match in enumerate(pattern.finditer(data), 1):
         yield match.span()
         if count % 16 == 0:
-            deadline = deadline or time.thread_time() + SPARE_SECONDS + SECONDS_A_BYTE * len(data)
-            if time.thread_time() > deadline + SECONDS_A_MATCH * count:
+            deadline = deadline or time.thread_time() + BASE_SECONDS + SECONDS_PER_BYTE * len(data)
+            if time.thread_time() > deadline + SECONDS_PER_MATCH * count:
                 yield match.end(), len(data)
                 return
 
 
 def _blank_spans(data: bytes, spans: list[tuple[int, int]]) -> str:
+    """Replace the spans. Those that overlap become one."""
     kept, position = [], 0
     for start, end in sorted(span for span in spans if span[0] < span[1]):
         if start >= position:

@@ -1,7 +1,15 @@
 """JSON Schema validation that fetches nothing and cannot be made to hang.
 
-The library answers "is it valid?" in bounded time, but its reports of errors can take time and
-memory that are exponential in a value's depth. So errors are sought with a rewritten schema.
+Schemas come from two places, and are treated in opposite ways:
+
+- The operator writes argument rules. `strict` rejects any mistake in them, because a keyword that
+  is ignored would allow too much.
+- A backend supplies each tool's `inputSchema`. `input_validator` leaves out the parts that cannot
+  be used, so that a careless schema does not make its tool unusable.
+
+The library (jsonschema_rs) answers "is this valid?" in bounded time. But its error reports can take
+time and memory that are exponential in the value's depth. So `Validator` looks for the error with a
+rewritten schema that has no branches to explore.
 """
 
 import difflib
@@ -14,10 +22,8 @@ import jsonschema_rs
 import msgspec
 
 from mtlsgw.policy.values import as_list, copied, quoted
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.messages import Json, normalize_numbers
 from pki.names import printable
-
-# The JSON Schema that operators write in rules, read strictly.
 
 _KEYWORDS_BY_TYPE = {
     "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
@@ -27,25 +33,147 @@ _KEYWORDS_BY_TYPE = {
     "object": "properties patternProperties additionalProperties propertyNames required"
     " minProperties maxProperties dependentRequired dependentSchemas unevaluatedProperties",
 }
+# From a keyword to the type of value that it applies to.
 IMPLIED = {word: kind for kind, words in _KEYWORDS_BY_TYPE.items() for word in words.split()}
 TYPES = (*_KEYWORDS_BY_TYPE, "integer", "boolean", "null")
+# Keywords by what their value is: a schema, a list of schemas, or schemas by name.
 ONE_SCHEMA = {"not", "if", "then", "else", "items", "contains", "propertyNames"}
 ONE_SCHEMA |= {"additionalProperties", "unevaluatedProperties", "unevaluatedItems"}
 SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas"}
-KNOWN = {"type", "const", "enum", "title", "description", "examples"}
-KNOWN |= IMPLIED.keys() | ONE_SCHEMA | SCHEMA_LISTS
+# The JSON Schema keywords that a rule may use.
+RULE_KEYWORDS = {"type", "const", "enum", "title", "description", "examples"}
+RULE_KEYWORDS |= IMPLIED.keys() | ONE_SCHEMA | SCHEMA_LISTS
 # Not JSON Schema: the gateway acts on these itself, and only directly on an argument.
-OURS = {"default", "optional", "under", "hosts"}
+GATEWAY_KEYWORDS = {"default", "optional", "under", "hosts"}
+
+
+# Keywords whose subschemas apply to the same value as their parent, not to a part of it.
+IN_PLACE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+IN_PLACE |= {"dependentSchemas", "dependencies"}
+# Leaving out a check inside one of these could refuse what the schema allows.
+NOT_MONOTONIC = ("oneOf", "not", "if")
+NULL = {"type": "null"}
+
+MAX_ERROR_LENGTH = 400
+MAX_REPAIRS = 32
+MAX_CHAIN = 48  # The library's stack grows to this many levels for each level of a value.
+
+Steps = list[str | int]  # A path of keys and indexes.
+
+
+class Validator:
+    """A compiled schema. Raises ValueError for a schema that cannot be used."""
+
+    def __init__(self, schema: Any, *, formats: bool) -> None:
+        self._schema, self._formats = schema, formats
+        self.is_valid = _compile(schema, formats).is_valid
+
+    @cached_property
+    def _error_finder(self) -> jsonschema_rs.Validator:
+        try:
+            return _compile(_for_finding_errors(self._schema), self._formats)
+        except ValueError:
+            return _compile(True, self._formats)
+
+    def complaint(self, value: Any, *path: str) -> str:
+        """Say which field of an invalid value is wrong, and how. `path` is where the value is."""
+        steps: list[str | int] = [*path]
+        problem = "the value has none of the allowed forms"
+        try:
+            self._error_finder.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            steps += error.instance_path
+            if error.schema_path[-1:] != ["not"]:
+                problem = first_line(error)
+        return f"{quoted('.'.join(map(str, steps)))}: {problem}" if steps else problem
+
+
+def first_line(error: Exception) -> str:
+    """The first line of an error, shortened and made safe for a message."""
+    line = printable(str(error).partition("\n")[0][:MAX_ERROR_LENGTH])
+    if line.endswith('is not a "regex"'):
+        return "a pattern is malformed, too large, or uses look-around or back-references"
+    return line
+
+
+def _compile(schema: Any, formats: bool) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(
+        schema,
+        offline=True,
+        pattern_options=jsonschema_rs.RegexOptions(),
+        validate_formats=formats,
+        ignore_unknown_formats=not formats,
+        keywords={"uniqueItems": _UniqueItems},
+        mask="the value",  # Errors are logged, so they must not quote an argument's value.
+    )
+
+
+def _for_finding_errors(original: Json) -> Json:
+    """Rewrite a schema so that the search for an error never follows two branches.
+
+    The result only words the error. The original schema decides whether a value is valid.
+    """
+    schema: Json = copied(original)
+    references = []
+    parts = [(part, follow(schema, part.get("$ref"))) for _, part in subschemas(schema)]
+    for part, target in parts:
+        demands = [
+            _without_branches(word, part.pop(word)) for word in ("anyOf", "oneOf") if word in part
+        ]
+        if "$ref" in part:
+            references.append((reference := {"$ref": part.pop("$ref")}, target))
+            demands.append({"if": reference, "else": reference})
+        if demands:
+            part["allOf"] = [*part.get("allOf", []), *demands]
+            part.pop("unevaluatedProperties", None)
+            part.pop("unevaluatedItems", None)
+    places = {id(part): path for path, part in subschemas(schema)}
+    for reference, target in references:
+        if id(target) in places:  # It may have moved.
+            reference["$ref"] = pointer(places[id(target)])
+    return schema
+
+
+def _without_branches(word: str, branches: Any) -> Json:
+    """Rewrite an `anyOf` or a `oneOf` so that the library collects no errors from its branches.
+
+    "X or null" is common, and becomes a condition, so that the error can still name a field of X.
+    """
+    others = [branch for branch in as_list(branches) if branch != NULL]
+    if len(others) == 1 and NULL in branches:
+        return {"if": NULL, "else": others[0]}
+    return {"not": {"not": {word: branches}}}
+
+
+class _UniqueItems:
+    """`uniqueItems` in linear time. The library compares integers over 64 bits pair by pair."""
+
+    def __init__(self, parent_schema: Any, value: Any, schema_path: Any) -> None:
+        self._wanted = value
+
+    def validate(self, instance: Any) -> None:
+        if self._wanted and isinstance(instance, list):
+            items = normalize_numbers(instance)  # In JSON Schema, 1.0 equals 1.
+            distinct = {msgspec.json.encode(item, order="sorted") for item in items}
+            if len(distinct) < len(instance):
+                raise ValueError("the list has an item twice")
+
+
+# The operator's rules
 
 
 def strict(schema: Any, imply: bool = True) -> Any:
-    """The schema with the types that its keywords imply. Raises ValueError for a mistake."""
+    """Check a rule's schema, and add the types that its keywords imply. Raises ValueError.
+
+    In plain JSON Schema, `maximum: 100` accepts the string "9999". With the type added, it does
+    not.
+    """
     if not isinstance(schema, dict):
         return schema
     result = {word: _strict_part(word, value, imply) for word, value in schema.items()}
-    if "if" not in schema and (idle := sorted(schema.keys() & {"then", "else"})):
-        raise ValueError(f"{idle[0]} checks nothing without if; add one")
+    if "if" not in schema and (ineffective := sorted(schema.keys() & {"then", "else"})):
+        raise ValueError(f"{ineffective[0]} checks nothing without if; add one")
     kind = _implied_type(schema)
     return {"type": kind, **result} if kind and imply else result
 
@@ -67,34 +195,91 @@ def _strict_part(word: str, value: Any, imply: bool) -> Any:
 
 
 def _require_known(word: str) -> None:
-    if word in OURS:
+    if word in GATEWAY_KEYWORDS:
         raise ValueError(f"{word} works only directly on an argument, not inside another keyword")
-    if word not in KNOWN:
-        close = difflib.get_close_matches(word, sorted(KNOWN | OURS), n=1)
-        way_out = f"did you mean {close[0]}?" if close else "docs/policy.md lists those that are"
-        raise ValueError(f"{quoted(word)} is not a keyword of rules; {way_out}")
+    if word not in RULE_KEYWORDS:
+        close = difflib.get_close_matches(word, sorted(RULE_KEYWORDS | GATEWAY_KEYWORDS), n=1)
+        remedy = f"did you mean {close[0]}?" if close else "docs/policy.md lists those that are"
+        raise ValueError(f"{quoted(word)} is not a keyword of rules; {remedy}")
 
 
 def _implied_type(schema: Json) -> str | None:
     kinds = {IMPLIED[word]: word for word in schema if word in IMPLIED}
     if "type" in schema:
         stated = ["number" if kind == "integer" else kind for kind in as_list(schema["type"])]
-        if idle := [word for kind, word in kinds.items() if kind not in stated]:
-            raise ValueError(f"{idle[0]} says nothing about the type {quoted(schema['type'])}")
+        if ineffective := [word for kind, word in kinds.items() if kind not in stated]:
+            raise ValueError(
+                f"{ineffective[0]} says nothing about the type {quoted(schema['type'])}"
+            )
         return None
     if len(kinds) > 1:
         raise ValueError(f"{' and '.join(kinds.values())} are for different types; use anyOf")
     return next(iter(kinds), None)
 
 
-# Finding one's way in a JSON Schema that may be malformed.
+# A backend's input schemas
 
-Steps = list[str | int]
-IN_PLACE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
-IN_PLACE |= {"dependentSchemas", "dependencies"}
+
+def input_validator(schema: Any) -> tuple[Validator, list[str]]:
+    """Return a validator for the usable parts of a schema, and a note on each part left out."""
+    if not isinstance(schema, dict):
+        return Validator(True, formats=False), ["it is missing or not an object"]
+    if longest_chain(schema, MAX_CHAIN) >= MAX_CHAIN:
+        return Validator(True, formats=False), ["its references nest too deeply to be checked"]
+    notes: list[str] = []
+    for _ in range(MAX_REPAIRS):
+        try:
+            return Validator(schema, formats=False), notes
+        except ValueError as error:
+            schema = copied(schema)
+            if not (repairs := _repair(schema, error)):
+                notes.append(first_line(error))
+                break
+            notes += repairs
+    return Validator(True, formats=False), [*notes, "so none of it is checked"]
+
+
+def _repair(schema: Json, error: ValueError) -> list[str]:
+    """Remove the cause of a compile error, in place. Returns a note, or none if that failed."""
+    path = error.instance_path if isinstance(error, jsonschema_rs.ValidationError) else []
+    if path and (dropped := _drop(schema, path)):
+        return [f"{dropped} is not checked: {first_line(error)}"]
+    for path, part in subschemas(schema):
+        if "$ref" in part and follow(schema, part["$ref"]) is None:
+            reference = quoted(part["$ref"])
+            return [f"{_drop(schema, [*path, '$ref'])} is not checked: {reference} is not in it"]
+    if "$schema" in schema:
+        return [f"its dialect {quoted(schema.pop('$schema'))} is read as JSON Schema 2020-12"]
+    return []
+
+
+def _drop(schema: Json, path: Steps) -> str | None:
+    """Remove the bad keyword at `path`, and any keyword that would be stricter without it.
+
+    Returns what was removed, quoted, or None if it was not found.
+    """
+    owners = [(p, part) for p, part in subschemas(schema) if p == path[: len(p)] and p != path]
+    owners.sort(key=lambda owner: len(owner[0]))
+    at, owner = next((o for o in owners if path[len(o[0])] in NOT_MONOTONIC), owners[-1])
+    keyword = str(path[len(at)])
+    if keyword not in owner:
+        return None
+    if keyword in SCHEMA_MAPS - {"patternProperties"} and len(path) > len(at) + 1:
+        owner[keyword][path[len(at) + 1]] = True
+        return quoted("/".join(map(str, path[: len(at) + 2])))
+    del owner[keyword]
+    if keyword in ("properties", "patternProperties"):
+        owner.pop("additionalProperties", None)
+    for _, part in owners:
+        part.pop("unevaluatedProperties", None)
+    return quoted("/".join(map(str, [*at, keyword])))
+
+
+# Walking a schema, which may be malformed
 
 
 def subschemas(schema: Json) -> Iterator[tuple[Steps, Json]]:
+    """The schema and every schema inside it, each with its path. References are not followed."""
     pending: list[tuple[Steps, Any]] = [([], schema)]
     while pending:
         path, part = pending.pop()
@@ -117,7 +302,7 @@ def _children(part: Json) -> Iterator[tuple[Steps, Any]]:
 
 
 def follow(schema: Json, reference: Any) -> Any:
-    """What a `$ref` such as `#/$defs/point` leads to within the schema, if anything."""
+    """The target of a local `$ref` such as `#/$defs/point`, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target: Any = schema
@@ -131,16 +316,19 @@ def follow(schema: Json, reference: Any) -> Any:
 
 
 def pointer(path: Steps) -> str:
-    """The `$ref` that leads along a path."""
+    """The `$ref` for a path."""
     steps = (quote(str(step).replace("~", "~0").replace("/", "~1")) for step in path)
     return "/".join(["#", *steps])
 
 
 def longest_chain(schema: Json, limit: int) -> int:
-    """A bound on how many subschemas apply to one value, one within another, up to `limit`."""
+    """An upper bound on how many nested subschemas apply to one value.
+
+    Counting stops at `limit`, which a circle of references always reaches.
+    """
     parts = [part for _, part in subschemas(schema)]
     rebased = any("$id" in part or "id" in part for part in parts[1:])
-    # These may lead anywhere, so each may begin another chain.
+    # References that `follow` cannot resolve may lead anywhere, so each may begin another chain.
     jumps = sum(
         word != "$ref" or rebased or follow(schema, part[word]) is None
         for part in parts
@@ -149,20 +337,20 @@ def longest_chain(schema: Json, limit: int) -> int:
     )
     length = 0
     while parts and length < limit:
-        inner = (child for part in parts for child in _beside(schema, part))
+        inner = (child for part in parts for child in _same_value_subschemas(schema, part))
         parts = list({id(child): child for child in inner if isinstance(child, dict)}.values())
         length += 1 + jumps
     return length
 
 
-def _beside(schema: Json, part: Json) -> list[Any]:
+def _same_value_subschemas(schema: Json, part: Json) -> list[Any]:
     """The subschemas that apply to the same value as `part`."""
     direct = [child for steps, child in _children(part) if steps[0] in IN_PLACE]
     return [*direct, follow(schema, part.get("$ref"))]
 
 
 def declared_arguments(schema: Any) -> frozenset[str]:
-    """The properties that the schema names, at its top or in a branch of its top."""
+    """The names in `properties` and `required`, at the schema's top level or in its branches."""
     names: set[str] = set()
     pending, seen = [schema], set()
     while pending:
@@ -173,168 +361,5 @@ def declared_arguments(schema: Any) -> frozenset[str]:
                 names.update(part["properties"])
             if isinstance(part.get("required"), list):
                 names.update(name for name in part["required"] if isinstance(name, str))
-            pending += _beside(schema, {k: v for k, v in part.items() if k != "not"})
+            pending += _same_value_subschemas(schema, {k: v for k, v in part.items() if k != "not"})
     return frozenset(names)
-
-
-# JSON Schema validation that fetches nothing and cannot be made to hang.
-#
-# The library answers "is it valid?" in bounded time, but its reports of errors can take time and
-# memory that are exponential in a value's depth. So errors are sought with a rewritten schema.
-
-LONGEST_COMPLAINT = 400
-NULL = {"type": "null"}
-
-
-class Validator:
-    def __init__(self, schema: Any, *, formats: bool) -> None:
-        """Raises ValueError for a schema that cannot be used."""
-        self._schema, self._formats = schema, formats
-        self.is_valid = _compile(schema, formats).is_valid
-
-    @cached_property
-    def _finder(self) -> jsonschema_rs.Validator:
-        try:
-            return _compile(_for_finding_errors(self._schema), self._formats)
-        except ValueError:
-            return _compile(True, self._formats)
-
-    def complaint(self, value: Any, *path: str) -> str:
-        """Which field of an invalid value is wrong, and how."""
-        steps: list[str | int] = [*path]
-        fault = "the value has none of the allowed forms"
-        try:
-            self._finder.validate(value)
-        except jsonschema_rs.ValidationError as error:
-            steps += error.instance_path
-            if error.schema_path[-1:] != ["not"]:
-                fault = first_line(error)
-        return f"{quoted('.'.join(map(str, steps)))}: {fault}" if steps else fault
-
-
-def first_line(error: Exception) -> str:
-    line = printable(str(error).partition("\n")[0][:LONGEST_COMPLAINT])
-    if line.endswith('is not a "regex"'):
-        return "a pattern is malformed, too large, or uses look-around or back-references"
-    return line
-
-
-def _compile(schema: Any, formats: bool) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(
-        schema,
-        offline=True,
-        pattern_options=jsonschema_rs.RegexOptions(),
-        validate_formats=formats,
-        ignore_unknown_formats=not formats,
-        keywords={"uniqueItems": _UniqueItems},
-        mask="the value",  # Complaints reach logs, where arguments' values must not.
-    )
-
-
-def _for_finding_errors(original: Json) -> Json:
-    """The same demands, put so that the search for an error never takes two branches."""
-    schema: Json = copied(original)
-    references = []
-    parts = [(part, follow(schema, part.get("$ref"))) for _, part in subschemas(schema)]
-    for part, target in parts:
-        demands = [_undivided(word, part.pop(word)) for word in ("anyOf", "oneOf") if word in part]
-        if "$ref" in part:
-            references.append((reference := {"$ref": part.pop("$ref")}, target))
-            demands.append({"if": reference, "else": reference})
-        if demands:
-            part["allOf"] = [*part.get("allOf", []), *demands]
-            part.pop("unevaluatedProperties", None)
-            part.pop("unevaluatedItems", None)
-    places = {id(part): path for path, part in subschemas(schema)}
-    for reference, target in references:
-        if id(target) in places:  # It may have moved.
-            reference["$ref"] = pointer(places[id(target)])
-    return schema
-
-
-def _undivided(word: str, branches: Any) -> Json:
-    others = [branch for branch in as_list(branches) if branch != NULL]
-    if len(others) == 1 and NULL in branches:
-        return {"if": NULL, "else": others[0]}
-    return {"not": {"not": {word: branches}}}
-
-
-class _UniqueItems:
-    """The library's own compares integers beyond 64 bits pair by pair."""
-
-    def __init__(self, parent_schema: Any, value: Any, schema_path: Any) -> None:
-        self._wanted = value
-
-    def validate(self, instance: Any) -> None:
-        if self._wanted and isinstance(instance, list):
-            distinct = {msgspec.json.encode(_normal(item), order="sorted") for item in instance}
-            if len(distinct) < len(instance):
-                raise ValueError("the list has an item twice")
-
-
-def _normal(value: Any) -> Any:
-    """In JSON Schema, 1.0 is 1."""
-    if isinstance(value, dict):
-        return {key: _normal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_normal(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-# A tool's own `inputSchema`, which may be sloppy.
-
-MOST_REPAIRS = 32
-LONGEST_CHAIN = 48  # Times a value's depth, this is how deep the library's stack grows.
-# Leaving out a check inside one of these could refuse what the schema allows.
-NOT_MONOTONIC = ("oneOf", "not", "if")
-
-
-def input_validator(schema: Any) -> tuple[Validator, list[str]]:
-    """A validator for as much of the schema as can be used, and what had to be left out."""
-    if not isinstance(schema, dict):
-        return Validator(True, formats=False), ["it is missing or not an object"]
-    if longest_chain(schema, LONGEST_CHAIN) >= LONGEST_CHAIN:
-        return Validator(True, formats=False), ["its references nest too deeply to be checked"]
-    faults: list[str] = []
-    for _ in range(MOST_REPAIRS):
-        try:
-            return Validator(schema, formats=False), faults
-        except ValueError as error:
-            schema = copied(schema)
-            if not (repairs := _repair(schema, error)):
-                faults.append(first_line(error))
-                break
-            faults += repairs
-    return Validator(True, formats=False), [*faults, "so none of it is checked"]
-
-
-def _repair(schema: Json, error: ValueError) -> list[str]:
-    path = error.instance_path if isinstance(error, jsonschema_rs.ValidationError) else []
-    if path and (dropped := _drop(schema, path)):
-        return [f"{dropped} is not checked: {first_line(error)}"]
-    for path, part in subschemas(schema):
-        if "$ref" in part and follow(schema, part["$ref"]) is None:
-            reference = quoted(part["$ref"])
-            return [f"{_drop(schema, [*path, '$ref'])} is not checked: {reference} is not in it"]
-    if "$schema" in schema:
-        return [f"its dialect {quoted(schema.pop('$schema'))} is read as JSON Schema 2020-12"]
-    return []
-
-
-def _drop(schema: Json, path: Steps) -> str | None:
-    """Remove the keyword at fault, and whatever its absence would make stricter."""
-    owners = [(p, part) for p, part in subschemas(schema) if p == path[: len(p)] and p != path]
-    owners.sort(key=lambda owner: len(owner[0]))
-    at, owner = next((o for o in owners if path[len(o[0])] in NOT_MONOTONIC), owners[-1])
-    keyword = str(path[len(at)])
-    if keyword not in owner:
-        return None
-    if keyword in SCHEMA_MAPS - {"patternProperties"} and len(path) > len(at) + 1:
-        owner[keyword][path[len(at) + 1]] = True
-        return quoted("/".join(map(str, path[: len(at) + 2])))
-    del owner[keyword]
-    if keyword in ("properties", "patternProperties"):
-        owner.pop("additionalProperties", None)
-    for _, part in owners:
-        part.pop("unevaluatedProperties", None)
-    return quoted("/".join(map(str, [*at, keyword])))

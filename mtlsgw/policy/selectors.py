@@ -1,4 +1,8 @@
-"""Which tools, resources and prompts a list of selectors matches."""
+"""Matches a grant's selectors against tools, resources and prompts.
+
+A selector is a bare name (`search`), a qualified name that may have wildcards (`files/read_*`), a
+tag (`tag:payments`), or all of a backend's resources or prompts (`resources:docs`).
+"""
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from pki.grant import Kind, Selector
 
 
 def glob_matches(pattern: str, text: str) -> bool:
-    """`*` is the only wildcard. Never backtracks."""
+    """Whether `pattern` matches all of `text`. `*` is the only wildcard. Never backtracks."""
     if "*" not in pattern:
         return pattern == text
     head, *middle, tail = pattern.split("*")
@@ -23,16 +27,16 @@ def glob_matches(pattern: str, text: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class SelectorTarget:
-    """A tool, as selectors see it."""
+    """The facts about a tool that a selector can match."""
 
     backend: str
     own_name: str
-    names: tuple[str, ...]  # Those that a bare selector may use.
+    names: tuple[str, ...]  # The names that a bare selector may match.
     tags: Set[str]
 
 
 class Selection:
-    """Selectors, indexed. Each question is answered with the selector that matches, if any."""
+    """A list of selectors, indexed by kind."""
 
     def __init__(self, selectors: Iterable[Selector]) -> None:
         self._bare: dict[str, Selector] = {}
@@ -54,6 +58,7 @@ class Selection:
             self._bare[selector.value] = selector
 
     def tool(self, target: SelectorTarget) -> Selector | None:
+        """A selector that matches the tool, or None."""
         for name in target.names:
             if name in self._bare:
                 return self._bare[name]
@@ -65,11 +70,12 @@ class Selection:
         return None
 
     def whole(self, kind: Kind, backend: str) -> Selector | None:
-        """All resources, or all prompts, of a backend."""
+        """A selector that matches all of a backend's resources or prompts, or None."""
         matching = (s for s in self._whole if s.kind is kind and glob_matches(s.value, backend))
         return next(matching, None)
 
     def may_match(self, backend: str, prefixes: tuple[str, ...], tags: Set[str]) -> bool:
+        """Whether a selector could match anything of a backend with these prefixes and tags."""
         return (
             any(name.startswith(prefixes) for name in self._bare)
             or not tags.isdisjoint(self._tags)
@@ -79,5 +85,5 @@ class Selection:
 
 
 def qualified(backend: str, name: str) -> str:
-    """The name that clients see for a tool or prompt whose own name another backend has taken."""
+    """The name that clients see for a tool or prompt if an earlier backend has its name."""
     return f"{backend}_{name}"

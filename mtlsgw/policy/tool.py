@@ -1,4 +1,8 @@
-"""One tool with the rules that match it. What is costly is compiled on first use."""
+"""A tool together with the configuration entries that match it.
+
+A `Tool` is the same for every caller. Its schemas and rules are compiled on first use, because a
+gateway may list many tools that are never called.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Set
@@ -20,56 +24,18 @@ from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.rules import Case, ToolRule
 from mtlsgw.settings.templates import CREDENTIALS
 
-# Compiling argument rules once for all the tools and callers that would get the same.
-
-REMEMBERED_BINDINGS = 1024
-
-
-def conditions_of(rule: ToolRule) -> Iterator[tuple[str, Json]]:
-    yield from rule.arguments.items()
-    for case in rule.cases:
-        yield from case.when.items()
-
-
-class Rulebook:
-    def __init__(self, entries: dict[str, ToolRule]) -> None:
-        self._entries = entries
-        written = [each for rule in entries.values() for _, each in conditions_of(rule)]
-        self._references = sorted(referenced(written))
-        self._compiled = lru_cache(REMEMBERED_BINDINGS)(self._compile)
-
-    def for_caller(self, caller: Caller) -> ArgumentRules:
-        return self._compiled(*map(caller.values.get, self._references))
-
-    def _compile(self, *values: Any) -> ArgumentRules:
-        if None in values:
-            source, name = self._references[values.index(None)]
-            credential, part = CREDENTIALS[source]
-            message = f"This tool's rules need the {part} {name}, which your {credential} lacks."
-            detail = f"a rule names {{{{{source}:{name}}}}}"
-            raise Refused(Reason.ARGUMENT_NOT_ALLOWED, message, detail=detail)
-        try:
-            return ArgumentRules(self._entries, dict(zip(self._references, values, strict=True)))
-        except ValueError as error:
-            message = "Your certificate's values do not fit this tool's rules; tell the operator."
-            raise Refused(Reason.ATTRIBUTE_UNUSABLE, message, detail=first_line(error)) from None
-
-
-# A rulebook keeps its entries alive, so their ids are not reused while it is here.
-_rulebooks: WeakValueDictionary[tuple[tuple[str, int], ...], Rulebook] = WeakValueDictionary()
-
-
-def rulebook(entries: dict[str, ToolRule]) -> Rulebook:
-    key = tuple((source, id(rule)) for source, rule in entries.items())
-    return _rulebooks.get(key) or _rulebooks.setdefault(key, Rulebook(entries))
-
-
-# One tool with the rules that match it. What is costly is compiled on first use.
-
+MAX_BINDINGS = 1024  # How many sets of callers' values one Rulebook keeps compiled.
+# The keywords of an input schema that are needed to validate one argument without the others.
 PER_ARGUMENT = {"properties", "$schema", "$id", "$defs", "definitions"}
 
 
 class Tool:
+    """A backend's tool, with the combined settings of all entries that match it.
+
+    `name` is what clients see, and `own_name` is what the backend calls it. `flow_tags` are the
+    tags that any flow names.
+    """
+
     def __init__(
         self,
         backend: str,
@@ -91,6 +57,7 @@ class Tool:
         self.in_flow = bool(self.tags & flow_tags)
         self.dedupe = max((rule.dedupe or 0 for rule in self.rules), default=0)
         self.signed = any(rule.signed for rule in self.rules)
+        # Whether every call needs the store, even one that needs no approval.
         self.stateful = bool(self.rates or self.in_flow or self.dedupe or self.signed)
         self.read_back = next((rule.read_back for rule in self.rules if rule.read_back), None)
         self.ceiling = None if settings.max_access is None else classes(settings.max_access)
@@ -104,6 +71,7 @@ class Tool:
 
     @cached_property
     def validator(self) -> Validator:
+        """The tool's own input schema, compiled."""
         return input_validator(self.definition.get("inputSchema"))[0]
 
     @cached_property
@@ -113,6 +81,7 @@ class Tool:
 
     @cached_property
     def declared(self) -> frozenset[str]:
+        """The names of the arguments that the tool's own schema declares."""
         return declared_arguments(self.definition.get("inputSchema"))
 
     def takes(self, name: str, value: Any) -> bool:
@@ -127,30 +96,39 @@ class Tool:
 
     @cached_property
     def fault(self) -> str | None:
-        """Why nobody may call the tool: its rules cannot all be kept."""
+        """Why the tool must be withheld from everyone, or None.
+
+        Either its entries conflict, or a rule names an argument that the tool does not declare.
+        That name may be misspelt, which would leave the real argument unchecked.
+        """
         for source, rule in self.entries.items():
-            for name in _needed_arguments(rule, among_others="*" in source):
+            for name in _needed_arguments(rule, has_wildcard="*" in source):
                 if name not in self.declared:
                     return f"{source} needs the argument {quoted(name)}, which it does not declare"
         return conflict_among(self.entries)
 
     @cached_property
     def usual(self) -> Consequence:
-        """What a call counts as when it meets no case."""
+        """The classification of a call that matches no case."""
         return consequence(self.rules, (None,) * len(self.rules), self.hint)
 
     @cached_property
     def consequence(self) -> Callable[[Choice], Consequence]:
+        """A cached function that classifies a call by the cases that it matched."""
         rules, hint = self.rules, self.hint
         return cache(lambda choice: consequence(rules, choice, hint))
 
     @property
     def may_hold(self) -> bool:
+        """Whether the entries hold some or all calls for approval. Flows are not considered."""
         choices = itertools.product(*([None, *range(len(rule.cases))] for rule in self.rules))
         return any(self.consequence(choice).hold for choice in choices)
 
     def warning(self, choice: Choice) -> tuple[str | None, bool | None]:
-        """A call's `consequence`, and whether it is `reversible`: not if any entry says not."""
+        """What an approver is told about a call: its `consequence` text, and `reversible`.
+
+        Each is None if no entry states it. One entry that says "not reversible" overrides the rest.
+        """
         texts, verdicts = [], set()
         for rule, index in itertools.zip_longest(self.rules, choice):
             case = Case(when={}) if index is None else rule.cases[index]
@@ -161,38 +139,81 @@ class Tool:
 
     @cached_property
     def rules_for(self) -> Callable[[Caller], ArgumentRules]:
+        """`Rulebook.for_caller` for this tool's entries."""
         return rulebook(self.entries).for_caller
 
     def paths(self, caller: Caller, arguments: Json) -> list[str]:
-        """The paths whose links must be resolved before the call can be decided."""
+        """The paths whose symbolic links must be resolved before `check_call`."""
         return self.rules_for(caller).paths(arguments) if self.has_paths else []
 
     @cached_property
     def redact(self) -> Redactor | None:
+        """The redactor for this tool's output, or None if nothing is redacted."""
         wanted = [each for each in map(redactions, self.rules) if each.fields or each.patterns]
         return Redactor(wanted) if wanted else None
 
     def audited(self, arguments: Json) -> Json | None:
-        """The values that the audit log may show."""
+        """The argument values that `audit` names, redacted. None if it names none."""
         if not self._audited:
             return None
         chosen = {name: arguments[name] for name in self._audited if name in arguments}
         return self.redact.audited(chosen) if self.redact else chosen
 
 
-def _needed_arguments(rule: ToolRule, among_others: bool) -> list[str]:
-    """An entry for many tools may name an argument that only some of them have."""
-    if among_others:
-        return [n for n, w in rule.arguments.items() if "default" in w or not w.get("optional")]
-    return [name for name, _ in conditions_of(rule)]
+class Rulebook:
+    """Compiles the argument rules of some entries, once for all callers with the same values."""
+
+    def __init__(self, entries: dict[str, ToolRule]) -> None:
+        self._entries = entries
+        written = [each for rule in entries.values() for _, each in conditions_of(rule)]
+        self._references = sorted(referenced(written))
+        self._compiled = lru_cache(MAX_BINDINGS)(self._compile)
+
+    def for_caller(self, caller: Caller) -> ArgumentRules:
+        """The rules with the caller's values filled in.
+
+        Raises Refused if the caller lacks a value that they need, or has one that does not fit.
+        """
+        return self._compiled(*map(caller.values.get, self._references))
+
+    def _compile(self, *values: Any) -> ArgumentRules:
+        if None in values:
+            source, name = self._references[values.index(None)]
+            credential, part = CREDENTIALS[source]
+            message = f"This tool's rules need the {part} {name}, which your {credential} lacks."
+            detail = f"a rule names {{{{{source}:{name}}}}}"
+            raise Refused(Reason.ARGUMENT_NOT_ALLOWED, message, detail=detail)
+        try:
+            return ArgumentRules(self._entries, dict(zip(self._references, values, strict=True)))
+        except ValueError as error:
+            message = "Your certificate's values do not fit this tool's rules; tell the operator."
+            raise Refused(Reason.ATTRIBUTE_UNUSABLE, message, detail=first_line(error)) from None
+
+
+# Keyed by the entries' ids. A rulebook keeps its entries alive, so no id in a key is reused.
+_rulebooks: WeakValueDictionary[tuple[tuple[str, int], ...], Rulebook] = WeakValueDictionary()
+
+
+def rulebook(entries: dict[str, ToolRule]) -> Rulebook:
+    """The one Rulebook that all tools with exactly these entries share."""
+    key = tuple((source, id(rule)) for source, rule in entries.items())
+    return _rulebooks.get(key) or _rulebooks.setdefault(key, Rulebook(entries))
+
+
+def conditions_of(rule: ToolRule) -> Iterator[tuple[str, Json]]:
+    """Every argument rule of an entry as written, those in cases too, with the argument's name."""
+    yield from rule.arguments.items()
+    for case in rule.cases:
+        yield from case.when.items()
 
 
 def entry_source(backend: str, key: str) -> str:
+    """Where an entry stands in the configuration, for messages."""
     return f"backends.{backend}.{key}"
 
 
 def entries_for(backend: str, settings: Backend, own_name: str) -> dict[str, ToolRule]:
-    """The entries that match a tool, by their place in the configuration."""
+    """The entries that match a tool, each under its `entry_source`."""
     return {
         entry_source(backend, key): rule
         for key, pattern, rule in settings.entries()
@@ -201,11 +222,23 @@ def entries_for(backend: str, settings: Backend, own_name: str) -> dict[str, Too
 
 
 def conflict_among(entries: dict[str, ToolRule]) -> str | None:
+    """A message if two entries give different read-backs or defaults. Otherwise None."""
     reading = [(source, rule.read_back) for source, rule in entries.items() if rule.read_back]
     for (first, one), (second, other) in itertools.pairwise(reading):
         if one != other:
             return f"{first} and {second} read back in different ways"
     return _conflicting_defaults(entries)
+
+
+def _needed_arguments(rule: ToolRule, has_wildcard: bool) -> list[str]:
+    """The arguments that a tool must declare for this entry to apply to it.
+
+    An entry with a wildcard may have cases and optional rules for arguments that only some of its
+    tools have.
+    """
+    if has_wildcard:
+        return [n for n, w in rule.arguments.items() if "default" in w or not w.get("optional")]
+    return [name for name, _ in conditions_of(rule)]
 
 
 def _conflicting_defaults(entries: dict[str, ToolRule]) -> str | None:

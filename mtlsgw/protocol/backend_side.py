@@ -1,4 +1,11 @@
-"""Translation at the backend's end: what a child of either era is sent, and what it says."""
+"""Translates between the internal `Request` and `Reply` and backends, legacy or modern.
+
+It builds what a backend is sent, parses what it answers, and limits the input that it may request
+from a client during a call (elicitation, sampling and roots).
+
+The gateway's own `_meta` keys are removed from a client's request (`passed_on`) and from a
+backend's result (`as_reply`), so that neither can forge them.
+"""
 
 import re
 from typing import Any
@@ -23,194 +30,37 @@ from mtlsgw.protocol.messages import (
 )
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 
-# What a backend may ask of a client in mid-call: elicitation, sampling and roots.
-
-CAPABILITY_FOR = {
-    "elicitation/create": "elicitation",
-    "sampling/createMessage": "sampling",
-    "roots/list": "roots",
-}
-FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
-ASKING_METHODS = {"tools/call", "prompts/get", "resources/read"}
-NO_ANSWER = {"code": INTERNAL_ERROR, "message": "The client did not answer."}
-
-
-class Declined(msgspec.Struct):
-    """An older client's error in place of an answer. No JSON decodes to this."""
-
-    error: Json
-
-
-def essentials(capabilities: object) -> Json:
-    """The capabilities that the gateway relays, and nothing of a size that a client chooses."""
-    if not isinstance(capabilities, dict):
-        return {}
-    return {
-        name: {feature: {} for feature in features if feature in capabilities[name]}
-        for name, features in FEATURES.items()
-        if isinstance(capabilities.get(name), dict)
-    }
-
-
-def relayed(capabilities: Json, allowed: Json) -> Json:
-    """The part of a client's capabilities that a child is offered."""
-    return {name: value for name, value in essentials(capabilities).items() if name in allowed}
-
-
-def can_answer(capabilities: Json, ask: Json) -> bool:
-    name = CAPABILITY_FOR.get(str(ask.get("method")))
-    features = capabilities.get(name) if name else None
-    if not isinstance(features, dict):
-        return False
-    params = ask["params"] if isinstance(ask.get("params"), dict) else {}
-    if name == "elicitation":  # An empty capability stands for forms.
-        return str(params.get("mode", "form")) in (features or {"form": {}})
-    return "tools" in features or not params.get("tools")
-
-
-def require_answerable(capabilities: Json, asks: dict[str, Json]) -> None:
-    unmet = {str(ask.get("method")) for ask in asks.values() if not can_answer(capabilities, ask)}
-    if unmet:
-        raise unanswerable(unmet)
-
-
-def unanswerable(methods: set[str]) -> Refused:
-    needed: Json = {CAPABILITY_FOR[m]: {} for m in methods if m in CAPABILITY_FOR}
-    message = (
-        f"The backend needs {', '.join(sorted(methods))}, which this client did not declare"
-        " or this gateway does not relay to that backend."
-    )
-    return Refused(Reason.CAPABILITY_MISSING, message, data={"requiredCapabilities": needed})
-
-
-def admissible(answers: Json, offered: Json) -> Json:
-    """A client may send answers unasked, so drop those of a kind that is not on offer."""
-    return {
-        key: answer
-        for key, answer in answers.items()
-        if offered and ("roots" in offered or not (isinstance(answer, dict) and "roots" in answer))
-    }
-
-
-# Translation at the backend's end: what a child of either era is sent, and what it says.
-
 CHILD_VERSIONS = (*LEGACY, "2024-11-05")
-RESERVED = (MCP_PREFIX, OWN_PREFIX, "progressToken")
-MOST_VALUES = 10**6
+RESERVED = (MCP_PREFIX, OWN_PREFIX, "progressToken")  # In `_meta`, only the gateway sets these.
+MOST_VALUES = 10**6  # In the `params` and `error` of one message.
 LIST_CHANGES = {
     "notifications/tools/list_changed": "tools",
     "notifications/prompts/list_changed": "prompts",
     "notifications/resources/list_changed": "resources",
 }
 
-
-class Line(msgspec.Struct):
-    """One line of a child's output."""
-
-    id: int | str | None = None
-    method: str | None = None
-    params: Json | None = None
-    result: dict[str, Raw] | None = None
-    error: Json | None = None
-
-
-class ParsedParts(msgspec.Struct):
-    params: Raw = Raw()
-    error: Raw = Raw()
+# The requests that a server may make of a client, and the capability that each one needs.
+CAPABILITY_FOR = {
+    "elicitation/create": "elicitation",
+    "sampling/createMessage": "sampling",
+    "roots/list": "roots",
+}
+FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
+# The client requests during which a server may ask for input.
+ASKING_METHODS = {"tools/call", "prompts/get", "resources/read"}
+NO_ANSWER = {"code": INTERNAL_ERROR, "message": "The client did not answer."}
 
 
-class InputRequired(msgspec.Struct, rename="camel"):
-    input_requests: dict[str, Json] | None = None
-    request_state: str | None = None
-
-
-_decode_line = msgspec.json.Decoder(Line).decode
-_decode_parsed_parts = msgspec.json.Decoder(ParsedParts).decode
-_decode_meta = msgspec.json.Decoder(dict[str, Raw] | None).decode
-ID_FIRST = re.compile(rb'\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18}),(?!\s*"method")')
-ID_LAST = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
-REPLY_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error)"')
-# An escaped backslash, a surrogate pair or, captured, half of one.
-HALF_PAIR = re.compile(rb"\\(?:\\|u(?i:d[89ab]\w\w\\ud[c-f]\w\w|(d[89a-f][0-9a-f]{2})))")
-
-
-def parse_line(data: bytes) -> Line | None:
-    """None for what is no JSON-RPC message. A reply is still found behind stray bytes."""
-    try:
-        line = _decode_mended(data)
-    except (ValueError, RecursionError):
-        start = REPLY_START.search(data, 0, 4096)
-        if not start or start.start() == 0 or b'"jsonrpc"' not in data:
-            return None
-        behind = parse_line(data[start.start() :])
-        return behind if behind and behind.method is None else None
-    return line if line.method is not None or line.id is not None else None
-
-
-def _decode_mended(data: bytes) -> Line:
-    """A broken character, as left by cutting text short, becomes U+FFFD and costs no reply."""
-    if not data.isascii():  # msgspec does not look inside what it keeps `Raw`.
-        data = data.decode(errors="replace").encode()
-    try:
-        return _decode_bounded(data)
-    except ValueError:
-        return _decode_bounded(
-            HALF_PAIR.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
-        )
-
-
-def _decode_bounded(data: bytes) -> Line:
-    """Unlike a result, `params` and `error` are parsed, which can take forty times their length."""
-    if len(data) > 2 * MOST_VALUES:
-        parts = _decode_parsed_parts(data)
-        text = bytes(parts.params) + bytes(parts.error)
-        if sum(map(text.count, (b",", b"[", b"{"))) > MOST_VALUES:
-            raise ValueError("too many values")
-    return _decode_line(data)
-
-
-def answered_id(data: bytes) -> int | None:
-    """Which request an unreadable or oversized reply was for, if either end of it tells."""
-    if not REPLY_START.match(data):
-        return None
-    match = ID_FIRST.match(data) or ID_LAST.search(data[-80:])
-    return int(match[1]) if match else None
-
-
-def as_reply(line: Line, size: int) -> Reply:
-    """A child's response in the inner form. Raises ValueError if it is none."""
-    if line.result is None:
-        error = line.error or {}
-        if not (type(error.get("code")) is int and isinstance(error.get("message"), str)):
-            raise ValueError("it holds neither a result nor a well-formed error")
-        return Reply(error=error, size=size)
-    result: Json = line.result
-    if "_meta" in result and (meta := _own_words(result.pop("_meta"))):
-        result["_meta"] = meta
-    if "resultType" in result and (kind := decoded(result.pop("resultType"))) != "complete":
-        if kind != "input_required":
-            raise ValueError("its resultType is of a kind that the gateway did not offer")
-        needs = msgspec.convert(decoded(result), InputRequired)
-        result |= input_required(needs.input_requests or {}, needs.request_state)
-    return Reply(result=result, size=size)
-
-
-def _own_words(meta: Raw) -> Json:
-    """A backend cannot speak as the gateway."""
-    members: Json = _decode_meta(meta) or {}
-    return {k: v for k, v in members.items() if not k.startswith((OWN_PREFIX, SERVER_INFO_KEY))}
-
-
-def input_required(asks: dict[str, Json], state: Any) -> Json:
-    return {"resultType": "input_required", "inputRequests": asks, "requestState": state}
+# What a backend is sent
 
 
 def passed_on(meta: Json) -> Json:
-    """Trace context and whatever else in a client's `_meta` is not the gateway's to set."""
+    """The part of a client's `_meta` that a backend gets, such as trace context."""
     return {key: value for key, value in meta.items() if not key.startswith(RESERVED)}
 
 
 def envelope(capabilities: Json, log_level: str | None = None, client: object = None) -> Json:
+    """The `_meta` members that every request to a modern backend must have."""
     meta = {
         VERSION_KEY: MODERN,
         CAPABILITIES_KEY: capabilities,
@@ -228,7 +78,11 @@ def _is_implementation(info: object) -> bool:
 
 
 def offered_capabilities(*, shared: bool, allow_roots: bool) -> Json:
-    """One handshake serves all of an identity's clients, so it offers what any of them might do."""
+    """The client capabilities that the gateway offers to a backend.
+
+    One handshake serves all of an identity's clients, so it offers whatever any of them might
+    support. A backend that several identities share is offered none.
+    """
     if shared:
         return {}
     roots = {"roots": {"listChanged": True}} if allow_roots else {}
@@ -240,7 +94,7 @@ def initialize_params(capabilities: Json) -> Json:
 
 
 def list_change_filter(capabilities: Json) -> Json:
-    """The `subscriptions/listen` filter for each list that a child says may change."""
+    """The `subscriptions/listen` filter for every list that a backend says may change."""
     return {
         f"{name}ListChanged": True
         for name in LIST_CHANGES.values()
@@ -249,4 +103,197 @@ def list_change_filter(capabilities: Json) -> Json:
 
 
 def has_feature(capabilities: Json, name: str, feature: str) -> bool:
+    """Whether a capability has a feature, such as `listChanged` of `tools`."""
     return isinstance(capabilities.get(name), dict) and capabilities[name].get(feature) is True
+
+
+# What a backend answers
+
+
+class Line(msgspec.Struct):
+    """One JSON-RPC message from a backend. The members of a result are not parsed."""
+
+    id: int | str | None = None
+    method: str | None = None
+    params: Json | None = None
+    result: dict[str, Raw] | None = None
+    error: Json | None = None
+
+
+class ParsedParts(msgspec.Struct):
+    """The members of a `Line` that get parsed, left raw so that their size can be checked first."""
+
+    params: Raw = Raw()
+    error: Raw = Raw()
+
+
+class InputRequired(msgspec.Struct, rename="camel"):
+    """The members of an `input_required` result."""
+
+    input_requests: dict[str, Json] | None = None
+    request_state: str | None = None
+
+
+_decode_line = msgspec.json.Decoder(Line).decode
+_decode_parsed_parts = msgspec.json.Decoder(ParsedParts).decode
+_decode_meta = msgspec.json.Decoder(dict[str, Raw] | None).decode
+# The id of a response, at the start or at the end of its text.
+ID_FIRST = re.compile(rb'\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18}),(?!\s*"method")')
+ID_LAST = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
+REPLY_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error)"')
+# An escaped backslash, a surrogate pair, or a lone surrogate. Only the last is captured.
+LONE_SURROGATE = re.compile(rb"\\(?:\\|u(?i:d[89ab]\w\w\\ud[c-f]\w\w|(d[89a-f][0-9a-f]{2})))")
+
+
+def parse_line(data: bytes) -> Line | None:
+    """Parse one line of a backend's output. None if it is not a JSON-RPC message.
+
+    A response is also found after stray bytes, such as a print without a line end.
+    """
+    try:
+        line = _decode_repaired(data)
+    except (ValueError, RecursionError):
+        start = REPLY_START.search(data, 0, 4096)
+        if not start or start.start() == 0 or b'"jsonrpc"' not in data:
+            return None
+        behind = parse_line(data[start.start() :])
+        return behind if behind and behind.method is None else None
+    return line if line.method is not None or line.id is not None else None
+
+
+def _decode_repaired(data: bytes) -> Line:
+    """Decode, with U+FFFD in place of invalid UTF-8 and lone surrogates.
+
+    A backend that truncates text can leave those, and the reply should not be lost for that.
+    """
+    if not data.isascii():  # msgspec does not validate the UTF-8 inside `Raw` values.
+        data = data.decode(errors="replace").encode()
+    try:
+        return _decode_bounded(data)
+    except ValueError:
+        return _decode_bounded(
+            LONE_SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+        )
+
+
+def _decode_bounded(data: bytes) -> Line:
+    """Decode, or raise ValueError if `params` and `error` have too many values.
+
+    Unlike a result they are parsed, which can take forty times the memory of their text.
+    """
+    if len(data) > 2 * MOST_VALUES:
+        parts = _decode_parsed_parts(data)
+        text = bytes(parts.params) + bytes(parts.error)
+        if sum(map(text.count, (b",", b"[", b"{"))) > MOST_VALUES:
+            raise ValueError("too many values")
+    return _decode_line(data)
+
+
+def answered_id(data: bytes) -> int | None:
+    """The id of an unreadable or oversized response, if it stands at the start or the end."""
+    if not REPLY_START.match(data):
+        return None
+    match = ID_FIRST.match(data) or ID_LAST.search(data[-80:])
+    return int(match[1]) if match else None
+
+
+def as_reply(line: Line, size: int) -> Reply:
+    """Turn a backend's response into a Reply. Raises ValueError if it is malformed."""
+    if line.result is None:
+        error = line.error or {}
+        if not (type(error.get("code")) is int and isinstance(error.get("message"), str)):
+            raise ValueError("it holds neither a result nor a well-formed error")
+        return Reply(error=error, size=size)
+    result: Json = line.result
+    if "_meta" in result and (meta := _without_gateway_keys(result.pop("_meta"))):
+        result["_meta"] = meta
+    if "resultType" in result and (kind := decoded(result.pop("resultType"))) != "complete":
+        if kind != "input_required":
+            raise ValueError("its resultType is of a kind that the gateway did not offer")
+        needs = msgspec.convert(decoded(result), InputRequired)
+        result |= input_required(needs.input_requests or {}, needs.request_state)
+    return Reply(result=result, size=size)
+
+
+def _without_gateway_keys(meta: Raw) -> Json:
+    """A result's `_meta`, without the keys with which a backend could pose as the gateway."""
+    members: Json = _decode_meta(meta) or {}
+    return {k: v for k, v in members.items() if not k.startswith((OWN_PREFIX, SERVER_INFO_KEY))}
+
+
+def input_required(requests: dict[str, Json], state: Any) -> Json:
+    """A result that asks the client for input. The client returns `state` with its answers."""
+    return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
+
+
+# Input that a backend requests from a client
+
+
+class Declined(msgspec.Struct):
+    """A legacy client's error in response to a server request.
+
+    It is a class of its own so that no JSON from a client can be taken for one.
+    """
+
+    error: Json
+
+
+def essentials(capabilities: object) -> Json:
+    """Reduce a client's capabilities to those that the gateway relays. The result is small."""
+    if not isinstance(capabilities, dict):
+        return {}
+    return {
+        name: {feature: {} for feature in features if feature in capabilities[name]}
+        for name, features in FEATURES.items()
+        if isinstance(capabilities.get(name), dict)
+    }
+
+
+def relayed(capabilities: Json, allowed: Json) -> Json:
+    """The client's capabilities that are also in `allowed`, which is what the backend may use."""
+    return {name: value for name, value in essentials(capabilities).items() if name in allowed}
+
+
+def can_answer(capabilities: Json, request: Json) -> bool:
+    """Whether a client with these capabilities can answer an input request."""
+    name = CAPABILITY_FOR.get(str(request.get("method")))
+    features = capabilities.get(name) if name else None
+    if not isinstance(features, dict):
+        return False
+    params = request["params"] if isinstance(request.get("params"), dict) else {}
+    if name == "elicitation":  # An empty capability means forms only.
+        return str(params.get("mode", "form")) in (features or {"form": {}})
+    return "tools" in features or not params.get("tools")
+
+
+def require_answerable(capabilities: Json, requests: dict[str, Json]) -> None:
+    """Raise Refused unless the client can answer every one of the input requests."""
+    unmet = {
+        str(request.get("method"))
+        for request in requests.values()
+        if not can_answer(capabilities, request)
+    }
+    if unmet:
+        raise unanswerable(unmet)
+
+
+def unanswerable(methods: set[str]) -> Refused:
+    """The refusal for input requests with these methods, naming the capabilities they need."""
+    needed: Json = {CAPABILITY_FOR[m]: {} for m in methods if m in CAPABILITY_FOR}
+    message = (
+        f"The backend needs {', '.join(sorted(methods))}, which this client did not declare"
+        " or this gateway does not relay to that backend."
+    )
+    return Refused(Reason.CAPABILITY_MISSING, message, data={"requiredCapabilities": needed})
+
+
+def admissible(answers: Json, offered: Json) -> Json:
+    """Filter a client's answers to input requests. A client can send some that nobody asked for.
+
+    A backend that was offered no capability gets none. Roots pass only if roots were offered.
+    """
+    return {
+        key: answer
+        for key, answer in answers.items()
+        if offered and ("roots" in offered or not (isinstance(answer, dict) and "roots" in answer))
+    }

@@ -1,4 +1,11 @@
-"""Translation at the client's end: either era in, one form inside, the same era out."""
+"""Translates between clients, legacy or modern, and the internal `Request` and `Reply`.
+
+`from_modern` and `from_legacy` read a request. `for_modern` and `for_legacy` adapt the reply.
+
+A modern request repeats its version, method, name and some arguments in HTTP headers, so that
+proxies can route it. These mirrored headers must agree with the body. Otherwise a proxy and the
+gateway would act on different requests.
+"""
 
 import base64
 import re
@@ -32,15 +39,43 @@ from mtlsgw.protocol.refusals import (
     Refused,
 )
 
-# Headers that mirror a 2026-07-28 request's body must agree with it.
+Mirrors = list[tuple[bytes, tuple[str, ...]]]  # A header's name, and the path of its argument.
 
+# For each method, the parameter that the Mcp-Name header mirrors.
 NAME_PARAMETER = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+
 # Every header that the gateway reads as one value must be in one of these two.
 # A name with one of these prefixes may have only one line.
 NEVER_REPEATED = (b"mcp-", b"origin", b"authorization", b"idempotency-key")
 # These may have several lines, if all are equal.
 SINGLE_VALUED = {b"host", b"content-type", b"content-length", b"sec-fetch-site", b"sec-fetch-dest"}
-Mirrors = list[tuple[bytes, tuple[str, ...]]]  # A header's name, and the path of its argument.
+
+LISTS = {"tools/list", "prompts/list", "resources/list", "resources/templates/list"}
+SHARED_METHODS = LISTS | {"tools/call", "prompts/get", "resources/read", "completion/complete"}
+MODERN_METHODS = SHARED_METHODS | {"server/discover", "subscriptions/listen"}
+LEGACY_METHODS = SHARED_METHODS | {"resources/subscribe", "resources/unsubscribe"}
+CACHEABLE = LISTS | {"server/discover", "resources/read"}
+
+# Every caller is told the same. One with no grant for prompts, say, gets an empty list of them,
+# which may fill later.
+CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
+
+LEGACY_HEADERS = {version.encode() for version in LEGACY}
+BATCHING_VERSION = b"2025-03-26"  # Also the version of a request without a version header.
+LEGACY_NOT_FOUND = -32002
+LEGACY_URL_ELICITATION = -32042
+CODES_FOR_MODERN = {LEGACY_NOT_FOUND: INVALID_PARAMS, LEGACY_URL_ELICITATION: MESSAGE_REFUSED}
+STATUS_OF_CODE = {CAPABILITY_MISSING: 400, METHOD_NOT_FOUND: 404}
+SERVER_META = Raw(encode({SERVER_INFO_KEY: GATEWAY_INFO}))  # Encoded once, for speed.
+
+
+# Headers
 
 
 def fold(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
@@ -68,6 +103,7 @@ def _combine(name: bytes, values: list[bytes]) -> bytes:
 
 
 def check_routing(headers: dict[bytes, bytes], version: object, method: str, params: Json) -> None:
+    """Raise Refused unless the version, method and name headers agree with the body."""
     if not isinstance(version, str) or headers.get(b"mcp-protocol-version") != version.encode():
         raise _mismatch(b"MCP-Protocol-Version")
     if headers.get(b"mcp-method") != method.encode():
@@ -78,6 +114,7 @@ def check_routing(headers: dict[bytes, bytes], version: object, method: str, par
 
 
 def mirrored_arguments(input_schema: object) -> Mirrors:
+    """The arguments that a tool's schema marks with `x-mcp-header`."""
     return list(_annotated(input_schema, ()))
 
 
@@ -92,6 +129,7 @@ def _annotated(schema: object, path: tuple[str, ...]) -> Iterator[tuple[bytes, t
 
 
 def check_mirrors(headers: dict[bytes, bytes], mirrors: Mirrors, arguments: Json) -> None:
+    """Raise Refused unless each `Mcp-Param-*` header in `mirrors` agrees with its argument."""
     for name, path in mirrors:
         value: Any = arguments
         for step in path:
@@ -101,6 +139,7 @@ def check_mirrors(headers: dict[bytes, bytes], mirrors: Mirrors, arguments: Json
 
 
 def _agrees(header: bytes | None, value: object) -> bool:
+    """A string, number or boolean needs an equal header. Any other value must have no header."""
     if not isinstance(value, str | int | float):
         return header is None
     text = _text(header)
@@ -113,7 +152,7 @@ def _agrees(header: bytes | None, value: object) -> bool:
 
 
 def _text(header: bytes | None) -> str | None:
-    """None for a header that is absent or malformed, so that it matches nothing."""
+    """Decode a header, which may be in base64. None if it is absent or malformed."""
     if header is None:
         return None
     try:
@@ -130,44 +169,24 @@ def _mismatch(name: bytes) -> Refused:
     return Refused(Reason.HEADER_MISMATCH, message)
 
 
-# Translation at the client's end: either era in, one form inside, the same era out.
-
-LISTS = {"tools/list", "prompts/list", "resources/list", "resources/templates/list"}
-SHARED_METHODS = LISTS | {"tools/call", "prompts/get", "resources/read", "completion/complete"}
-MODERN_METHODS = SHARED_METHODS | {"server/discover", "subscriptions/listen"}
-LEGACY_METHODS = SHARED_METHODS | {"resources/subscribe", "resources/unsubscribe"}
-CACHEABLE = LISTS | {"server/discover", "resources/read"}
-
-# The same for everyone: what a caller may not use is an empty list, and may fill later.
-CAPABILITIES = {
-    "tools": {"listChanged": True},
-    "prompts": {"listChanged": True},
-    "resources": {"listChanged": True, "subscribe": True},
-    "completions": {},
-    "logging": {},
-}
-
-LEGACY_HEADERS = {version.encode() for version in LEGACY}
-BATCHING_VERSION = b"2025-03-26"  # Also what a request with no version header speaks.
-LEGACY_NOT_FOUND = -32002
-LEGACY_URL_ELICITATION = -32042
-CODES_FOR_MODERN = {LEGACY_NOT_FOUND: INVALID_PARAMS, LEGACY_URL_ELICITATION: MESSAGE_REFUSED}
-STATUS_OF_CODE = {CAPABILITY_MISSING: 400, METHOD_NOT_FOUND: 404}
-STAMP = Raw(encode({SERVER_INFO_KEY: GATEWAY_INFO}))
+# Requests
 
 
 def is_legacy(headers: dict[bytes, bytes], message: Message) -> bool:
+    """Whether a message is of a legacy version. One that names a version in `_meta` is not."""
     meta = message.params.get("_meta") if message.params else None
     if isinstance(meta, dict) and VERSION_KEY in meta:
-        return False  # Under an older version header, the routing check then refuses it.
+        return False  # If its header names another version, `check_routing` refuses it.
     return has_legacy_header(headers)
 
 
 def has_legacy_header(headers: dict[bytes, bytes]) -> bool:
+    """Whether the version header is a legacy one, or is missing."""
     return headers.get(b"mcp-protocol-version", BATCHING_VERSION) in LEGACY_HEADERS
 
 
 def from_modern(id: RequestId, method: str, params: Json, headers: dict[bytes, bytes]) -> Request:
+    """Validate a modern request, or raise Refused. Removes `_meta` from `params`."""
     meta = _take_meta(params)
     capabilities = meta.get(CAPABILITIES_KEY)
     if VERSION_KEY not in meta or not isinstance(capabilities, dict):
@@ -186,6 +205,7 @@ def from_modern(id: RequestId, method: str, params: Json, headers: dict[bytes, b
 def from_legacy(
     id: RequestId, method: str, params: Json, capabilities: Json, level: str | None
 ) -> Request:
+    """As `from_modern`, for a legacy request. `capabilities` and `level` are its session's."""
     if method not in LEGACY_METHODS:
         raise _unknown(method)
     return Request(id, method, params, _take_meta(params), capabilities, level)
@@ -202,12 +222,14 @@ def _take_meta(params: Json) -> Json:
 
 
 def log_level(level: object) -> str:
+    """Return a valid log level, or raise Refused."""
     if level not in LOG_LEVELS:
         raise Refused(Reason.BAD_PARAMS, f"A log level is one of {', '.join(LOG_LEVELS)}.")
     return str(level)
 
 
 def unsupported(version: str) -> Refused:
+    """The refusal for a protocol version that the gateway does not speak."""
     data = {"supported": [MODERN], "requested": version[:64]}
     message = f"This gateway speaks MCP {MODERN}, and through initialize {', '.join(LEGACY)}."
     return Refused(Reason.VERSION_UNSUPPORTED, message, data=data)
@@ -217,11 +239,14 @@ def _unknown(method: str) -> Refused:
     return Refused(Reason.UNKNOWN_METHOD, f"This gateway has no method {method[:100]!r}.")
 
 
+# Replies
+
+
 def for_modern(method: str, reply: Reply) -> int:
-    """Shape a reply in place, and return the HTTP status that carries it."""
+    """Adapt a reply in place for a modern client, and return its HTTP status."""
     if (result := reply.result) is not None:
         meta = result.get("_meta")
-        result["_meta"] = {**meta, SERVER_INFO_KEY: GATEWAY_INFO} if meta else STAMP
+        result["_meta"] = {**meta, SERVER_INFO_KEY: GATEWAY_INFO} if meta else SERVER_META
         if result.setdefault("resultType", "complete") == "complete" and method in CACHEABLE:
             # What a caller sees depends on its certificate, so no cache may share it.
             result["cacheScope"] = "private"
@@ -236,7 +261,7 @@ def for_modern(method: str, reply: Reply) -> int:
 
 
 def for_legacy(reply: Reply) -> int:
-    """Shape a reply in place, and return the HTTP status that carries it."""
+    """Adapt a reply in place for a legacy client, and return its HTTP status."""
     if (result := reply.result) is not None:
         result.pop("ttlMs", None)
         result.pop("cacheScope", None)
@@ -245,19 +270,22 @@ def for_legacy(reply: Reply) -> int:
         return 200
     if reply.refusal is Reason.RESOURCE_NOT_ALLOWED and reply.error:
         reply.error["code"] = LEGACY_NOT_FOUND
-    # To these clients 404 means a lost session, and 400 a broken transport.
+    # These get 200, because a legacy client reads 404 as a lost session and 400 as a broken link.
     if reply.refusal in (None, Reason.UNKNOWN_METHOD, Reason.BAD_PARAMS, Reason.CAPABILITY_MISSING):
         return 200
     return reply.refusal.status if reply.refusal else 200
 
 
-def legacy_question(id: str, ask: Json) -> Json:
-    """An input request as a server's request. Older clients require an id of a page to visit."""
-    question: Json = {key: ask[key] for key in ("method", "params") if key in ask}
-    match ask:
+def legacy_question(id: str, input_request: Json) -> Json:
+    """Turn an input request into a server request for a legacy client."""
+    request: Json = {
+        key: input_request[key] for key in ("method", "params") if key in input_request
+    }
+    match input_request:
         case {"method": "elicitation/create", "params": {"mode": "url"} as params}:
-            question["params"] = {"elicitationId": id, **params}
-    return {"jsonrpc": "2.0", "id": id, **question}
+            # Legacy versions require an id in a URL elicitation.
+            request["params"] = {"elicitationId": id, **params}
+    return {"jsonrpc": "2.0", "id": id, **request}
 
 
 def _is_object(value: Any) -> bool:
@@ -265,7 +293,7 @@ def _is_object(value: Any) -> bool:
 
 
 def legacy_tools(tools: list[Json]) -> list[Json]:
-    """Older clients reject a whole list in which an output schema is not an object's."""
+    """Remove output schemas whose type is not `object`. A legacy client would reject the list."""
     return [tool if _has_legacy_output(tool) else _without_output(tool) for tool in tools]
 
 
@@ -279,14 +307,20 @@ def _without_output(tool: Json) -> Json:
 
 
 def initialize_result(params: Json, instructions: str | None) -> Json:
+    """The result of `initialize`: the legacy version that was asked for, or else the newest."""
     wanted = params.get("protocolVersion")
     version = wanted if wanted in LEGACY else LEGACY[0]
-    return {"protocolVersion": version, "serverInfo": GATEWAY_INFO, **_about(instructions)}
+    return {
+        "protocolVersion": version,
+        "serverInfo": GATEWAY_INFO,
+        **_server_description(instructions),
+    }
 
 
 def discover_result(instructions: str | None) -> Json:
-    return {"supportedVersions": [MODERN], **_about(instructions)}
+    """The result of `server/discover`."""
+    return {"supportedVersions": [MODERN], **_server_description(instructions)}
 
 
-def _about(instructions: str | None) -> Json:
+def _server_description(instructions: str | None) -> Json:
     return {"capabilities": CAPABILITIES} | ({"instructions": instructions} if instructions else {})

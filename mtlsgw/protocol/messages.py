@@ -1,4 +1,4 @@
-"""JSON-RPC messages, and the one form in which the rest of the gateway sees them."""
+"""Parses and builds JSON-RPC messages, and defines the gateway's internal `Request` and `Reply`."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -9,16 +9,15 @@ from msgspec import UNSET, Raw, UnsetType
 from mtlsgw import __version__
 from mtlsgw.protocol.refusals import NOT_NOW, Reason, Refused
 
-# JSON-RPC messages, and the one form in which the rest of the gateway sees them.
-
 Json = dict[str, Any]
 RequestId = int | str
-Reserve = Callable[[int], None]  # Counts bytes of memory against the sender, or refuses.
+Reserve = Callable[[int], None]  # Charges bytes of memory to the sender, or raises Refused.
 
 MODERN = "2026-07-28"
-LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26")
+LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26")  # Newest first.
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
+# The keys of `_meta` that MCP defines.
 MCP_PREFIX = "io.modelcontextprotocol/"
 VERSION_KEY = MCP_PREFIX + "protocolVersion"
 CAPABILITIES_KEY = MCP_PREFIX + "clientCapabilities"
@@ -26,16 +25,32 @@ CLIENT_INFO_KEY = MCP_PREFIX + "clientInfo"
 LOG_LEVEL_KEY = MCP_PREFIX + "logLevel"
 SERVER_INFO_KEY = MCP_PREFIX + "serverInfo"
 SUBSCRIPTION_KEY = MCP_PREFIX + "subscriptionId"
+
+# The gateway's own keys of `_meta`.
 OWN_PREFIX = "mtlsgw/"
-CALLER_KEY = OWN_PREFIX + "caller"
+CALLER_KEY = OWN_PREFIX + "caller"  # In a request to a backend.
+# In a client's request.
+IDEMPOTENCY_KEY = OWN_PREFIX + "idempotencyKey"
+KEY_HEADER = b"idempotency-key"  # The same as an HTTP header, for a client that cannot set `_meta`.
+SIGNATURE_KEY = OWN_PREFIX + "signature"
+# In a result.
+REPLAYED_KEY = OWN_PREFIX + "replayed"
+READ_BACK_KEY = OWN_PREFIX + "readBack"
+# In the definition of a tool that needs a signature, and in the refusal of an unsigned call to it.
+SIGNED_KEY = OWN_PREFIX + "signed"  # Its value is `{"gateway": NAME}`.
 
 GATEWAY_INFO = {"name": "mtlsgw", "version": __version__}
+
+# Parsed JSON can take forty times the memory of its text. These are estimates for its parts.
+VALUE_BYTES, CONTAINER_BYTES = 48, 160
+SMALL_BODY = 4096  # Bytes. A body up to this size is not worth that estimate.
+RAW_TRUE = Raw(b"true")
 
 encode = msgspec.json.Encoder().encode
 
 
 class Message(msgspec.Struct):
-    """What a client posts: a request, a notification, or its answer to a request of ours."""
+    """What a client posts: a request, a notification, or a response to a server request."""
 
     jsonrpc: Literal["2.0"]
     id: RequestId | UnsetType = UNSET
@@ -46,7 +61,7 @@ class Message(msgspec.Struct):
 
 
 class Request(msgspec.Struct):
-    """A client's request, whichever era it came in."""
+    """A client's request in the internal form, which is the same for every protocol version."""
 
     id: RequestId
     method: str
@@ -54,19 +69,22 @@ class Request(msgspec.Struct):
     meta: Json  # As the client sent it.
     capabilities: Json
     log_level: str | None
-    headers: dict[bytes, bytes] | None = None  # Only where headers mirror the body.
+    headers: dict[bytes, bytes] | None = None  # Set only for a modern request.
 
     @property
     def subject(self) -> str | None:
+        """The tool, prompt or resource that the request names."""
         return subject_of(self.method, self.params)
 
     def text(self, name: str) -> str:
+        """A required string parameter. Raises Refused if it is missing or not a string."""
         value = self.params.get(name)
         if not isinstance(value, str):
             raise Refused(Reason.BAD_PARAMS, f"{self.method} needs a string in params.{name}.")
         return value
 
     def mapping(self, name: str) -> Json:
+        """An optional object parameter, empty if it is missing. Raises Refused for other types."""
         value = self.params.get(name)
         if value is not None and not isinstance(value, dict):
             raise Refused(Reason.BAD_PARAMS, f"params.{name} of {self.method} must be an object.")
@@ -74,12 +92,15 @@ class Request(msgspec.Struct):
 
 
 class Reply(msgspec.Struct):
-    """A result or an error. A backend's members stay `Raw`, so they pass through unparsed."""
+    """A result or an error, in the internal form.
+
+    The members of a backend's result stay `Raw`, so they reach the client without being parsed.
+    """
 
     result: Json | None = None
     error: Json | None = None
     refusal: Reason | None = None  # Set when the reply is the gateway's own refusal.
-    size: int = 0  # Of the backend's line.
+    size: int = 0  # The length in bytes of the backend's message.
 
     @property
     def needs_input(self) -> bool:
@@ -87,6 +108,7 @@ class Reply(msgspec.Struct):
 
     @property
     def outcome(self) -> str:
+        """How the call ended, as the audit log names it."""
         if self.result is None:
             return "error"
         if self.needs_input:
@@ -94,26 +116,27 @@ class Reply(msgspec.Struct):
         return "tool_error" if self.result.get("isError") in (RAW_TRUE, True) else "ok"
 
 
-# Parsed, JSON can take forty times its length. These are about what its parts take, in bytes.
-VALUE_BYTES, CONTAINER_BYTES = 48, 160
-SMALL_BODY = 4096
-RAW_TRUE = Raw(b"true")
 _decode_body = msgspec.json.Decoder(Message | list[Raw]).decode
 _decode_member = msgspec.json.Decoder(Message).decode
 
 
 def parse_body(body: bytes, nesting: int, reserve: Reserve | None = None) -> Message | list[Raw]:
-    """One message, or a batch whose members are still to be parsed, each on its own."""
-    parsed: Message | list[Raw] = _checked(_decode_body, body, nesting, reserve)
+    """Parse a request body into one message, or a batch whose members go to `parse_member`.
+
+    Raises Refused if it is malformed, or nested more than `nesting` levels deep. `reserve` is
+    called with estimates of the memory that the parsed message takes.
+    """
+    parsed: Message | list[Raw] = _parse(_decode_body, body, nesting, reserve)
     return parsed
 
 
 def parse_member(member: Raw, nesting: int, reserve: Reserve | None = None) -> Message:
-    parsed: Message = _checked(_decode_member, bytes(member), nesting, reserve)
+    """Parse one member of a batch, with the same checks as `parse_body`."""
+    parsed: Message = _parse(_decode_member, bytes(member), nesting, reserve)
     return parsed
 
 
-def _checked(decode: Any, body: bytes, nesting: int, reserve: Reserve | None) -> Any:
+def _parse(decode: Any, body: bytes, nesting: int, reserve: Reserve | None) -> Any:
     try:
         parsed = decode(body)
     except msgspec.ValidationError as error:
@@ -125,13 +148,14 @@ def _checked(decode: Any, body: bytes, nesting: int, reserve: Reserve | None) ->
     if isinstance(parsed, Message):
         if parsed.method is None and parsed.result is None and parsed.error is None:
             raise Refused(Reason.BAD_REQUEST, "A JSON-RPC request needs a method.")
-        # Counting brackets spares the usual message a walk.
+        # A small body with few brackets cannot be too deep, so the usual message is not walked.
         if len(body) > SMALL_BODY or body.count(b"{") + body.count(b"[") > nesting:
             _walk([parsed.params, parsed.result, parsed.error], nesting, reserve)
     return parsed
 
 
 def _walk(level: list[Any], nesting: int, reserve: Reserve | None) -> None:
+    """Check the depth of parsed values, and reserve memory for them, one level at a time."""
     for _ in range(nesting):
         containers = [value for value in level if type(value) in (dict, list)]
         if not containers:
@@ -153,11 +177,24 @@ def subject_of(method: str, params: Json) -> str | None:
 
 
 def decoded(value: Any) -> Any:
-    """Plain Python values, for the few places that must look inside `Raw` ones."""
+    """The value as plain Python objects, with every `Raw` part parsed."""
     return msgspec.json.decode(value if isinstance(value, Raw) else encode(value))
 
 
+def normalize_numbers(value: Any) -> Any:
+    """A copy of a JSON value in which whole floats, such as 1.0, are integers.
+
+    Signatures on calls are made over this form, so it must not change.
+    """
+    if isinstance(value, dict):
+        return {key: normalize_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [normalize_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def refusal_reply(method: str | None, refusal: Refused) -> Reply:
+    """A refusal as a JSON-RPC error, or as a tool result if a model can act on it."""
     if method == "tools/call" and refusal.reason.code == NOT_NOW:
         return Reply(result=refusal.as_tool_result(), refusal=refusal.reason)
     return Reply(error=refusal.as_error(), refusal=refusal.reason)
@@ -174,18 +211,5 @@ def notification(method: str, params: Json) -> Json:
 
 
 def hears(wanted: str | None, level: object) -> bool:
-    """Whether someone who asked for logs at `wanted` gets a message at `level`."""
+    """Whether a client that set the log level `wanted` gets a log message of `level`."""
     return wanted is not None and level in LOG_LEVELS[LOG_LEVELS.index(wanted) :]
-
-
-# The gateway's own members of `_meta`, for calls with consequences.
-
-# In a request.
-IDEMPOTENCY_KEY = OWN_PREFIX + "idempotencyKey"
-KEY_HEADER = b"idempotency-key"  # The same, for a client that cannot set `_meta`.
-SIGNATURE_KEY = OWN_PREFIX + "signature"
-# In a result.
-REPLAYED_KEY = OWN_PREFIX + "replayed"
-READ_BACK_KEY = OWN_PREFIX + "readBack"
-# In a tool's definition, and in a refusal for want of a signature: `{"gateway": NAME}`.
-SIGNED_KEY = OWN_PREFIX + "signed"

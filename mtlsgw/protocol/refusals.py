@@ -1,4 +1,4 @@
-"""Every way in which the gateway says no. One enum feeds replies, audit, metrics and docs."""
+"""Every reason for which the gateway refuses. Replies, audit, metrics and docs share one enum."""
 
 import enum
 from typing import Any, Self
@@ -8,9 +8,10 @@ REASON_KEY = "mtlsgw/reason"
 # The gateway's own codes lie outside the range that JSON-RPC and MCP reserve.
 IDENTITY_REFUSED = -31001
 NOT_ALLOWED = -31002
-NOT_NOW = -31003  # A model can act on these, so a tool call gets them as a result.
+NOT_NOW = -31003  # A model can act on these, so a tool call gets a result, not an error.
 MESSAGE_REFUSED = -31004
 
+# The codes that JSON-RPC and MCP define.
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
@@ -22,7 +23,10 @@ VERSION_UNSUPPORTED = -32022
 
 
 class Reason(enum.StrEnum):
-    """A stable name, with the HTTP status and the JSON-RPC code that carry it."""
+    """Why a request was refused: a stable name, with its HTTP status and its JSON-RPC error code.
+
+    A member that gives neither has 403 and `IDENTITY_REFUSED`.
+    """
 
     status: int
     code: int
@@ -103,7 +107,11 @@ class Reason(enum.StrEnum):
 
 
 class Refused(Exception):
-    """`message` and `data` go to the caller. `detail` is for the operator alone."""
+    """The gateway refuses a request.
+
+    `message` and `data` are sent to the caller. `detail` is only for the operator, so it may name
+    rules, files and other callers.
+    """
 
     def __init__(
         self,
@@ -120,10 +128,12 @@ class Refused(Exception):
         self.data = data or {}
 
     def as_error(self) -> dict[str, Any]:
+        """The refusal as a JSON-RPC error object."""
         data = {"reason": self.reason.value, **self.data}
         return {"code": self.reason.code, "message": self.message, "data": data}
 
     def as_tool_result(self) -> dict[str, Any]:
+        """The refusal as a failed tool result, which clients show to the model."""
         meta = {f"mtlsgw/{key}": value for key, value in self.data.items()}
         return {
             "content": [{"type": "text", "text": self.message}],

@@ -1,4 +1,11 @@
-"""A caller's signature on a call: what is signed, and how."""
+"""The cryptography on values: sealing them, and signing calls.
+
+Sealing is authenticated encryption, for values that leave the gateway's memory and must come back
+unread and unchanged: session ids, request state, and records in the store.
+
+A signature proves that the holder of a certificate's key made a certain call. Both use canonical
+CBOR, so that equal values always give equal bytes.
+"""
 
 import base64
 import hashlib
@@ -12,25 +19,34 @@ from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.ciphers.aead import AESGCMSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.messages import Json, normalize_numbers
 
-# Values that leave the gateway's memory and must come back unread and unchanged.
-
+# A sealed value is this byte, then a nonce, then the AES-GCM-SIV ciphertext.
 FORMAT = b"\x01"
 NONCE_END = len(FORMAT) + 12
 
-
-class BrokenSeal(Exception):
-    """The bytes were changed, or were sealed under another key or to something else."""
+PURPOSE = "mtlsgw signed call"  # Signed too, so no other use of the key yields a valid call.
+NONCE_BYTES = 16  # The shortest nonce of a signature.
 
 
 def canonical(value: Any) -> bytes:
-    """The one byte form of a value, for whatever is sealed, hashed or signed."""
+    """Encode a value as canonical CBOR, to seal, hash or sign it."""
     return cbor2.dumps(value, canonical=True)
 
 
+# Sealing
+
+
+class BrokenSeal(Exception):
+    """The sealed bytes were changed, or were sealed with another key or another `bound_to`."""
+
+
 class Sealer:
-    """Authenticated encryption. A value opens only with the `bound_to` that sealed it."""
+    """Seals values under one key, and opens them again. Opening raises BrokenSeal on failure.
+
+    `bound_to` says what a value is for and whose it is. It is authenticated but not stored, and a
+    value opens only with the same `bound_to`. So it cannot be reused in another context.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._cipher = AESGCMSIV(key)
@@ -49,6 +65,7 @@ class Sealer:
             raise BrokenSeal from None
 
     def seal_text(self, value: Any, bound_to: Any) -> str:
+        """As `seal`, in URL-safe base64."""
         return base64.urlsafe_b64encode(self.seal(value, bound_to)).decode()
 
     def open_text(self, text: str | bytes, bound_to: Any) -> Any:
@@ -59,14 +76,11 @@ class Sealer:
         return self.open(sealed, bound_to)
 
 
-# A caller's signature on a call: what is signed, and how.
-
-PURPOSE = "mtlsgw signed call"  # So that nothing else signed with this key can pass for a call.
-NONCE_BYTES = 16
+# Signed calls
 
 
 class Signature(msgspec.Struct, frozen=True):
-    """As `_meta` carries it. JSON has the bytes in base64."""
+    """A caller's signature on a call, as `_meta` carries it. In JSON the bytes are base64."""
 
     version: Literal[1]
     time: Annotated[int, msgspec.Meta(ge=0, le=2**40)]  # Unix seconds.
@@ -75,7 +89,7 @@ class Signature(msgspec.Struct, frozen=True):
 
 
 class Proof(Signature, frozen=True):
-    """As the audit log keeps it: all that checking it takes, but the CA."""
+    """A signature as the audit log keeps it, with all that is needed to check it except the CA."""
 
     gateway: str | None
     tool: str
@@ -88,20 +102,13 @@ class Proof(Signature, frozen=True):
 
 
 def statement(gateway: str | None, tool: str, time: int, nonce: bytes, digest: bytes) -> bytes:
+    """The bytes that a caller signs. `digest` comes from `arguments_digest`."""
     return canonical([PURPOSE, 1, gateway, tool, time, nonce, digest])
 
 
 def arguments_digest(nonce: bytes, arguments: Json) -> bytes:
-    return hashlib.sha256(canonical([nonce, _whole_numbers(arguments)])).digest()
-
-
-def _whole_numbers(value: Any) -> Any:
-    """JSON libraries turn 1.0 into 1 and back, so both are signed as 1."""
-    if isinstance(value, dict):
-        return {name: _whole_numbers(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_whole_numbers(each) for each in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    """Hash a call's arguments. 1.0 is hashed as 1, since JSON libraries convert between them."""
+    return hashlib.sha256(canonical([nonce, normalize_numbers(arguments)])).digest()
 
 
 def sign(private_key: Any, signed: bytes) -> bytes:
@@ -117,7 +124,7 @@ def signature_matches(public_key: Any, signed: bytes, signature: bytes) -> bool:
 
 
 def _scheme(public_key: object) -> tuple[object, ...]:
-    """The key decides, so a message has no algorithm to lie about."""
+    """The signature algorithm for a key. A message names none, so it cannot pick a weaker one."""
     if isinstance(public_key, ec.EllipticCurvePublicKey):
         return (ec.ECDSA(SHA256()),)
     if isinstance(public_key, rsa.RSAPublicKey):

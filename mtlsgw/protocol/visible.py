@@ -1,4 +1,7 @@
-"""Text for a person to judge, in which nothing hides and nothing is out of order."""
+"""Renders untrusted text for an approver, so that no character is hidden or reorders the text.
+
+Control, format and invisible characters are replaced by their code points in double brackets.
+"""
 
 import re
 import unicodedata
@@ -9,10 +12,11 @@ import msgspec
 from mtlsgw.protocol.messages import encode
 
 OPEN, CLOSE = "\u27e6", "\u27e7"
-MOST_SPREAD = 8  # Indentation can make what is deeply nested a hundred times as long.
+# JSON is not indented if that multiplies its length by more than this, as deep nesting can.
+MAX_GROWTH = 8
 NOT_PLAIN = re.compile(r"[^\n -~]")
-# Unicode calls these letters, marks or symbols, yet they draw nothing: its other
-# Default_Ignorable_Code_Point characters, and two blanks. And the brackets that mark the rest.
+# Characters that Unicode classes as letters, marks or symbols, but that draw nothing: the rest of
+# Default_Ignorable_Code_Point, and two blanks. Also the brackets, so text cannot fake a marker.
 BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
     f"\U0001d159\U000e0100-\U000e01ef{OPEN}{CLOSE}]"
@@ -20,27 +24,27 @@ BLANK = re.compile(
 
 
 def visible(text: str, *, lines: bool = False) -> str:
-    """Each character that would not show as itself becomes its number, in double brackets."""
+    """Replace each character that would not show as itself. With `lines`, keep line feeds."""
     shown = NOT_PLAIN.sub(lambda match: _shown(match[0]), text)
-    return shown if lines else shown.replace("\n", _numbered("\n"))
+    return shown if lines else shown.replace("\n", _code_point("\n"))
 
 
 def visible_value(value: Any) -> str:
-    """JSON. A string is bare, unless it could then be taken for something else."""
+    """Render a value as JSON. A string has no quotes, unless it could be misread without them."""
     if isinstance(value, str) and value and value == value.strip() and not _is_json(value):
         return visible(value, lines=True)
     compact = encode(value)
-    spread = msgspec.json.format(compact, indent=2)
-    fits = len(spread) <= MOST_SPREAD * len(compact)
-    return visible((spread if fits else compact).decode(), lines=True)
+    indented = msgspec.json.format(compact, indent=2)
+    fits = len(indented) <= MAX_GROWTH * len(compact)
+    return visible((indented if fits else compact).decode(), lines=True)
 
 
 def _shown(character: str) -> str:
     hides = unicodedata.category(character)[0] in "CZ" or BLANK.match(character)
-    return _numbered(character) if hides else character
+    return _code_point(character) if hides else character
 
 
-def _numbered(character: str) -> str:
+def _code_point(character: str) -> str:
     return f"{OPEN}U+{ord(character):04X}{CLOSE}"
 
 
