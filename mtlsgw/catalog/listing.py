@@ -146,7 +146,7 @@ def _narrowed(schema: Json, tool: Tool, rules: ArgumentRules) -> Json:
 def _with_condition(own: Json, condition: Condition) -> Json:
     merged = _merged(own, condition.schema)
     if condition.location:
-        _describe(merged, f"Must be {condition.location.requirement}.")
+        _describe(merged, f"Must be {condition.location.expected}.")
     if "default" in own and (
         condition.location or not condition.validator.is_valid(own["default"])
     ):

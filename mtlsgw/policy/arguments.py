@@ -68,7 +68,7 @@ class Condition:
         if self.name not in arguments:
             error = f"{name} is required"
         elif self.location and self.validator.is_valid(arguments[self.name]):
-            error = f"{name} must be {self.location.requirement}"
+            error = f"{name} must be {self.location.expected}"
         else:
             error = self.validator.complaint(arguments[self.name], self.name)
         message = f"The gateway's rules do not allow these arguments. {error}."

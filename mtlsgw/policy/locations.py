@@ -19,7 +19,7 @@ from mtlsgw.policy.values import as_list, quoted
 
 # The `under` rule
 
-MAX_PATH_LENGTH = 4095
+MAX_LENGTH = 4095
 MAX_PATHS = 1000
 
 # What a backend may interpret differently from the kernel: control characters, backslashes, `..`
@@ -38,16 +38,16 @@ class Folders:
             raise ValueError(
                 f"under cannot use {quoted(unusable[0])}; name a plain, absolute folder"
             )
-        self.requirement = f"an absolute path inside {' or '.join(self._roots)}, without '..'"
+        self.expected = f"an absolute path inside {' or '.join(self._roots)}, without '..'"
 
     def to_resolve(self, value: Any) -> list[str]:
         """The paths that `admit` needs resolved: the roots, the value's paths and their parents."""
-        paths = _normalized_paths(value)
+        paths = _plain_paths(value)
         return [*self._roots, *paths, *map(_parent, paths)] if paths else []
 
     def admit(self, value: Any, resolved: Mapping[str, str]) -> bool:
         """Whether the value is a path, or a non-empty list of paths, each inside some root."""
-        paths = _normalized_paths(value)
+        paths = _plain_paths(value)
         return bool(paths) and all(
             any(_contains(root, path, resolved) for root in self._roots) for path in paths
         )
@@ -72,7 +72,7 @@ def _inside(path: str | None, folder: str) -> bool:
     return path is not None and (path == folder or path.startswith(folder.rstrip("/") + "/"))
 
 
-def _normalized_paths(value: Any) -> list[str]:
+def _plain_paths(value: Any) -> list[str]:
     """The value's paths, normalized. Empty unless it is one plain path or a list of them."""
     paths = as_list(value)
     if len(paths) > MAX_PATHS or not all(isinstance(p, str) and _is_plain(p) for p in paths):
@@ -81,7 +81,7 @@ def _normalized_paths(value: Any) -> list[str]:
 
 
 def _is_plain(path: str) -> bool:
-    if len(path) > MAX_PATH_LENGTH or not path.startswith("/") or AMBIGUOUS.search(path):
+    if len(path) > MAX_LENGTH or not path.startswith("/") or AMBIGUOUS.search(path):
         return False
     return "%" not in path or ".." not in re.split(r"[/\\]", unquote(path))
 
@@ -118,9 +118,7 @@ class Hosts:
             raise ValueError("hosts is empty; name at least one host")
         self._origins = {origin for entry in entries for origin in _origins(entry)}
         self._wildcards = [(s, host[1:], p) for s, host, p in self._origins if host[0] == "*"]
-        self.requirement = (
-            f"an http(s) URL on {' or '.join(entries)}, with no user name or other port"
-        )
+        self.expected = f"an http(s) URL on {' or '.join(entries)}, with no user name or other port"
 
     def admit(self, value: Any, resolved: Mapping[str, str]) -> bool:
         """Whether the value is a URL, or a non-empty list of URLs, each on an allowed host.

@@ -118,9 +118,7 @@ def _for_finding_errors(original: Json) -> Json:
     references = []
     parts = [(part, follow(schema, part.get("$ref"))) for _, part in subschemas(schema)]
     for part, target in parts:
-        demands = [
-            _without_branches(word, part.pop(word)) for word in ("anyOf", "oneOf") if word in part
-        ]
+        demands = [_unbranch(word, part.pop(word)) for word in ("anyOf", "oneOf") if word in part]
         if "$ref" in part:
             references.append((reference := {"$ref": part.pop("$ref")}, target))
             demands.append({"if": reference, "else": reference})
@@ -135,7 +133,7 @@ def _for_finding_errors(original: Json) -> Json:
     return schema
 
 
-def _without_branches(word: str, branches: Any) -> Json:
+def _unbranch(word: str, branches: Any) -> Json:
     """Rewrite an `anyOf` or a `oneOf` so that the library collects no errors from its branches.
 
     "X or null" is common, and becomes a condition, so that the error can still name a field of X.
@@ -172,8 +170,8 @@ def strict(schema: Any, imply: bool = True) -> Any:
     if not isinstance(schema, dict):
         return schema
     result = {word: _strict_part(word, value, imply) for word, value in schema.items()}
-    if "if" not in schema and (ineffective := sorted(schema.keys() & {"then", "else"})):
-        raise ValueError(f"{ineffective[0]} checks nothing without if; add one")
+    if "if" not in schema and (inert := sorted(schema.keys() & {"then", "else"})):
+        raise ValueError(f"{inert[0]} checks nothing without if; add one")
     kind = _implied_type(schema)
     return {"type": kind, **result} if kind and imply else result
 
@@ -207,10 +205,8 @@ def _implied_type(schema: Json) -> str | None:
     kinds = {IMPLIED[word]: word for word in schema if word in IMPLIED}
     if "type" in schema:
         stated = ["number" if kind == "integer" else kind for kind in as_list(schema["type"])]
-        if ineffective := [word for kind, word in kinds.items() if kind not in stated]:
-            raise ValueError(
-                f"{ineffective[0]} says nothing about the type {quoted(schema['type'])}"
-            )
+        if inert := [word for kind, word in kinds.items() if kind not in stated]:
+            raise ValueError(f"{inert[0]} says nothing about the type {quoted(schema['type'])}")
         return None
     if len(kinds) > 1:
         raise ValueError(f"{' and '.join(kinds.values())} are for different types; use anyOf")

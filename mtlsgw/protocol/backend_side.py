@@ -221,9 +221,9 @@ def _without_gateway_keys(meta: Raw) -> Json:
     return {k: v for k, v in members.items() if not k.startswith((OWN_PREFIX, SERVER_INFO_KEY))}
 
 
-def input_required(requests: dict[str, Json], state: Any) -> Json:
+def input_required(inputs: dict[str, Json], state: Any) -> Json:
     """A result that asks the client for input. The client returns `state` with its answers."""
-    return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
+    return {"resultType": "input_required", "inputRequests": inputs, "requestState": state}
 
 
 # Input that a backend requests from a client
@@ -266,11 +266,11 @@ def can_answer(capabilities: Json, request: Json) -> bool:
     return "tools" in features or not params.get("tools")
 
 
-def require_answerable(capabilities: Json, requests: dict[str, Json]) -> None:
+def require_answerable(capabilities: Json, inputs: dict[str, Json]) -> None:
     """Raise Refused unless the client can answer every one of the input requests."""
     unmet = {
         str(request.get("method"))
-        for request in requests.values()
+        for request in inputs.values()
         if not can_answer(capabilities, request)
     }
     if unmet:
