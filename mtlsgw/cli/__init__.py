@@ -1,4 +1,7 @@
-"""The mtlsgw program. Each public module here is one command."""
+"""The mtlsgw program. Each public module here is one command, named `command`.
+
+Commands import what they need inside their functions, so that `--help` and `connect` start fast.
+"""
 
 from typing import Any
 
@@ -9,10 +12,12 @@ from pki.commands import ModuleCommands
 
 
 class Commands(ModuleCommands):
+    """The command group. It reports a Refused from any command as an ordinary error."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except Refused as refusal:  # A fleet's store can go away in the middle of any command.
+        except Refused as refusal:  # A fleet's store can become unavailable during any command.
             cause = f" ({refusal.detail})" if refusal.detail else ""
             raise click.ClickException(refusal.message + cause) from None
 

@@ -26,7 +26,7 @@ OPTIONS = (
         metavar="URL",
         envvar="MTLSGW_URL",
         show_envvar=True,
-        help="The gateway. By default, the one that the identity folder remembers.",
+        help="The gateway. By default, the URL stored in the identity folder.",
     ),
     click.option(
         "--identity",
@@ -72,6 +72,7 @@ def client_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def can_prompt() -> bool:
+    """Whether standard input is a terminal."""
     return sys.stdin is not None and sys.stdin.isatty()
 
 
@@ -96,6 +97,7 @@ def echo_json(value: object) -> None:
 
 
 def echo_columns(rows: list[tuple[str, str]]) -> None:
+    """Print labels and texts in two aligned columns, with control characters escaped."""
     from pki.names import printable
 
     width = max((len(printable(left)) for left, _ in rows), default=0)

@@ -18,7 +18,8 @@ def _default_config() -> Path:
     return SERVICE_CONFIG if installed else LOCAL_CONFIG
 
 
-# For a command that only reads the state, or that calls `enter_state` itself.
+# `--config` without a change of user, for a command that only reads the state or that calls
+# `enter_state` itself.
 bare_config_option = click.option(
     "--config",
     "-c",
@@ -32,7 +33,7 @@ bare_config_option = click.option(
 
 
 def config_option(command: Callable[..., Any]) -> Callable[..., Any]:
-    """`--config`, for a command that then runs as the owner of the gateway's state."""
+    """Add `--config`, and run the command as the user who owns the gateway's state."""
 
     @functools.wraps(command)
     def entering(*arguments: Any, config: Path, **options: Any) -> Any:

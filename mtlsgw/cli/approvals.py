@@ -15,12 +15,17 @@ if TYPE_CHECKING:
 Preview = dict[str, Any]
 REVERSIBLE = {True: "yes", False: "NO", None: "not stated"}
 
-note_option = click.option("--note", default="", help="For the audit log; a denied caller sees it.")
+note_option = click.option(
+    "--note", default="", help="A note for the audit log. A denied caller sees it too."
+)
 
 
 @click.group()
 def command() -> None:
-    """See and decide the calls that wait for you (a certificate with --approves)."""
+    """List, approve and deny calls that wait for approval.
+
+    This needs a certificate that was issued with --approves.
+    """
 
 
 @command.command("list")
@@ -50,11 +55,11 @@ def show(target: "Target", id: str, as_json: bool) -> None:
 @command.command()
 @click.argument("id")
 @note_option
-@click.option("--yes", "-y", is_flag=True, help="At a terminal, do not show the call and ask.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation at a terminal.")
 @client_options
 @json_option
 def approve(target: "Target", id: str, note: str, yes: bool, as_json: bool) -> None:
-    """Let that one call run, once."""
+    """Let the call with this ID run once."""
     if can_prompt() and not (yes or as_json):
         _describe(preview := _fetch(target, id))
         if preview["state"] == "pending":
@@ -68,7 +73,7 @@ def approve(target: "Target", id: str, note: str, yes: bool, as_json: bool) -> N
 @client_options
 @json_option
 def deny(target: "Target", id: str, note: str, as_json: bool) -> None:
-    """Refuse that call, and its repeats until the request expires."""
+    """Refuse the call with this ID, and any repeat of it until the request expires."""
     _decide(target, id, False, note, as_json)
 
 
@@ -83,13 +88,13 @@ def _decide(target: "Target", id: str, approve: bool, note: str, as_json: bool) 
     from mtlsgw.client.api import request
     from pki.names import printable
 
-    ruling = {"id": id, "approve": approve, "note": note}
-    preview = request(target, "POST", "approvals/decide", ruling)
+    decision = {"id": id, "approve": approve, "note": note}
+    preview = request(target, "POST", "approvals/decide", decision)
     if as_json:
         return echo_json(preview)
     who, what = preview["identity"], preview["tool"]
-    said = f"{who} may make this call to {what} once" if approve else f"{what} will not run"
-    click.echo(printable(f"{'Approved' if approve else 'Denied'} {preview['id']}: {said}."))
+    text = f"{who} may make this call to {what} once" if approve else f"{what} will not run"
+    click.echo(printable(f"{'Approved' if approve else 'Denied'} {preview['id']}: {text}."))
 
 
 def _summary(preview: Preview) -> str:
@@ -127,7 +132,7 @@ def _describe(preview: Preview) -> None:
 
 
 def _echo_behind_bar(line: str) -> None:
-    """Broken here, since what a terminal wraps could pose as another argument."""
+    """Print a value's line, wrapped here. A line that the terminal wraps could fake an argument."""
     from rich.cells import chop_cells
 
     room = max(20, shutil.get_terminal_size().columns) - len("    | ")
@@ -137,8 +142,8 @@ def _echo_behind_bar(line: str) -> None:
 def _earlier(request: Preview | None) -> str | None:
     if request is None:
         return None
-    fate = f"it ran, with outcome {request['outcome']}" if request["outcome"] else request["state"]
-    return f"as {request['id']}, {_ago(request['requested'])}: {fate}"
+    end = f"it ran, with outcome {request['outcome']}" if request["outcome"] else request["state"]
+    return f"as {request['id']}, {_ago(request['requested'])}: {end}"
 
 
 def _ago(moment: float) -> str:

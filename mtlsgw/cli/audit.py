@@ -36,20 +36,20 @@ def command() -> None:
 @command.command()
 @paths_argument
 @bare_config_option
-@click.option("--identity", help="Of this name. In any filter, a closing * matches the rest.")
-@click.option("--agent", help="Made by this agent.")
-@click.option("--person", help="Made with this person's token.")
-@click.option("--tool", help="Of this tool, prompt or resource.")
-@click.option("--backend", help="Served by this backend.")
-@click.option("--request", help="With this request id.")
-@click.option("--decision", type=click.Choice(["allowed", "refused"]))
-@click.option("--reason", help="Refused or failed for this reason, such as revoked.")
-@click.option("--outcome", type=click.Choice(OUTCOMES))
-@click.option("--only", type=click.Choice(["calls", "events"]))
+@click.option("--identity", help="Only this identity. In any filter, a final * is a wildcard.")
+@click.option("--agent", help="Only calls made by this agent.")
+@click.option("--person", help="Only calls made with this person's token.")
+@click.option("--tool", help="Only this tool, prompt or resource.")
+@click.option("--backend", help="Only this backend.")
+@click.option("--request", help="Only this request id.")
+@click.option("--decision", type=click.Choice(["allowed", "refused"]), help="Only this decision.")
+@click.option("--reason", help="Only refusals and failures with this reason, such as revoked.")
+@click.option("--outcome", type=click.Choice(OUTCOMES), help="Only calls that ended this way.")
+@click.option("--only", type=click.Choice(["calls", "events"]), help="Only this kind of row.")
 @click.option("--since", metavar="TIME", help="2h (ago), 2027-01-31 or 2027-01-31T14:00 (UTC).")
 @click.option("--until", metavar="TIME", help="Before this time.")
 @click.option("--last", "-n", type=click.IntRange(0), metavar="N", help="Only the newest N rows.")
-@click.option("--follow", "-f", is_flag=True, help="Go on as records are written.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing records as they are written.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe in a spreadsheet.")
 def show(
@@ -66,7 +66,7 @@ def show(
     """Show calls, each with its result, and events; oldest first.
 
     Reads the log of the configured gateway or its whole fleet, or else PATHS: an audit folder,
-    its files in order, or -.
+    its files in order, or - for standard input.
     """
     from mtlsgw.audit import query
     from mtlsgw.audit.query import Filter, Joiner
@@ -105,8 +105,8 @@ def show(
     type=click.Path(dir_okay=False, path_type=Path),
     help="The public key, from `mtlsgw audit key`. Needed with PATHS.",
 )
-@click.option("--head", "heads", multiple=True, help="A head from the gateway's own log.")
-@click.option("--partial", is_flag=True, help="Accept a stretch that lacks the log's beginning.")
+@click.option("--head", "heads", multiple=True, help="A logged chain head, to detect truncation.")
+@click.option("--partial", is_flag=True, help="Accept a log whose beginning is missing.")
 @click.option(
     "--ca",
     "ca_files",
@@ -127,7 +127,7 @@ def verify(
     """Check the chain and its signatures, and name the first bad record.
 
     Reads the log of the configured gateway or its whole fleet, or else PATHS: an audit folder,
-    its files in order, or -.
+    its files in order, or - for standard input.
     """
     from mtlsgw.audit.format import Head, read_public_key
     from mtlsgw.audit.reader import lines_of, reader_of, size_of, with_progress
@@ -175,6 +175,7 @@ def key(config: Path) -> None:
 
 @contextmanager
 def _fleet(config: Path) -> "Iterator[FleetReader | None]":
+    """Yield a reader of the fleet's log, or None if the gateway has no shared store."""
     from mtlsgw.config import load_config
 
     if (loaded := load_config(config)).settings.store is None:
@@ -236,7 +237,7 @@ def _own_key(state_dir: Path) -> "Ed25519PublicKey":
 
 
 def _check_reason(reason: str | None) -> None:
-    """A misspelt reason would look like a clean log."""
+    """Reject an unknown reason. It would match nothing, which looks like a clean log."""
     from mtlsgw.protocol.refusals import Reason
 
     if reason and not reason.endswith("*") and reason not in list(Reason):
@@ -246,6 +247,7 @@ def _check_reason(reason: str | None) -> None:
 def _rows(
     paths: tuple[Path, ...], joiner: "Joiner", last: int | None, follow: bool
 ) -> "Iterable[Row | None]":
+    """The rows of a local log. When following, None means that no more are ready yet."""
     from collections import deque
     from itertools import islice
 

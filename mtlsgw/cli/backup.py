@@ -16,8 +16,8 @@ from pki.errors import UserError
 def command(file: Path, config: Path) -> None:
     """Write the store, the audit log and their keys to a new tar file.
 
-    It is safe beside a running gateway. The file opens every stored secret, so guard it. The
-    backends' homes and the configuration are not in it.
+    It is safe to run while the gateway runs. Anyone with the file can read every stored secret,
+    so protect it. The backends' home folders and the configuration are not in it.
     """
     from mtlsgw.config import load_config
     from mtlsgw.daemon.backup import write_backup
@@ -29,7 +29,7 @@ def command(file: Path, config: Path) -> None:
         raise UserError(f"{file} already exists; move it away or choose another name")
     if not file.parent.is_dir():
         raise UserError(f"there is no folder {file.parent}; make it first")
-    # It gets its name only once it is whole.
+    # Write under a temporary name, so that FILE is never a partial backup.
     with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
         as_owner(loaded, lambda: write_backup(loaded.settings.state_dir, draft.file))
         os.fsync(draft.fileno())

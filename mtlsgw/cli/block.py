@@ -39,15 +39,16 @@ def command(
     from mtlsgw.client.api import request
 
     before = issued_before if issued_before in (None, "now") else parse_time(issued_before or "")
-    order = {"name": name, "serial": serial, "issued_before": before, "note": note}
-    block = request(target, "POST", "block", order)
+    body = {"name": name, "serial": serial, "issued_before": before, "note": note}
+    block = request(target, "POST", "block", body)
     if as_json:
         return echo_json(block)
-    spared = " Later certificates still work." if block["issued_before"] else ""
-    click.echo(f"Blocked {describe_block(block)}, until `mtlsgw unblock`.{spared}")
+    exception = " Later certificates still work." if block["issued_before"] else ""
+    click.echo(f"Blocked {describe_block(block)}, until `mtlsgw unblock`.{exception}")
 
 
 def describe_block(block: dict[str, Any]) -> str:
+    """Who or what a block from the API applies to, in words."""
     who: str = block["name"] or f"serial {block['serial']}"
     if not block["issued_before"]:
         return who

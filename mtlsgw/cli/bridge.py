@@ -13,7 +13,7 @@ from mtlsgw.cli._options import json_option
 @click.option("--list", "only_list", is_flag=True, help="Show the file's tools, and send nothing.")
 @json_option
 def command(file: Path, only_list: bool, as_json: bool) -> None:
-    """Be a stdio MCP server that serves the REST API which FILE describes.
+    """Serve the REST API that FILE describes, as a stdio MCP server.
 
     To put it behind the gateway, write `bridge: FILE` in a backend. Run by itself, it takes
     {{secret:git-token}} from the variable MTLSGW_SECRET_GIT_TOKEN.

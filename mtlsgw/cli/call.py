@@ -119,8 +119,8 @@ def _block_as_text(block: object) -> str:
 
 
 def _show(text: str) -> None:
-    """A pipe gets the text as it is. A terminal gets nothing that it would take as a command."""
-    from mtlsgw.client.failures import harmless
+    """Print a tool's text: unchanged to a pipe, with control characters escaped to a terminal."""
+    from mtlsgw.client.failures import terminal_safe
 
-    shown = harmless(text) if sys.stdout.isatty() else text
+    shown = terminal_safe(text) if sys.stdout.isatty() else text
     click.echo(shown.encode(errors="replace"), nl=bool(text) and not text.endswith("\n"))

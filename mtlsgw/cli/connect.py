@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @click.command()
 @client_options
 def command(target: "Target") -> None:
-    """Be a stdio MCP server that relays to the gateway.
+    """Run a stdio MCP server that relays to the gateway.
 
     For MCP clients that cannot present a certificate. `mtlsgw setup` adds it to one.
     """

@@ -11,7 +11,7 @@ def command(serve: bool) -> None:
     """See it work, with a throwaway CA and sample tools.
 
     Starts a real gateway on loopback, calls it as three people, revokes one, and shows the audit
-    trail. It leaves nothing behind.
+    log. It leaves nothing behind.
     """
     import os
 

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 @client_options
 @json_option
 def command(target: "Target", name: str, as_json: bool) -> None:
-    """Delete a blocked identity's own secrets and its homes, for good (role admin).
+    """Delete a blocked identity's secrets and home folders permanently (role admin).
 
-    Its children are stopped first. Its audit records and its block stay.
+    Its backend processes are stopped first. Its audit records and its block stay.
     """
     from mtlsgw.client.api import request
 

@@ -22,10 +22,12 @@ from pki.cli._options import ANY_PATH, EXISTING_FILE, passphrase_option
     "hosts",
     multiple=True,
     metavar="NAME",
-    help="A name or address that other machines will dial. Lets them connect.",
+    help="A host name or address by which other machines will connect. May be repeated.",
 )
 @click.option(
-    "--listen", metavar="HOST:PORT", help="[default: 127.0.0.1:8443, or 0.0.0.0:8443 with --host]"
+    "--listen",
+    metavar="HOST:PORT",
+    help="Where to listen. [default: 127.0.0.1:8443, or 0.0.0.0:8443 with --host]",
 )
 @click.option("--name", help="The gateway's name, for certificates that are bound to it.")
 @passphrase_option

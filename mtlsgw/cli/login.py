@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def command(target: "Target", backend: str, name: str | None, forget: bool) -> None:
     """Give a backend your own token, from a prompt or from standard input.
 
-    The gateway keeps it encrypted, gives it to your own child of that backend alone, and shows it
-    to nobody.
+    The gateway stores it encrypted, passes it only to your own process of that backend, and shows
+    it to nobody.
     """
     from mtlsgw.client.api import request
     from pki.names import printable

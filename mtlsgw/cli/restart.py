@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 @client_options
 @json_option
 def command(target: "Target", backend: str, as_json: bool) -> None:
-    """Replace a backend's children, and read its catalogue again (role admin).
+    """Replace a backend's processes, and read its catalog again (role admin).
 
-    Calls in flight finish first. New calls go to new children.
+    Calls in flight finish first. New calls go to the new processes.
     """
     from mtlsgw.client.api import request
 

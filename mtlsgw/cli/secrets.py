@@ -1,6 +1,5 @@
 """mtlsgw secrets"""
 
-import json
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
+from mtlsgw.cli._client import echo_json
 from mtlsgw.cli._options import config_option, json_option
 from pki.errors import UserError
 
@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 @click.group()
 def command() -> None:
-    """Keep the secrets that backends use. A running gateway follows within a second or two."""
+    """Manage the secrets that backends use.
+
+    A running gateway picks up a change within a second or two.
+    """
 
 
 @command.command("set", context_settings={"allow_extra_args": True})
@@ -39,7 +42,7 @@ def set_secret(name: str, file: Path | None, config: Path) -> None:
         raise UserError("an argument shows in the process list; type the value or pipe it in")
     check_secret_name(name)
     if file is None:
-        value = _read_value(name)
+        value = input_secret(name)
         _with_secrets(config, lambda secrets: secrets.set(name, value))
     else:
         read_value(file, name)
@@ -57,7 +60,7 @@ def list_secrets(config: Path, as_json: bool) -> None:
     """Show each secret's source and grants, but never its value."""
     entries = _listing(config)
     if as_json:
-        return click.echo(json.dumps([vars(entry) for entry in entries], indent=2))
+        return echo_json([vars(entry) for entry in entries])
     width = max((len(entry.name) for entry in entries), default=0)
     for entry in entries:
         click.echo(f"{entry.name:{width}}  {_describe(entry)}")
@@ -69,7 +72,7 @@ def list_secrets(config: Path, as_json: bool) -> None:
 @click.argument("name")
 @config_option
 def remove(name: str, config: Path) -> None:
-    """Delete a secret and its grants. The children that hold it stop."""
+    """Delete a secret and its grants. Backend processes that have it are stopped."""
     if not _with_secrets(config, lambda secrets: secrets.remove(name)):
         raise UserError(f"no secret named {name!r} is stored; see `mtlsgw secrets list`")
     click.echo(f"Removed {name} and its grants.")
@@ -99,18 +102,20 @@ def grant(name: str, backend: str, config: Path) -> None:
 @click.argument("backend")
 @config_option
 def ungrant(name: str, backend: str, config: Path) -> None:
-    """Take a secret from a backend. Its children that hold it stop."""
+    """Take a secret from a backend. Its processes that have the secret are stopped."""
     if not _with_secrets(config, lambda secrets: secrets.ungrant(name, backend)):
         raise UserError(f"{name!r} is not granted to {backend!r}; see `mtlsgw secrets list`")
     click.echo(f"{backend} no longer has {name}.")
 
 
-def _read_value(name: str) -> str:
-    from mtlsgw.secrets.values import LONGEST, decode_value
+def input_secret(name: str) -> str:
+    """Read a secret's value from a hidden prompt, or else from standard input."""
+    from mtlsgw.secrets.values import LONGEST, clean_value, decode_value
 
+    what = f"the secret {name}"
     if sys.stdin.isatty():
-        return str(click.prompt(f"Value of {name}", hide_input=True, err=True))
-    return decode_value(sys.stdin.buffer.read(2 * LONGEST), f"the secret {name}")
+        return clean_value(click.prompt(f"Value of {name}", hide_input=True, err=True), what)
+    return decode_value(sys.stdin.buffer.read(2 * LONGEST), what)
 
 
 def _describe(entry: "SecretInfo") -> str:
@@ -127,6 +132,7 @@ def _listing(config: Path, name: str | None = None) -> "list[SecretInfo]":
 
 
 def _with_secrets(path: Path, work: "Callable[[Secrets], Awaitable[T]]") -> T:
+    """Open the store of the configuration at `path`, and run `work` on its secrets."""
     from contextlib import closing
 
     import trio

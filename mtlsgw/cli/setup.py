@@ -51,7 +51,7 @@ def command(
     entry = entry_for(app, identity.folder, passphrase_file)
     path = client_config or app.locate()
     configuration = None if only_print else Configuration(app, path)
-    if configuration:  # Before anything is written, since it may refuse.
+    if configuration:  # This can fail, so it comes before anything is written.
         configuration.merge(name, entry, identity.folder, replace)
 
     if aside := identity.store():

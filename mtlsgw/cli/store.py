@@ -1,12 +1,12 @@
 """mtlsgw store"""
 
 import json
-import sys
 from pathlib import Path
 
 import click
 
 from mtlsgw.cli._options import config_option, json_option
+from mtlsgw.cli.secrets import input_secret
 from pki.errors import UserError
 
 
@@ -21,7 +21,7 @@ def command() -> None:
 def migrate(config: Path, as_json: bool) -> None:
     """Move this gateway's SQLite store into the empty database that `store` names.
 
-    Stop the gateway first. Its audit log follows when it next starts.
+    Stop the gateway first. Its audit log is copied to the database when it next starts.
     """
     from mtlsgw.config import load_config
     from mtlsgw.daemon import backup
@@ -40,7 +40,7 @@ def migrate(config: Path, as_json: bool) -> None:
 @command.command()
 @config_option
 def key(config: Path) -> None:
-    """Print the key that all nodes share. It opens every stored secret, so guard it."""
+    """Print the key that all nodes share. It decrypts every stored secret, so protect it."""
     from mtlsgw.config import load_config
     from mtlsgw.secrets.storage import load_keys
 
@@ -54,16 +54,12 @@ def secret(name: str, config: Path) -> None:
     """Give this node a secret that `store` or `store_key` refers to: typed, or piped in."""
     from mtlsgw.config import load_config
     from mtlsgw.secrets.storage import secret_names, secret_path
-    from mtlsgw.secrets.values import LONGEST, clean_value, decode_value
     from pki.files import replace_file
 
-    loaded, what = load_config(config), f"the secret {name}"
+    loaded = load_config(config)
     if name not in secret_names(loaded):
-        raise UserError(f"neither `store` nor `store_key` in {config} refers to {what}")
-    if sys.stdin.isatty():
-        value = clean_value(click.prompt(f"Value of {name}", hide_input=True, err=True), what)
-    else:
-        value = decode_value(sys.stdin.buffer.read(2 * LONGEST), what)
+        raise UserError(f"neither `store` nor `store_key` in {config} refers to the secret {name}")
+    value = input_secret(name)
     path = secret_path(loaded, name)
     loaded.settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(mode=0o700, exist_ok=True)

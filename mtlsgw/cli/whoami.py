@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @client_options
 @json_option
 def command(target: "Target", as_json: bool) -> None:
-    """Show who the gateway takes you for, and what you may do.
+    """Show your identity as the gateway sees it, and what you may do.
 
     If the gateway holds a renewal of your certificate, it is installed first.
     """
@@ -24,10 +24,11 @@ def command(target: "Target", as_json: bool) -> None:
 
 
 def show_identity(target: "Target", as_json: bool = False) -> None:
+    """Print the caller's identity and grant, after installing any renewal."""
     import trio
 
     log_to_stderr()
-    identity, warning = trio.run(_ask, target)
+    identity, warning = trio.run(_fetch, target)
     if as_json:
         echo_json(identity)
     else:
@@ -36,17 +37,17 @@ def show_identity(target: "Target", as_json: bool = False) -> None:
         click.echo(f"Warning: {warning}", err=True)
 
 
-async def _ask(target: "Target") -> tuple[dict[str, Any], str | None]:
-    from mtlsgw.client.api import ask
+async def _fetch(target: "Target") -> tuple[dict[str, Any], str | None]:
+    from mtlsgw.client.api import send_request
     from mtlsgw.client.failures import Failure
     from mtlsgw.client.pool import open_pool
     from mtlsgw.client.renewal import current_warning, install_renewal
 
     async with open_pool(target) as pool:
-        identity = await ask(pool, "GET", "whoami")
+        identity = await send_request(pool, "GET", "whoami")
         with suppress(Failure):
             if await install_renewal(pool):
-                identity = await ask(pool, "GET", "whoami")
+                identity = await send_request(pool, "GET", "whoami")
         return identity, current_warning(pool)
 
 

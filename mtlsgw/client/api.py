@@ -1,4 +1,4 @@
-"""The gateway's JSON API, under /api/v1/."""
+"""A client for the gateway's JSON API, under /api/v1/."""
 
 import json
 from typing import Any
@@ -15,19 +15,23 @@ API_ROOT = "/api/v1/"
 
 
 def request(target: Target, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-    """One request on a connection of its own. Raises Failure, which is a UserError."""
+    """Run `send_request` on a new connection, from code that is not async."""
 
     async def once() -> Any:
         async with open_pool(target) as pool:
-            return await ask(pool, method, path, body)
+            return await send_request(pool, method, path, body)
 
     return trio.run(once)
 
 
-async def ask(
+async def send_request(
     pool: ConnectionPool, method: str, path: str, body: dict[str, Any] | None = None
 ) -> Any:
-    """`path` is whole, as in `/api/v1/whoami`, or just `whoami`. The caller quotes its parts."""
+    """Send one request, and return the decoded response. Raises Failure, which is a UserError.
+
+    `path` is either complete, as in `/api/v1/whoami`, or just `whoami`. It is not percent-encoded
+    here.
+    """
     path = path if path.startswith(API_ROOT) else API_ROOT + path.lstrip("/")
     headers = {"accept": "application/json", "content-type": "application/json"}
     content = b"" if body is None else json.dumps(body).encode()

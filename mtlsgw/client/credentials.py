@@ -1,6 +1,7 @@
-"""The holder's certificate and key as a TLS context, loaded again when the files change.
+"""The client's certificate, key and access token, loaded again whenever their files change.
 
-`cryptography` is imported only where it is used: a plain PEM identity connects without it.
+A plain PEM identity is loaded by `ssl` alone. `Holder`, and with it `cryptography`, is imported
+only for other formats, for signing, for renewal and for explaining an error.
 """
 
 import logging
@@ -27,6 +28,8 @@ TOKEN = re.compile(r"(?:bearer +)?([\w.~+/-]{1,16384}=*)", re.ASCII | re.IGNOREC
 
 
 class Credentials:
+    """Supplies the current TLS context and access token for a target."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._context: ssl.SSLContext | None = None
@@ -45,7 +48,11 @@ class Credentials:
         return self._holder
 
     def context(self) -> ssl.SSLContext:
-        """The same object until a file changes. Unusable files leave the last good ones in use."""
+        """The TLS context. It is the same object until one of the files changes.
+
+        If changed files cannot be used, the previous context stays. If there is none, raises
+        Failure.
+        """
         target = self.target
         stamp = _stamp(target.cert), _stamp(target.key), _stamp(target.ca)
         if self._context is None or stamp != self._stamp:
@@ -59,7 +66,11 @@ class Credentials:
         return self._context
 
     def token(self) -> str | None:
-        """A file that has become empty is being rewritten, so the last token stays in use."""
+        """The access token, or None if there is no token file. Raises Failure for a bad file.
+
+        A file that has become empty is probably being rewritten, so the previous token stays in
+        use.
+        """
         if (path := self.target.token_file) is None:
             return None
         if (stamp := _stamp(path)) is None or stamp != self._token_stamp:
@@ -80,7 +91,7 @@ class Credentials:
 
     def _load(self) -> ssl.SSLContext:
         if self._holder is None and self.target.passphrase_file is None:
-            with suppress(OSError):  # The holder reads more forms, and says what is wrong.
+            with suppress(OSError):  # Holder reads more formats, and gives a better error.
                 context = _new_context()
                 context.load_verify_locations(self.target.ca)
                 context.load_cert_chain(self.target.cert, self.target.key, password=b"")
@@ -91,6 +102,7 @@ class Credentials:
 
 
 def unusable(why: object) -> Failure:
+    """The failure for a certificate, key or token that cannot be used."""
     return Failure(ClientReason.IDENTITY_UNUSABLE, str(why), IDENTITY_REFUSED)
 
 
@@ -108,6 +120,7 @@ def _new_context() -> ssl.SSLContext:
 
 
 def _stamp(path: Path) -> object:
+    """A value that changes when the file does. None if the file is missing."""
     try:
         status = os.stat(path)
     except OSError:

@@ -1,27 +1,18 @@
-"""Why a request came to nothing, in words that a person can act on."""
+"""The client's exceptions, and helpers that word errors for the user."""
 
 import enum
 import shlex
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from mtlsgw.client.target import GatewayAddress
 from mtlsgw.protocol.refusals import NOT_NOW
-from pki.durations import DAY, describe_duration
 from pki.errors import UserError
 from pki.names import printable
 
-# Why a request came to nothing, in words that a person can act on.
-
-
-def harmless(text: str) -> str:
-    """Lines of someone else's text, with nothing that a terminal would take as a command."""
-    return "\n".join(printable(line.expandtabs()) for line in text.splitlines())
-
 
 class ClientReason(enum.StrEnum):
-    """Reasons that only a client can find. The gateway's own are in `Reason`."""
+    """Reasons for failures that the client detects. The gateway's own are in `Reason`."""
 
     UNREACHABLE = "unreachable"
     UNTRUSTED_GATEWAY = "untrusted_gateway"
@@ -31,7 +22,7 @@ class ClientReason(enum.StrEnum):
 
 
 class Failure(UserError):
-    """A JSON-RPC error, from the gateway or of the client's own making."""
+    """A failed request, as a JSON-RPC error. It comes from the gateway or from this client."""
 
     def __init__(
         self,
@@ -40,7 +31,7 @@ class Failure(UserError):
         code: int = NOT_NOW,
         data: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(harmless(f"{message} [{reason or code}]"))
+        super().__init__(terminal_safe(f"{message} [{reason or code}]"))
         self.reason = reason
         self.message = message
         self.code = code
@@ -57,33 +48,27 @@ class Failure(UserError):
 
 
 class NeverRan(Exception):
-    """The gateway provably did not act on the request, so it may be sent again."""
+    """The gateway certainly did not act on the request, so it may be sent again."""
 
 
 class Interrupted(Exception):
-    """The answer did not arrive whole. The request may have run."""
+    """The response did not arrive in full. The request may have run, so it must not be resent."""
 
 
 def unexpected_answer(address: GatewayAddress, status: int) -> Failure:
+    """The failure for a response that cannot have come from a gateway."""
     message = f"{address} answered HTTP {status}, but not as a gateway does; check the URL"
     return Failure(ClientReason.NOT_A_GATEWAY, message)
 
 
-# Telling a holder that the certificate runs out, and what mends that.
-
-WARNING_SECONDS = 14 * DAY
-
-
-def mend(name: str, cert: Path, *, expired: bool) -> str:
+def renewal_advice(name: str, cert: Path, *, expired: bool) -> str:
+    """Tell the user how to get a renewed certificate."""
     renew = f"have your CA's operator run `mtlsgw-ca renew {shlex.quote(name)}`"
-    if expired:  # The gateway no longer lets this holder in to fetch it.
+    if expired:  # An expired certificate cannot connect to download its renewal.
         return f"{renew} and send you the new certificate, and save it as {cert}"
     return f"{renew} and `mtlsgw publish CA_DIR`; `mtlsgw connect` or `whoami` then installs it"
 
 
-def expiry_warning(name: str, cert: Path, not_after: float, now: float) -> str | None:
-    if not 0 < not_after - now <= WARNING_SECONDS:
-        return None
-    when = f"{datetime.fromtimestamp(not_after, UTC):%Y-%m-%d at %H:%M} UTC"
-    left = describe_duration(not_after - now)
-    return f"your certificate expires in {left}, on {when}; {mend(name, cert, expired=False)}"
+def terminal_safe(text: str) -> str:
+    """Escape untrusted text so that it cannot control a terminal. Line breaks are kept."""
+    return "\n".join(printable(line.expandtabs()) for line in text.splitlines())

@@ -1,4 +1,8 @@
-"""An identity's files, parsed: in any form that people keep them, with errors that say why not."""
+"""Parses an identity's certificate, key and CA files, and explains what is wrong with them.
+
+It reads more formats than `ssl` does, such as DER and encrypted keys. It imports `cryptography`, so
+`connect` imports it lazily.
+"""
 
 import getpass
 import os
@@ -15,7 +19,7 @@ from cryptography.hazmat.primitives.serialization import (
     PrivateFormat,
 )
 
-from mtlsgw.client.failures import Failure, mend
+from mtlsgw.client.failures import Failure, renewal_advice
 from mtlsgw.client.target import Target
 from mtlsgw.protocol.refusals import IDENTITY_REFUSED, Reason
 from pki.ca.signer import as_pem
@@ -26,18 +30,20 @@ from pki.pem import load_certificates, read_certificates
 
 
 def validity(certificate: x509.Certificate) -> tuple[float, float]:
-    """Its start and end. Of two certificates, the greater pair is the newer one's."""
+    """A certificate's start and end, as Unix times. The newer certificate has the greater pair."""
     return certificate.not_valid_before_utc.timestamp(), certificate.not_valid_after_utc.timestamp()
 
 
 class Holder:
+    """A certificate holder's parsed files. Raises UserError if they cannot be used."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._typed_passphrase: str | None = None
         self.read()
 
     def read(self) -> None:
-        """All of the files or, raising UserError, none."""
+        """Read the files again. If that raises UserError, nothing has changed."""
         target = self._target
         chain, authorities = read_certificates(target.cert), read_certificates(target.ca)
         key = self._read_key()
@@ -59,10 +65,11 @@ class Holder:
         return validity(self.chain[0])[1]
 
     def out_of_date(self) -> Failure | None:
+        """The failure to report if the certificate has expired or is not valid yet."""
         start, end = self.chain[0].not_valid_before_utc, self.chain[0].not_valid_after_utc
         if time.time() >= end.timestamp():
             message = f"your certificate expired on {end:%Y-%m-%d at %H:%M} UTC"
-            advice = mend(self.name, self._target.cert, expired=True)
+            advice = renewal_advice(self.name, self._target.cert, expired=True)
             return Failure(Reason.EXPIRED, f"{message}; {advice}", IDENTITY_REFUSED)
         if time.time() < start.timestamp():
             message = f"your certificate is not valid before {start:%Y-%m-%d %H:%M} UTC"
@@ -70,7 +77,11 @@ class Holder:
         return None
 
     def check_renewal(self, pem: bytes) -> list[x509.Certificate] | None:
-        """The chain, if it is newer. Raises UserError for one that would lock the holder out."""
+        """Return the chain in `pem` if it is newer than the current one, or else None.
+
+        Raises UserError if it is for another key or name, or is not valid now. Installing such a
+        certificate would lock the holder out.
+        """
         chain = load_certificates(pem)
         new = chain[0]
         if new.public_key() != self.key.public_key():
@@ -83,17 +94,19 @@ class Holder:
         return chain if (start, end) > validity(self.chain[0]) else None
 
     def configure(self, context: ssl.SSLContext) -> ssl.SSLContext:
-        # `ssl` reads keys only from PEM files, so it gets one under a passphrase used just once.
-        once = os.urandom(32).hex().encode()
+        """Load the CAs, the certificate and the key into a TLS context, and return it."""
+        # `ssl` reads a key only from a PEM file. So that the key is never on disk unencrypted, the
+        # temporary file has a random passphrase.
+        passphrase = os.urandom(32).hex().encode()
         key = self.key.private_bytes(
-            Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(once)
+            Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(passphrase)
         )
         try:
             context.load_verify_locations(cadata=as_pem(self._authorities).decode())
             with tempfile.TemporaryDirectory() as folder:
                 bundle = Path(folder, "identity.pem")
                 bundle.write_bytes(as_pem(self.chain) + key)
-                context.load_cert_chain(bundle, password=once)
+                context.load_cert_chain(bundle, password=passphrase)
         except OSError as error:
             raise UserError(f"cannot use {self._target.cert} for TLS: {error}") from None
         return context

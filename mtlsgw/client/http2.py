@@ -1,4 +1,12 @@
-"""One HTTP/2 connection that knows, of each failed request, whether it can have run."""
+"""An HTTP/2 client connection that tells, for each failed request, whether it may have run.
+
+A request fails with NeverRan only if the gateway said that it did not process it: by
+REFUSED_STREAM, or by a GOAWAY with a lower last stream id (RFC 9113, 8.7). A notification stream
+may also fail so, since reopening one is harmless. Every other failure is Interrupted.
+
+`ClientConnection.run` has three tasks: one reads, one writes, and one sends pings. Other methods
+only change h2's state and wake the writer.
+"""
 
 import time
 from collections import deque
@@ -17,23 +25,27 @@ from hyperframe.frame import Frame, GoAwayFrame
 from mtlsgw.client.failures import Failure, Interrupted, NeverRan
 from mtlsgw.protocol.refusals import Reason
 
-STREAM_WINDOW = 8 << 20  # Also the most that is held for a stream that nobody reads.
-CONNECTION_WINDOW = 1 << 30  # So large that one slow stream holds up no other.
-PING_SECONDS = 15  # A gateway that has not answered one ping by the next is given up.
+STREAM_WINDOW = 8 << 20  # Also the most that is buffered for a stream that nobody reads.
+CONNECTION_WINDOW = 1 << 30  # So large that one slow stream cannot block the others.
+PING_SECONDS = 15  # The connection is closed if nothing arrives between two pings.
 LAST_STREAM_ID = 2**31 - 1
 FIELD_OVERHEAD = 32  # RFC 9113, 6.5.2.
 
 
 @dataclass(frozen=True, slots=True)
 class HttpRequest:
+    """A request to send. An `endless` one is a notification stream, which never ends by itself."""
+
     method: str
     path: str
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes = b""
-    endless: bool = False  # A stream of notifications, which must not hold an old connection open.
+    endless: bool = False
 
 
 class _Protocol(H2Connection):
+    """h2's connection, changed so that it keeps working after a GOAWAY."""
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
         # h2 would refuse all later frames, but accepted streams may finish (RFC 9113, 6.8).
         event = events.ConnectionTerminated()
@@ -42,7 +54,7 @@ class _Protocol(H2Connection):
 
 
 class ClientStream:
-    """One request and its response. Closing it early resets it."""
+    """One request and its response. Closing it before its end resets the stream."""
 
     def __init__(
         self, connection: "ClientConnection", stream_id: int, request: HttpRequest
@@ -52,7 +64,7 @@ class ClientStream:
         self.unsent = memoryview(request.body)
         self.status = 0
         self.headers: dict[str, str] = {}
-        self.chunks: deque[tuple[bytes, int]] = deque()  # Each with what it took of the window.
+        self.chunks: deque[tuple[bytes, int]] = deque()  # Data, and its flow-controlled length.
         self.complete = False
         self._error: Exception | None = None
         self._connection = connection
@@ -63,7 +75,7 @@ class ClientStream:
             await self._wait()
 
     async def receive(self) -> bytes:
-        """What has arrived of the body; empty at its end."""
+        """Wait for more of the body, and return all that has arrived. Empty at its end."""
         while not self.chunks and not self.complete:
             await self._wait()
         data = b"".join(chunk for chunk, _ in self.chunks)
@@ -77,6 +89,7 @@ class ClientStream:
         self._readers.unpark_all()
 
     def fail(self, why: str, *, never_ran: bool = False) -> None:
+        """Make readers raise. Once a response has begun, `never_ran` is ignored."""
         kind = NeverRan if never_ran and not self.status else Interrupted
         self._error = self._error or kind(why)
         self.wake()
@@ -88,6 +101,8 @@ class ClientStream:
 
 
 class ClientConnection:
+    """One connection to the gateway. Call `handshake`, then keep `run` running in a task."""
+
     def __init__(self, wire: trio.abc.Stream, authority: str) -> None:
         self._wire = wire
         self._authority = authority
@@ -95,8 +110,8 @@ class ClientConnection:
         self._uploads: dict[int, ClientStream] = {}
         self._output = trio.Event()
         self._running = trio.CancelScope()
-        self._heard = time.time()  # Unlike trio's clock, this one runs while a laptop sleeps.
-        self._greeted = False
+        self._last_read = time.time()  # Unlike trio's clock, this runs while a laptop sleeps.
+        self._has_settings = False
         self.retired = False
         self._h2 = _Protocol(H2Configuration(header_encoding="latin-1"))
         self._h2.local_settings = Settings(
@@ -106,15 +121,19 @@ class ClientConnection:
             }
         )
 
-    async def greet(self) -> None:
-        """Wait for the gateway's settings: under TLS 1.3, the first sign that it let us in."""
+    async def handshake(self) -> None:
+        """Send the preface, and wait for the gateway's SETTINGS.
+
+        Under TLS 1.3, they are the first sign that the gateway accepted the client's certificate.
+        """
         self._h2.initiate_connection()
         self._h2.increment_flow_control_window(CONNECTION_WINDOW)
         await self._wire.send_all(self._h2.data_to_send())
-        while not self._greeted:
+        while not self._has_settings:
             await self._read()
 
     async def run(self) -> None:
+        """Serve the connection until it ends, then fail the streams that are still open."""
         why = "the connection was closed"
         try:
             with self._running:
@@ -130,13 +149,15 @@ class ClientConnection:
             await trio.aclose_forcefully(self._wire)
 
     def has_room(self) -> bool:
-        asleep = time.time() - self._heard > 2 * PING_SECONDS
-        if asleep or self._h2.highest_outbound_stream_id >= LAST_STREAM_ID:
+        """Whether it can take another request. Retires it if it is stale or out of stream ids."""
+        stale = time.time() - self._last_read > 2 * PING_SECONDS
+        if stale or self._h2.highest_outbound_stream_id >= LAST_STREAM_ID:
             self.retire()
         limit = self._h2.remote_settings.max_concurrent_streams
         return not self.retired and len(self._streams) < limit
 
     def open(self, request: HttpRequest) -> ClientStream:
+        """Start a request. Check `has_room` first."""
         stream = ClientStream(self, self._h2.get_next_available_stream_id(), request)
         headers = [
             (":method", request.method),
@@ -156,7 +177,7 @@ class ClientConnection:
         return stream
 
     def _check_size(self, headers: list[tuple[str, str]]) -> None:
-        """For headers over its limit a server ends the connection, and every call on it."""
+        """Fail a request with oversized headers. The server would end the whole connection."""
         limit = self._h2.remote_settings.max_header_list_size
         if (
             limit
@@ -166,7 +187,10 @@ class ClientConnection:
             raise Failure(Reason.TOO_LARGE, f"{message}; shorten them", Reason.TOO_LARGE.code)
 
     def retire(self) -> None:
-        """Take no more requests, and close once those in flight have been answered."""
+        """Take no more requests, and close once those in flight have been answered.
+
+        Endless streams fail at once, so that they are reopened on another connection.
+        """
         self.retired = True
         for stream in self._streams.values():
             if stream.endless:
@@ -174,13 +198,14 @@ class ClientConnection:
         self._output.set()
 
     def release(self, stream: ClientStream) -> None:
-        """Let the gateway send as much again as this stream had waiting."""
+        """Drop a stream's buffered data, and return its flow-control credit to the gateway."""
         if stream.chunks:
             self._h2.acknowledge_received_data(sum(size for _, size in stream.chunks), stream.id)
             stream.chunks.clear()
             self._output.set()
 
     def forget(self, stream: ClientStream) -> None:
+        """Remove a stream, and reset it if it had not finished."""
         del self._streams[stream.id]
         self.release(stream)
         if self._uploads.pop(stream.id, None) or not stream.complete:
@@ -189,7 +214,7 @@ class ClientConnection:
         self._output.set()
 
     async def _keep_writing(self) -> None:
-        with suppress(trio.BrokenResourceError):  # The reader finds out why.
+        with suppress(trio.BrokenResourceError):  # The reading task reports the cause.
             while True:
                 for stream in list(self._uploads.values()):
                     self._upload_a_frame(stream)
@@ -214,10 +239,10 @@ class ClientConnection:
             del self._uploads[stream.id]
 
     async def _keep_alive(self) -> None:
-        heard_before_ping = None
+        read_before_ping = None
         await trio.sleep(PING_SECONDS)
-        while self._heard != heard_before_ping:
-            heard_before_ping = self._heard
+        while self._last_read != read_before_ping:
+            read_before_ping = self._last_read
             with suppress(ProtocolError):
                 self._h2.ping(bytes(8))
             self._output.set()
@@ -237,7 +262,7 @@ class ClientConnection:
         data = await self._wire.receive_some()
         if not data:
             raise trio.BrokenResourceError("the connection was closed")
-        self._heard = time.time()
+        self._last_read = time.time()
         try:
             for event in self._h2.receive_data(bytes(data)):
                 self._handle(event)
@@ -247,7 +272,7 @@ class ClientConnection:
 
     def _handle(self, event: events.Event) -> None:
         if isinstance(event, events.RemoteSettingsChanged):
-            self._greeted = True
+            self._has_settings = True
         elif isinstance(event, events.ConnectionTerminated):
             for later in self._streams.values():
                 if later.id > (event.last_stream_id or 0):

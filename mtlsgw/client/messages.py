@@ -1,39 +1,40 @@
-"""JSON-RPC messages, parsed only as far as relaying needs. Their bytes pass on unchanged."""
+"""JSON-RPC messages as the client handles them.
 
-import base64
+Each keeps its original bytes, and is parsed only as far as relaying needs. So a message passes
+through `connect` unchanged.
+"""
+
 import json
-import re
 from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
 
 from mtlsgw.client.failures import Failure
-from mtlsgw.protocol.client_side import NAME_PARAMETER, Mirrors, mirrored_arguments
 from mtlsgw.protocol.messages import VERSION_KEY, RequestId
 from mtlsgw.protocol.refusals import Reason, Refused
 
-# JSON-RPC messages, parsed only as far as relaying needs. Their bytes pass on unchanged.
-
 
 def member(value: Any, *path: str) -> Any:
-    """What lies at `path` in nested objects, or None."""
+    """The value at `path` in nested objects, or None."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def as_id(value: Any) -> RequestId | None:
+    """The value if it is a valid request id, or else None."""
     return value if type(value) in (str, int) else None
 
 
 def encode(**fields: Any) -> bytes:
+    """Encode a JSON-RPC message with these members."""
     return json.dumps({"jsonrpc": "2.0", **fields}, separators=(",", ":")).encode()
 
 
 @dataclass(frozen=True, slots=True)
 class Outgoing:
-    """A message for the gateway."""
+    """A message for the gateway: its bytes, and the same parsed."""
 
     raw: bytes
     fields: dict[str, Any]
@@ -49,7 +50,7 @@ class Outgoing:
 
     @property
     def request_id(self) -> RequestId | None:
-        """None for a notification or a response, which get no answer."""
+        """The id of a request. None for a notification or a response, which get no answer."""
         return None if self.is_response else as_id(self.fields.get("id"))
 
     @property
@@ -58,7 +59,7 @@ class Outgoing:
 
     @property
     def modern_version(self) -> str | None:
-        """From 2026-07-28 on, each request names its version and there is no session."""
+        """The protocol version that a modern message names in `_meta`. None for a legacy one."""
         version = self.param("_meta", VERSION_KEY)
         return version if isinstance(version, str) else None
 
@@ -67,7 +68,11 @@ class Outgoing:
 
 
 def parse_line(line: bytes) -> Outgoing | list[Outgoing]:
-    """A message or a batch. Raises Refused only if no request in it can be answered by its id."""
+    """Parse a line from the MCP client into a message or a batch.
+
+    Raises Refused only for a line that is too malformed to be answered by id. The gateway judges
+    everything else.
+    """
     try:
         if line.startswith(b"[") and (members := msgspec.json.decode(line, type=list[msgspec.Raw])):
             return [_parse_one(bytes(each)) for each in members]
@@ -77,7 +82,7 @@ def parse_line(line: bytes) -> Outgoing | list[Outgoing]:
 
 
 def _parse_one(raw: bytes) -> Outgoing:
-    # More lenient than the gateway, whose refusal can then be given the right id.
+    # This is more lenient than the gateway, so that its refusal can be given the request's id.
     fields = json.loads(raw.decode(errors="replace"))
     if isinstance(fields, dict):
         message = Outgoing(raw, fields)
@@ -99,7 +104,7 @@ _read_outline = msgspec.json.Decoder(_Outline).decode
 
 
 class Incoming:
-    """A message from the gateway. Raises ValueError if it is no JSON-RPC message."""
+    """A message from the gateway. Raises ValueError if it is not a JSON-RPC message."""
 
     def __init__(self, raw: bytes) -> None:
         outline = _read_outline(raw)
@@ -111,50 +116,12 @@ class Incoming:
             raise ValueError("neither a request nor a response")
 
     def part(self, *path: str) -> Any:
+        """The value at `path`, or None. Each call parses the whole message."""
         return member(json.loads(self.raw), *path)
 
     def result(self) -> dict[str, Any]:
+        """The result of a response. Raises Failure if it is an error."""
         if self.error:
             raise Failure.from_error(self.error)
         result = self.part("result")
         return result if isinstance(result, dict) else {}
-
-
-# The headers in which a 2026-07-28 request repeats parts of its body.
-
-VERSION_HEADER = "mcp-protocol-version"
-TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-PLAIN = re.compile(r"(?!=\?base64\?.*\?=$)(?:[!-~](?:[ -~]*[!-~])?)?")
-
-
-class Routing:
-    """Knows from the tool lists that it has seen which arguments go in `Mcp-Param-*` headers."""
-
-    def __init__(self) -> None:
-        self._mirrors: dict[str, Mirrors] = {}
-
-    def learn(self, tools: Any) -> None:
-        for tool in tools if isinstance(tools, list) else ():
-            if isinstance(name := member(tool, "name"), str):
-                mirrors = mirrored_arguments(tool.get("inputSchema"))
-                self._mirrors[name] = [each for each in mirrors if TOKEN.fullmatch(each[0])]
-
-    def headers(self, message: Outgoing) -> dict[str, str]:
-        values = {VERSION_HEADER: message.modern_version, "mcp-method": message.method}
-        if message.method in NAME_PARAMETER:
-            name = values["mcp-name"] = message.param(NAME_PARAMETER[message.method])
-            if message.method == "tools/call" and isinstance(name, str):
-                for header, path in self._mirrors.get(name, ()):
-                    values[header.decode()] = message.param("arguments", *path)
-        return {
-            header: header_text(value)
-            for header, value in values.items()
-            if isinstance(value, str | int | float)
-        }
-
-
-def header_text(value: str | float) -> str:
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    if PLAIN.fullmatch(text):
-        return text
-    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="

@@ -1,4 +1,8 @@
-"""`mtlsgw connect`: a stdio MCP server that relays everything to the gateway."""
+"""`mtlsgw connect`: a stdio MCP server that relays every message to the gateway.
+
+Each call runs in its own task, so a slow one delays no other. A request that fails gets an
+error as its answer, and the process keeps running.
+"""
 
 import codecs
 import logging
@@ -17,46 +21,9 @@ from mtlsgw.client.target import Target
 from mtlsgw.protocol.messages import RequestId
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 
-# Lines on standard input and output. Threads do the waiting, since that works on Windows too.
-
 READ_BUFFER_BYTES = 1 << 16
 ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # In JSON they can only be white space.
-
-
-class Stdio:
-    def __init__(self) -> None:
-        self._input = os.fdopen(os.dup(0), "rb", READ_BUFFER_BYTES)
-        self._output = os.fdopen(os.dup(1), "wb")
-        sys.stdout = sys.stderr  # A stray print would break the protocol.
-        self._writing = trio.StrictFIFOLock()
-        self.reader_gone = trio.Event()
-
-    async def read_line(self) -> bytes:
-        """Empty at the end of the input."""
-        try:
-            return await trio.to_thread.run_sync(self._input.readline, abandon_on_cancel=True)
-        except OSError:
-            return b""
-
-    async def write_line(self, message: bytes) -> None:
-        """Whole lines only: once begun, a write is not cancelled."""
-        async with self._writing:
-            try:
-                await trio.to_thread.run_sync(self._write, message)
-            except OSError:
-                self.reader_gone.set()
-
-    async def deliver(self, message: Incoming) -> None:
-        await self.write_line(message.raw)
-
-    def _write(self, message: bytes) -> None:
-        self._output.write(message.translate(ONE_LINE) + b"\n")
-        self._output.flush()
-
-
-# `mtlsgw connect`: a stdio MCP server that relays everything to the gateway.
-
-PATIENCE_SECONDS = 5  # Long enough for a load balancer to turn to another gateway.
+RETRY_SECONDS = 5  # Long enough for a load balancer to switch to another gateway.
 MAX_IN_FLIGHT = 200  # Safely under a gateway's default limit. Further requests wait here.
 LISTEN = "subscriptions/listen"
 
@@ -64,8 +31,9 @@ log = logging.getLogger(__name__)
 
 
 async def relay_stdio(target: Target) -> None:
+    """Relay until standard input ends, or standard output is closed."""
     stdio = Stdio()
-    async with open_pool(target, PATIENCE_SECONDS) as pool:
+    async with open_pool(target, RETRY_SECONDS) as pool:
         session, renewer = ClientSession(pool), Renewer(pool)
         async with trio.open_nursery() as background:
             background.start_soon(renewer.run)
@@ -82,7 +50,42 @@ async def _stop_on(event: trio.Event, scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
+class Stdio:
+    """Lines on standard input and output. It blocks in threads, which also works on Windows."""
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb", READ_BUFFER_BYTES)
+        self._output = os.fdopen(os.dup(1), "wb")
+        sys.stdout = sys.stderr  # A stray print would break the protocol.
+        self._writing = trio.StrictFIFOLock()
+        self.reader_gone = trio.Event()
+
+    async def read_line(self) -> bytes:
+        """The next line, or empty at the end of the input."""
+        try:
+            return await trio.to_thread.run_sync(self._input.readline, abandon_on_cancel=True)
+        except OSError:
+            return b""
+
+    async def write_line(self, message: bytes) -> None:
+        """Write one line. A write that has begun is not cancelled, so lines stay whole."""
+        async with self._writing:
+            try:
+                await trio.to_thread.run_sync(self._write, message)
+            except OSError:
+                self.reader_gone.set()
+
+    async def deliver(self, message: Incoming) -> None:
+        await self.write_line(message.raw)
+
+    def _write(self, message: bytes) -> None:
+        self._output.write(message.translate(ONE_LINE) + b"\n")
+        self._output.flush()
+
+
 class Relay:
+    """Reads the MCP client's messages, forwards them, and writes the answers."""
+
     def __init__(self, session: ClientSession, stdio: Stdio, background: trio.Nursery) -> None:
         self._session = session
         self._stdio = stdio
@@ -91,35 +94,40 @@ class Relay:
         self._slots = trio.Semaphore(MAX_IN_FLIGHT)
 
     async def run(self) -> None:
-        """Until the input has ended and every request in it has been answered."""
+        """Run until the input has ended and every request has been answered."""
         async with trio.open_nursery() as tasks:
             while line := await self._stdio.read_line():
                 if line := line.removeprefix(codecs.BOM_UTF8).strip():
-                    await self._take(line, tasks)
+                    await self._dispatch(line, tasks)
 
-    async def _take(self, line: bytes, tasks: trio.Nursery) -> None:
+    async def _dispatch(self, line: bytes, tasks: trio.Nursery) -> None:
         try:
             message = parse_line(line)
         except Refused as refusal:
             await self._stdio.write_line(encode(id=None, error=refusal.as_error()))
             return
         if isinstance(message, list):
-            tasks.start_soon(self._serve_batch, [(each, self._admit(each)) for each in message])
+            tasks.start_soon(self._serve_batch, [(each, self._register(each)) for each in message])
         elif message.method in ("initialize", "notifications/initialized"):
-            await self._serve(message, self._admit(message))  # Nothing may overtake these.
+            await self._serve(message, self._register(message))  # No later message may go first.
         else:
+            # A listen never ends, so `run` must not wait for it.
             owner = self._background if message.method == LISTEN else tasks
-            owner.start_soon(self._serve, message, self._admit(message))
+            owner.start_soon(self._serve, message, self._register(message))
 
-    def _admit(self, message: Outgoing) -> trio.CancelScope:
-        """In the order of the input, so that a cancellation finds the request before it."""
+    def _register(self, message: Outgoing) -> trio.CancelScope:
+        """Return a cancel scope for the message, and apply the message if it is a cancellation.
+
+        This runs in the order of the input, so a cancellation always finds its request.
+        """
         scope = trio.CancelScope()
         if message.request_id is not None:
             self._open[message.request_id] = message, scope
         elif message.method == "notifications/cancelled":
             request = self._cancel(as_id(message.param("requestId")))
             if request is None or request.modern_version:
-                scope.cancel()  # Only the older era needs more than the closing of the stream.
+                # Do not forward it. Closing its stream is enough to cancel a modern request.
+                scope.cancel()
         return scope
 
     def _cancel(self, request_id: RequestId | None) -> Outgoing | None:
@@ -134,18 +142,18 @@ class Relay:
             await self._stdio.write_line(answer)
 
     async def _serve_batch(self, batch: list[tuple[Outgoing, trio.CancelScope]]) -> None:
-        """Each member goes on its own, the way that every other message does."""
+        """Forward each member separately, and write their answers as one batch."""
         answers: dict[int, bytes] = {}
 
-        async def collect(place: int) -> None:
-            if answer := await self._answer(*batch[place]):
-                answers[place] = answer
+        async def collect(index: int) -> None:
+            if answer := await self._answer(*batch[index]):
+                answers[index] = answer
 
         async with trio.open_nursery() as members:
-            for place in range(len(batch)):
-                members.start_soon(collect, place)
+            for index in range(len(batch)):
+                members.start_soon(collect, index)
         if answers:
-            in_order = (answers[place] for place in sorted(answers))
+            in_order = (answers[index] for index in sorted(answers))
             await self._stdio.write_line(b"[%s]" % b",".join(in_order))
 
     async def _answer(self, message: Outgoing, scope: trio.CancelScope) -> bytes | None:
@@ -174,13 +182,13 @@ class Relay:
 
 
 def _internal(error: Exception) -> Failure:
-    """A fault in one request must not end the others."""
+    """Turn a bug into a failure of one request, so that it does not end the others."""
     return Failure(Reason.INTERNAL_ERROR, f"mtlsgw connect failed: {error!r:.200}", INTERNAL_ERROR)
 
 
 def _failure_answer(request: Outgoing, failure: Failure) -> bytes:
     if request.method == "tools/call" and failure.reason == Reason.OUTCOME_UNKNOWN:
-        # As a result the model reads it, and knows not to repeat the call blindly.
+        # Send a tool result, which the model reads, so that it does not blindly repeat the call.
         result = Refused(Reason.OUTCOME_UNKNOWN, failure.message).as_tool_result()
         kind = {"resultType": "complete"} if request.modern_version else {}
         return encode(id=request.request_id, result=result | kind)

@@ -1,4 +1,8 @@
-"""Fetching and installing the renewal that the gateway holds for this very key."""
+"""Downloads and installs a renewed certificate, and warns when the current one is about to expire.
+
+The CA's operator publishes renewals to the gateway. A renewal is for the same key, so only the
+certificate file changes.
+"""
 
 import logging
 import math
@@ -6,31 +10,33 @@ import re
 import stat
 import time
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import trio
 
-from mtlsgw.client.api import ask
-from mtlsgw.client.failures import Failure, expiry_warning
+from mtlsgw.client.api import send_request
+from mtlsgw.client.failures import Failure, renewal_advice
 from mtlsgw.client.messages import member
 from mtlsgw.client.pool import ConnectionPool
-from pki.durations import DAY
+from pki.durations import DAY, describe_duration
 from pki.errors import UserError
 from pki.files import replace_file
 
-HEAD_START_SECONDS = 0.5  # For the client's first request, before `cryptography` is imported.
-SHORTEST_WAIT_SECONDS = 0.5
-LONGEST_WAIT_SECONDS = 3600
-GLANCE_SECONDS = 5
-PARTING_SECONDS = 1
+HEAD_START_SECONDS = 0.5  # Lets the first request go before `cryptography` is imported.
+MIN_WAIT_SECONDS = 0.5
+MAX_WAIT_SECONDS = 3600
+FILE_CHECK_SECONDS = 5
+AT_EXIT_SECONDS = 1
+WARNING_SECONDS = 14 * DAY
 PRIVATE_KEY = re.compile(rb"-----BEGIN ([A-Z ]*PRIVATE KEY)-----.*?-----END \1-----", re.DOTALL)
 
 log = logging.getLogger(__name__)
 
 
 async def install_renewal(pool: ConnectionPool) -> bool:
-    """Whether there was one. Raises Failure if the gateway cannot be asked."""
-    pem = member(await ask(pool, "GET", "renewal"), "certificate")
+    """Install a renewal if the gateway has one, and return whether it did. Raises Failure."""
+    pem = member(await send_request(pool, "GET", "renewal"), "certificate")
     return isinstance(pem, str) and _install(pool, pem)
 
 
@@ -59,60 +65,68 @@ def _install(pool: ConnectionPool, pem: str) -> bool:
 
 
 def _save(path: Path, chain: bytes) -> None:
-    """One file may hold both certificate and key."""
+    """Replace the certificates in a file, and keep any private key that is in the same file."""
     keys = b"".join(match[0] + b"\n" for match in PRIVATE_KEY.finditer(path.read_bytes()))
     replace_file(path, chain + keys, stat.S_IMODE(path.stat().st_mode))
 
 
 def current_warning(pool: ConnectionPool) -> str | None:
+    """A warning if the certificate is not valid now, or expires soon."""
     holder = pool.credentials.holder
     if out_of_date := holder.out_of_date():
         return out_of_date.message
-    return expiry_warning(holder.name, pool.credentials.target.cert, holder.not_after, time.time())
+    if not 0 < (left := holder.not_after - time.time()) <= WARNING_SECONDS:
+        return None
+    when = f"{datetime.fromtimestamp(holder.not_after, UTC):%Y-%m-%d at %H:%M} UTC"
+    advice = renewal_advice(holder.name, pool.credentials.target.cert, expired=False)
+    return f"your certificate expires in {describe_duration(left)}, on {when}; {advice}"
 
 
-def wait_before_asking(seconds_left: float) -> float:
-    """Often enough that a renewal published at almost any time is installed before the end."""
+def check_interval(seconds_left: float) -> float:
+    """Seconds until the next check for a renewal. Checks get more frequent as expiry nears."""
     if seconds_left <= 0:
-        return LONGEST_WAIT_SECONDS
-    return min(max(seconds_left / 10, SHORTEST_WAIT_SECONDS), LONGEST_WAIT_SECONDS)
+        return MAX_WAIT_SECONDS
+    return min(max(seconds_left / 10, MIN_WAIT_SECONDS), MAX_WAIT_SECONDS)
 
 
 class Renewer:
-    """Keeps the certificate of a running `connect` fresh, and warns in its log when it cannot."""
+    """Installs renewals while `connect` runs, and logs at most one expiry warning a day."""
 
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
-        self._has_asked = False
+        self._has_checked = False
         self._warned = 0.0
 
     async def run(self) -> None:
         await trio.sleep(HEAD_START_SECONDS)
         while True:
             try:
-                await self._ask_and_warn(math.inf)
+                await self._renew_and_warn(math.inf)
                 left = self._pool.credentials.holder.not_after - time.time()
-                await _rest(self._pool, wait_before_asking(left))
-            except UserError:  # Calls report unusable files.
-                await trio.sleep(GLANCE_SECONDS)
+                await _sleep(self._pool, check_interval(left))
+            except UserError:  # The files are unusable, which the next call reports.
+                await trio.sleep(FILE_CHECK_SECONDS)
 
     async def finish(self) -> None:
-        """A client that starts `connect` anew for each call gets renewals and warnings too."""
-        if not self._has_asked:
+        """Check once at exit, if `run` never did. Some clients start `connect` for each call."""
+        if not self._has_checked:
             with suppress(UserError):
-                await self._ask_and_warn(PARTING_SECONDS)
+                await self._renew_and_warn(AT_EXIT_SECONDS)
 
-    async def _ask_and_warn(self, seconds: float) -> None:
-        with trio.move_on_after(seconds), suppress(Failure):  # Calls report the gateway's troubles.
+    async def _renew_and_warn(self, seconds: float) -> None:
+        with trio.move_on_after(seconds), suppress(Failure):  # The next call reports it.
             await install_renewal(self._pool)
-        self._has_asked = True
+        self._has_checked = True
         if time.time() - self._warned > DAY and (warning := current_warning(self._pool)):
             log.warning("%s", warning)
             self._warned = time.time()
 
 
-async def _rest(pool: ConnectionPool, seconds: float) -> None:
-    """By the wall clock, which runs while a laptop sleeps, or until the files change."""
+async def _sleep(pool: ConnectionPool, seconds: float) -> None:
+    """Sleep for `seconds`, or until the identity's files change.
+
+    This uses the wall clock, which keeps running while a laptop sleeps.
+    """
     context, due = pool.follow_credentials(), time.time() + seconds
     while (left := due - time.time()) > 0 and pool.follow_credentials() is context:
-        await trio.sleep(min(left, GLANCE_SECONDS))
+        await trio.sleep(min(left, FILE_CHECK_SECONDS))

@@ -1,4 +1,4 @@
-"""An MCP client of the gateway. `connect`, `call`, `tools` and the demo all go through it."""
+"""The MCP client that `connect`, `call`, `tools` and the demo use to reach the gateway."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,12 +16,15 @@ from mtlsgw.client.versions import LegacyClient, ModernClient, own_request
 from mtlsgw.protocol.messages import IDEMPOTENCY_KEY
 from mtlsgw.protocol.refusals import Reason
 
-MAX_ROUNDS = 100
+MAX_ROUNDS = 100  # How often `call` repeats a call that returns `input_required`.
 ROUND_PAUSE_SECONDS = 0.25
 
 
 class ClientSession:
-    """Every method raises Failure when the request gets no answer."""
+    """Sends MCP messages of any protocol version, and signs the calls that need it.
+
+    A method raises Failure if its request gets no answer.
+    """
 
     def __init__(self, pool: ConnectionPool) -> None:
         self.pool = pool
@@ -30,31 +33,30 @@ class ClientSession:
         self._signer = Signer(pool.credentials)
 
     async def request(self, message: Outgoing, deliver: Deliver = ignore) -> Incoming:
-        """Every request of either era passes here, each tools/call included."""
-        era = self._era(message)
+        """Send a request and return its answer. Messages that come before it go to `deliver`."""
+        client = self._client_for(message)
         if message.method == "tools/call":
-            return await self._signer.call(message, lambda call: era.request(call, deliver))
-        answer = await era.request(message, deliver)
+            return await self._signer.call(message, lambda call: client.request(call, deliver))
+        answer = await client.request(message, deliver)
         if message.method == "tools/list":
             self._signer.learn(answer)
         return answer
 
     async def notify(self, message: Outgoing) -> None:
-        await self._era(message).notify(message)
+        await self._client_for(message).notify(message)
 
     async def tools(self) -> list[dict[str, Any]]:
-        """A gateway lists them all on one page."""
+        """The caller's tools. A gateway lists them all on one page."""
         answer = await self.request(own_request("tools/list", {}))
         return list(answer.result().get("tools", ()))
 
     async def prepare(self) -> None:
-        """Learn which calls need a signature or headers, to spare them a refusal."""
+        """List the tools to learn which calls need a signature or headers. This saves a refusal."""
         try:
             await self.tools()
         except Failure as failure:
-            if isinstance(
-                failure.reason, ClientReason
-            ):  # A refusal is better given to the call itself.
+            # Ignore the gateway's own refusal. The call will get it too, and report it better.
+            if isinstance(failure.reason, ClientReason):
                 raise
 
     async def call(
@@ -65,7 +67,10 @@ class ClientSession:
         idempotency_key: str | None = None,
         progress: Deliver | None = None,
     ) -> dict[str, Any]:
-        """The tool's result, which may have `isError`. A JSON-RPC error is raised as Failure."""
+        """Call a tool and return its result, which may have `isError`.
+
+        A JSON-RPC error is raised as Failure. So is a request for input, which this cannot answer.
+        """
         meta: dict[str, Any] = {"progressToken": 1} if progress else {}
         if idempotency_key is not None:
             meta[IDEMPOTENCY_KEY] = idempotency_key
@@ -82,12 +87,12 @@ class ClientSession:
         message = f"{tool} asks for more input; call it from an MCP client, by `mtlsgw connect`"
         raise Failure(Reason.CAPABILITY_MISSING, message)
 
-    def _era(self, message: Outgoing) -> ModernClient | LegacyClient:
+    def _client_for(self, message: Outgoing) -> ModernClient | LegacyClient:
         return self.modern if message.modern_version else self.legacy
 
 
 @asynccontextmanager
 async def open_session(target: Target) -> AsyncIterator[ClientSession]:
-    """Requests share one connection, made for the first of them."""
+    """Open a session. It connects when the first request is sent."""
     async with open_pool(target) as pool:
         yield ClientSession(pool)

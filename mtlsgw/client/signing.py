@@ -1,4 +1,4 @@
-"""Signing calls to the tools that need it. `cryptography` is imported for the first of them."""
+"""Signs calls to the tools that require it. `cryptography` is imported at the first signature."""
 
 import os
 import time
@@ -7,55 +7,57 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec import Raw
 
-from mtlsgw.client.credentials import Credentials
-from mtlsgw.client.failures import ClientReason, Failure
+from mtlsgw.client.credentials import Credentials, unusable
 from mtlsgw.client.messages import Incoming, Outgoing, member
 from mtlsgw.protocol.messages import SIGNATURE_KEY, SIGNED_KEY, Json, encode
-from mtlsgw.protocol.refusals import IDENTITY_REFUSED
 from pki.errors import UserError
 
-MARK = encode(SIGNED_KEY)  # Looked for first, which spares most answers a parse.
-
-
-def _members(encoded: bytes | Raw) -> Json:
-    return msgspec.json.decode(encoded, type=dict[str, Raw] | None) or {}
+MARK = encode(SIGNED_KEY)  # An answer is parsed only if it has these bytes, and most do not.
 
 
 class Signer:
-    """Learns from tool lists, or else from one refusal, what to sign and for which gateway."""
+    """Adds a signature to each call that needs one.
+
+    It learns which tools need one, and the gateway's name to sign, from tool lists or a refusal.
+    """
 
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
-        self._demands: dict[str, Json] = {}  # By tool.
+        self._required: dict[str, Json] = {}  # By tool: the value of its SIGNED_KEY.
 
     def learn(self, listing: Incoming) -> None:
+        """Note which tools of a `tools/list` answer need a signature."""
         if not listing.error:
             tools = listing.part("result", "tools") if MARK in listing.raw else None
-            demands = {tool["name"]: member(tool, "_meta", SIGNED_KEY) for tool in tools or ()}
-            self._demands = {name: each for name, each in demands.items() if isinstance(each, dict)}
+            found = {tool["name"]: member(tool, "_meta", SIGNED_KEY) for tool in tools or ()}
+            self._required = {name: each for name, each in found.items() if isinstance(each, dict)}
 
     async def call(
         self, message: Outgoing, send: Callable[[Outgoing], Awaitable[Incoming]]
     ) -> Incoming:
+        """Send a call, signed if that is known to be needed. If told to sign it, send it again."""
         if not isinstance(tool := message.param("name"), str):
             return await send(message)
-        known = self._demands.get(tool)
+        known = self._required.get(tool)
         answer = await send(self._signed(message, tool, known) if known else message)
-        # Only the gateway can put this in a result, and it does so only if nothing ran.
-        demand = answer.part("result", "_meta", SIGNED_KEY) if MARK in answer.raw else None
-        if not isinstance(demand, dict) or demand == known:
+        # Resending is safe: only the gateway can set this key, and only when the call did not run.
+        required = answer.part("result", "_meta", SIGNED_KEY) if MARK in answer.raw else None
+        if not isinstance(required, dict) or required == known:
             return answer
-        self._demands[tool] = demand
-        return await send(self._signed(message, tool, demand))
+        self._required[tool] = required
+        return await send(self._signed(message, tool, required))
 
-    def _signed(self, message: Outgoing, tool: str, demand: Json) -> Outgoing:
-        """The arguments' bytes pass on unchanged, and are read as the gateway will read them."""
+    def _signed(self, message: Outgoing, tool: str, required: Json) -> Outgoing:
+        """The message with a signature in its `_meta`. The arguments' bytes do not change.
+
+        They are decoded with msgspec, as the gateway does, so that both compute the same digest.
+        """
         try:
             outer = _members(message.raw)
             params = _members(outer["params"])
             meta = _members(params.get("_meta", b"null"))
             arguments = msgspec.json.decode(params.get("arguments", b"null")) or {}
-            meta[SIGNATURE_KEY] = self._signature(demand.get("gateway"), tool, arguments)
+            meta[SIGNATURE_KEY] = self._signature(required.get("gateway"), tool, arguments)
         except (ValueError, RecursionError):
             return message  # The gateway will say what is wrong with it.
         return Outgoing(encode(outer | {"params": params | {"_meta": meta}}), message.fields)
@@ -64,11 +66,16 @@ class Signer:
         from mtlsgw.protocol import sealing
 
         try:
-            self._credentials.context()  # Takes up a key that has been replaced.
+            self._credentials.context()  # Reloads the key if its file has changed.
             key = self._credentials.holder.key
         except UserError as error:
-            raise Failure(ClientReason.IDENTITY_UNUSABLE, str(error), IDENTITY_REFUSED) from None
+            raise unusable(error) from None
         now, nonce = int(time.time()), os.urandom(sealing.NONCE_BYTES)
         digest = sealing.arguments_digest(nonce, arguments)
         value = sealing.sign(key, sealing.statement(gateway, tool, now, nonce, digest))
         return sealing.Signature(1, now, nonce, value)
+
+
+def _members(encoded: bytes | Raw) -> Json:
+    """An object's members, each left as raw JSON."""
+    return msgspec.json.decode(encoded, type=dict[str, Raw] | None) or {}

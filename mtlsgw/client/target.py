@@ -1,4 +1,4 @@
-"""Which gateway a client command talks to, and as whom."""
+"""Which gateway a client command connects to, and with which identity files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,8 @@ MCP_PATH = "/mcp"
 
 @dataclass(frozen=True, slots=True)
 class GatewayAddress:
+    """A gateway's host, in ASCII, and its port."""
+
     host: str
     port: int
 
@@ -44,6 +46,8 @@ class GatewayAddress:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Target:
+    """A gateway's address and the files to connect with. `may_prompt` is for a passphrase."""
+
     address: GatewayAddress
     cert: Path
     key: Path
@@ -65,7 +69,7 @@ class Target:
         token_file: Path | None = None,
         may_prompt: bool = False,
     ) -> Self:
-        """An identity folder supplies whatever is not given."""
+        """Build a target from options. The `identity` folder supplies whatever is not given."""
         if identity is not None:
             _require_folder(identity)
             cert, key = cert or identity / "cert.pem", key or identity / "key.pem"
@@ -86,6 +90,7 @@ class Target:
 
 
 def remembered_url(identity: Path) -> str | None:
+    """The URL that is stored in an identity folder, or None."""
     try:
         return (identity / "url").read_text("utf-8-sig", "replace").strip()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""An HTTP/2 server that a test steers, for what a real gateway will not do on cue."""
+"""A fake HTTP/2 gateway that a test controls, for what a real one will not do on demand."""
 
 import json
 import queue
@@ -18,7 +18,7 @@ from tests.support.gateway import PATIENCE
 
 
 class Seen:
-    """One request. Its methods act on its stream."""
+    """A request that the server received. Its methods act on its stream."""
 
     def __init__(self, link, stream_id, headers):
         self.link, self.id, self.headers = link, stream_id, dict(headers)
@@ -50,6 +50,8 @@ class Seen:
 
 
 class Link:
+    """The server's side of one connection."""
+
     def __init__(self, puppet, tls):
         self._puppet, self._tls = puppet, tls
         self._h2 = H2Connection(H2Configuration(client_side=False, header_encoding="ascii"))
@@ -111,6 +113,8 @@ class ThreadedServer:
 
 
 class Puppet(ThreadedServer):
+    """The fake gateway. A test takes each request with `next`, and answers it."""
+
     def __init__(self, identity):
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.context.load_cert_chain(identity / "cert.pem", identity / "key.pem")

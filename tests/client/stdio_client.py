@@ -60,6 +60,8 @@ def reason_of(answer):
 
 
 class Connect:
+    """A running `mtlsgw connect`, driven through its standard input and output."""
+
     def __init__(self, *arguments):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(

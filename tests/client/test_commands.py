@@ -104,7 +104,7 @@ def test_whoami_shows_the_grant_and_warns_only_near_the_end(running, alice):
     assert "mtlsgw-ca renew 'Mia Moe'" in done.stderr
 
 
-async def test_a_session_hears_of_revocation(running):
+async def test_a_session_learns_of_revocation(running):
     async with open_session(Target.of(enrol(running, "bob"))) as session:
         for text in "ab":
             assert (await session.call("echo", {"text": text}))["content"][0]["text"] == text

@@ -23,15 +23,15 @@ from tests.support.gateway import eventually
 
 
 @pytest.fixture(params=[modern, legacy])
-def era(request):
+def make_request(request):
     return request.param
 
 
 @pytest.fixture
-def start(connect, era):
+def start(connect, make_request):
     def start(identity, **capabilities):
         relay = connect("--identity", identity)
-        if era is legacy:
+        if make_request is legacy:
             relay.shake_hands(**capabilities)
         return relay
 
@@ -39,10 +39,10 @@ def start(connect, era):
 
 
 @pytest.fixture
-def call(era):
+def call(make_request):
     def call(id, tool, _meta=None, **arguments):
         meta = {"_meta": _meta} if _meta else {}
-        return era(id, "tools/call", name=tool, arguments=arguments, **meta)
+        return make_request(id, "tools/call", name=tool, arguments=arguments, **meta)
 
     return call
 
@@ -58,8 +58,8 @@ async def test_the_official_client(running, mode):
         assert result.content[0].text == "hi"
 
 
-def test_a_slow_call_holds_up_no_other_and_can_be_cancelled(running, start, call, era):
-    relay = start(enrol(running, f"slow-{era.__name__}"))
+def test_a_slow_call_holds_up_no_other_and_can_be_cancelled(running, start, call, make_request):
+    relay = start(enrol(running, f"slow-{make_request.__name__}"))
     calls, cancels = len(running.received()), len(running.received("b", "notifications/cancelled"))
     relay.send(call("slow", "sleep", seconds=600))
     eventually(lambda: len(running.received()) > calls)
@@ -85,7 +85,7 @@ def test_progress_comes_before_the_answer(running, start, call):
     assert [message["params"]["progress"] for message in relay.passed_over] == [0, 1]
 
 
-def test_an_older_client_answers_the_servers_question(running, connect):
+def test_a_legacy_client_answers_a_server_request(running, connect):
     relay = connect("--identity", enrol(running, "asked"))
     relay.shake_hands(elicitation={})
     relay.send(legacy(1, "tools/call", name="ask"))
@@ -103,8 +103,8 @@ def test_piped_input_with_a_batch_is_answered_to_the_end(running, connect):
     assert (reason_of(refused), pong["result"]) == ("tool_not_allowed", {})
 
 
-def test_a_revoked_holder_is_told_and_goes_on_with_new_files(running, start, call, era):
-    identity = enrol(running, name := f"lost-{era.__name__}")
+def test_a_revoked_holder_is_told_and_goes_on_with_new_files(running, start, call, make_request):
+    identity = enrol(running, name := f"lost-{make_request.__name__}")
     relay = start(identity)
     assert text_of(relay.ask(call(1, "echo", text="a"))) == "a"
     running.ca.revoke(name)

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from mcp.shared.inbound import encode_header_value
 
 from mtlsgw.client.exchange import EventParser
-from mtlsgw.client.messages import header_text
 from mtlsgw.client.onboarding import jsonc
 from mtlsgw.client.target import GatewayAddress
+from mtlsgw.client.versions import header_text
 from pki.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None)

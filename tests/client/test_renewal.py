@@ -3,7 +3,7 @@ import time
 import pytest
 
 from mtlsgw.client import renewal
-from mtlsgw.client.api import ask
+from mtlsgw.client.api import send_request
 from mtlsgw.client.pool import open_pool
 from mtlsgw.client.target import Target
 from pki.ca.keys import key_as_pem
@@ -33,7 +33,7 @@ def test_an_idle_connect_is_carried_past_its_expiry(running, connect, tmp_path):
     key.write_bytes(key_as_pem(load_private_key(key), "secret"))
     (tmp_path / "passphrase").write_text("secret\n")
     relay = connect("--identity", identity, "--passphrase-file", tmp_path / "passphrase")
-    relay.send(modern("news", "subscriptions/listen", notifications={"toolsListChanged": True}))
+    relay.send(modern("watch", "subscriptions/listen", notifications={"toolsListChanged": True}))
     eventually(lambda: "mtlsgw-ca renew idle" in relay.log)
 
     publish_renewal(running, "idle")
@@ -75,14 +75,14 @@ async def test_a_renewal_that_cannot_be_saved_is_still_used(running, monkeypatch
     identity = enrol(running, "mounted", DAY)
     publish_renewal(running, "mounted")
     async with open_pool(Target.of(identity)) as pool:
-        before = await ask(pool, "GET", "whoami")
+        before = await send_request(pool, "GET", "whoami")
         assert await renewal.install_renewal(pool)
-        assert (await ask(pool, "GET", "whoami"))["not_after"] > before["not_after"]
+        assert (await send_request(pool, "GET", "whoami"))["not_after"] > before["not_after"]
 
 
 @pytest.mark.parametrize("left", [5, 60, 8 * 3600, 90 * DAY])
 def test_there_are_many_chances_before_the_end(left):
-    assert renewal.wait_before_asking(left) <= min(left / 10, 3600)
+    assert renewal.check_interval(left) <= min(left / 10, 3600)
 
 
 def test_even_the_briefest_connect_warns_and_renews(running):

@@ -34,13 +34,13 @@ class Balancer(ThreadedServer):
             sink.shutdown(socket.SHUT_WR)
 
 
-@pytest.mark.parametrize("era", [modern, legacy])
-def test_no_call_fails_or_runs_twice_and_news_still_comes(gateway, connect, era):
+@pytest.mark.parametrize("make_request", [modern, legacy])
+def test_no_call_fails_or_runs_twice_and_notifications_still_come(gateway, connect, make_request):
     gateway.start(backends={"b": gateway.backend()}, limits={"rate": "100000/s"})
     identity, ids = enrol(gateway, "ada", tools=["*/*"], resources=["b"]), itertools.count()
 
     def call(tool, **arguments):
-        return era(next(ids), "tools/call", name=tool, arguments=arguments)
+        return make_request(next(ids), "tools/call", name=tool, arguments=arguments)
 
     def burst():
         calls = [call("sleep", seconds=0.01 * (n % 4)) for n in range(16)]
@@ -49,12 +49,12 @@ def test_no_call_fails_or_runs_twice_and_news_still_comes(gateway, connect, era)
 
     with closing(Balancer(gateway.port)) as balancer:
         relay = connect("--identity", identity, "--url", balancer.url)
-        if era is legacy:
+        if make_request is legacy:
             relay.shake_hands()
-            relay.ask(legacy("news", "resources/subscribe", uri="test://note"))
+            relay.ask(legacy("watch", "resources/subscribe", uri="test://note"))
         else:
             wanted = {"resourceSubscriptions": ["test://note"]}
-            relay.send(modern("news", "subscriptions/listen", notifications=wanted))
+            relay.send(modern("watch", "subscriptions/listen", notifications=wanted))
             relay.expect(method="notifications/subscriptions/acknowledged")
 
         for node in ("second", "third"):

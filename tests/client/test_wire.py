@@ -1,4 +1,4 @@
-"""The HTTP that `connect` speaks in each era, as the far end sees it."""
+"""The HTTP that `connect` speaks in each protocol version, as the far end sees it."""
 
 import json
 
@@ -8,7 +8,7 @@ from tests.support.gateway import eventually
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {"listChanged": True}}}
 
 
-def greet(puppet, session):
+def answer_initialize(puppet, session):
     hello = puppet.next()
     assert hello.json == initialize()
     assert "mcp-session-id" not in hello.headers
@@ -22,7 +22,7 @@ def greet(puppet, session):
 def start_session(puppet, relay):
     """Returns the GET."""
     relay.send(initialize(), notice("initialized"))
-    greet(puppet, "first")
+    answer_initialize(puppet, "first")
     assert relay.expect(id="hello")["result"] == HELLO
     return puppet.next()
 
@@ -52,7 +52,7 @@ def test_a_lost_session_is_made_again_once_with_its_subscriptions(puppet, relay)
     for lost in (puppet.next(), puppet.next()):
         lost.respond(404)
 
-    greet(puppet, "second")
+    answer_initialize(puppet, "second")
     subscribe = puppet.next()
     assert subscribe.json["params"] == {"uri": "a://b"}
     subscribe.answer({})
@@ -73,7 +73,7 @@ def test_the_get_stream_is_opened_again_and_the_client_told_to_look(puppet, rela
     assert relay.receive()["params"]["data"] == "two"
 
 
-def test_an_older_cancellation_is_posted(puppet, relay):
+def test_a_legacy_cancellation_is_posted(puppet, relay):
     start_session(puppet, relay).respond(405)
     relay.send(legacy(1, "tools/call", name="echo"))
     puppet.next()

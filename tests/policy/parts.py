@@ -1,4 +1,4 @@
-"""Callers, settings and catalogues, built from plain values."""
+"""Callers, settings and catalogs, built from plain values."""
 
 import dataclasses
 import json
@@ -65,14 +65,14 @@ def catalogue(flows=(), **backends):
     own = {name: {k: v for k, v in b.items() if k not in ours} for name, b in backends.items()}
     loaded = settings(own, flows)
     assert check_rules(loaded) == []
-    shelves = [
-        BackendCatalog(name, loaded.backends[name], _offer(each), each.get("locked"))
+    catalogs = [
+        BackendCatalog(name, loaded.backends[name], _advertised(each), each.get("locked"))
         for name, each in backends.items()
     ]
-    return Catalog(loaded, shelves)
+    return Catalog(loaded, catalogs)
 
 
-def _offer(backend):
+def _advertised(backend):
     tools = [definition(t) if isinstance(t, str) else t for t in backend.get("offers", [])]
     return AdvertisedLists(
         tools=tools, prompts=[{"name": name} for name in backend.get("prompts", [])]

@@ -1,4 +1,4 @@
-"""Random grants, catalogues and rules, against the reference model."""
+"""Random grants, catalogs and rules, against the reference model."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Where each MCP client keeps the servers that it starts for a user."""
+"""The MCP clients that `mtlsgw setup` supports, and where each keeps its configuration."""
 
 import os
 import sys
@@ -9,10 +9,12 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ClientApp:
+    """An MCP client, and the format of its configuration file."""
+
     title: str
-    locate: Callable[[], Path]
-    section: str = "mcpServers"
-    states_type: bool = False
+    locate: Callable[[], Path]  # Returns the file's path on this machine.
+    section: str = "mcpServers"  # The key under which it lists servers.
+    states_type: bool = False  # Whether an entry needs `type: stdio`.
     is_toml: bool = False
 
 
@@ -32,7 +34,7 @@ def _app_data() -> Path:
 def _claude_desktop() -> Path:
     usual = _app_data() / "Claude/claude_desktop_config.json"
     if sys.platform == "win32":
-        # Installed as an MSIX package, it reads the usual file only if it has none of its own.
+        # An MSIX install has a private copy of the file, and reads the usual one only without it.
         packages = _folder("LOCALAPPDATA", "AppData/Local") / "Packages"
         for folder in packages.glob("Claude_*/LocalCache/Roaming/Claude"):
             if (folder / usual.name).exists() or not usual.exists():

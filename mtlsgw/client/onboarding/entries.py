@@ -1,4 +1,4 @@
-"""The gateway's entry in an MCP client's configuration."""
+"""Adds the gateway's entry to an MCP client's configuration file, in JSON or TOML."""
 
 import codecs
 import itertools
@@ -23,7 +23,10 @@ BOM = codecs.BOM_UTF8.decode()
 
 
 def entry_for(app: ClientApp, identity: Path, passphrase_file: Path | None) -> dict[str, Any]:
-    """All paths are absolute: clients start it from anywhere, with a bare environment."""
+    """The entry that starts `mtlsgw connect`.
+
+    Its paths are absolute, because clients start it from any folder and with a bare environment.
+    """
     command, *args = (*_program(), "connect", "--identity", str(identity))
     if passphrase_file:
         args += ["--passphrase-file", str(passphrase_file.absolute())]
@@ -38,15 +41,16 @@ def _program() -> list[str]:
 
 
 def render(app: ClientApp, name: str, entry: dict[str, Any]) -> str:
+    """The entry as text in the client's format, for the user to paste."""
     return _set(app, "", [app.section, name], entry)
 
 
 class Configuration:
-    """One client's file. Only our entry changes: comments and layout stay."""
+    """A client's configuration file. Only the gateway's entry changes; comments and layout stay."""
 
     def __init__(self, app: ClientApp, path: Path) -> None:
         self._app = app
-        self.path = path.resolve()  # A link into someone's dotfiles stays a link.
+        self.path = path.resolve()  # If it is a symbolic link, edit its target and keep the link.
         self._saved = self.path.read_bytes() if self.path.exists() else None
         try:
             text = (self._saved or b"").decode()
@@ -56,12 +60,16 @@ class Configuration:
         self._text = text.removeprefix(BOM)
 
     def merge(self, name: str, entry: dict[str, Any], identity: Path, replace: bool) -> None:
+        """Add or update the entry, in memory. Raises UserError if that cannot be done safely.
+
+        The edited text is parsed again, to check that nothing else has changed.
+        """
         place = [self._app.section, name]
         expected = self._parse(self._text)
         existing = member(expected, *place)
         args = member(existing, "args")
         if isinstance(args, list) and str(identity) in args:
-            # Ours, from an earlier run. Whatever its user has added stays.
+            # An earlier `setup` wrote this entry. Keep any keys that the user has added.
             changes = [
                 ([*place, key], new) for key, new in entry.items() if existing.get(key) != new
             ]
@@ -80,7 +88,7 @@ class Configuration:
             raise self._cannot_change("its layout is unusual")
 
     def save(self) -> Path | None:
-        """Returns the backup, if there was a file and it changed."""
+        """Write the file if it has changed. Returns the path of the backup, if one was made."""
         content = (self._bom + self._text).encode()
         if content == self._saved:
             return None
@@ -90,7 +98,7 @@ class Configuration:
             return None
         names = (f"{self.path.name}.{number}.bak" for number in itertools.count(1))
         backup = next(path for path in map(self.path.with_name, names) if not path.exists())
-        write_new_key(backup, self._saved)  # Other servers' entries often hold tokens.
+        write_new_key(backup, self._saved)  # Private, as other entries often hold tokens.
         replace_file(self.path, content, stat.S_IMODE(self.path.stat().st_mode))
         return backup
 
@@ -106,7 +114,7 @@ class Configuration:
 
     def _cannot_change(self, why: str) -> UserError:
         return UserError(
-            f"{self.path} was left alone, since {why}; mend it, or add what --print shows by hand"
+            f"{self.path} was left alone, since {why}; fix it, or add what --print shows by hand"
         )
 
 
@@ -124,7 +132,7 @@ def _set_in_toml(text: str, path: list[str], value: Any) -> str:
         value, fields = tomlkit.inline_table(), value
         value.update(fields)
     elif len(path) == 2 and member(table, path[1]) is None:
-        # At the end, where a new table cannot capture the keys that follow it.
+        # Append the new table. Anywhere else, the keys that follow it would become part of it.
         addition = tomlkit.dumps({path[0]: {path[1]: value}})
         return f"{text.rstrip()}\n\n{addition}" if text.strip() else addition
     table[path[-1]] = value

@@ -1,4 +1,4 @@
-"""Storing the identity that `mtlsgw-ca issue --zip` made."""
+"""Reads, checks and stores an identity that `mtlsgw-ca issue` made, as a zip or a folder."""
 
 import itertools
 import re
@@ -23,19 +23,22 @@ MAX_FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Identity:
-    """Checked, and ready to be stored in `folder`."""
+    """An identity's files, checked and ready to be stored in `folder`."""
 
     folder: Path
     files: dict[str, bytes]
 
     def store(self) -> Path | None:
-        """No key is overwritten: an earlier identity moves aside, to the folder returned."""
+        """Write the files. A key is never overwritten.
+
+        If the folder holds another identity, it is renamed first, and its new path is returned.
+        """
         aside = None
         if (self.folder / CERT_FILE).exists():
             stored = read_certificates(self.folder / CERT_FILE)[0]
             offered = load_certificates(self.files[CERT_FILE])[0]
             if stored.public_key() == offered.public_key() and (self.folder / KEY_FILE).exists():
-                # The same file again, for another client, must not undo a renewal.
+                # Running `setup` again with the old zip must not undo a renewal.
                 if validity(offered) >= validity(stored):
                     self._write(name for name in FILES if name != KEY_FILE)
                 return None
@@ -56,6 +59,7 @@ class Identity:
 def read_identity(
     source: Path, home: Path, *, url: str | None, key: Path | None, passphrase_file: Path | None
 ) -> Identity:
+    """Read and check an identity, and choose its folder under `home`. Raises UserError."""
     files = _read_folder(source) if source.is_dir() else _read_zip(source)
     for name in (CERT_FILE, CA_FILE):
         if name not in files:
@@ -85,7 +89,7 @@ def _folder_name(source: Path, certificate: bytes, address: GatewayAddress) -> s
 
 
 def _check(source: Path, files: dict[str, bytes], passphrase_file: Path | None) -> None:
-    """As `connect` will load it, and so with no prompt."""
+    """Load the files as `connect` will, which cannot prompt for a passphrase."""
     with tempfile.TemporaryDirectory() as draft:
         for name, content in files.items():
             Path(draft, name).write_bytes(content)
@@ -100,7 +104,7 @@ def _read_folder(folder: Path) -> dict[str, bytes]:
 
 
 def _read_zip(path: Path) -> dict[str, bytes]:
-    """Also one that was unpacked and packed again with a folder. No member's path is used."""
+    """Read the files from a zip, in whatever folder they are. Members' paths are never used."""
     files: dict[str, bytes] = {}
     try:
         with zipfile.ZipFile(path) as archive:

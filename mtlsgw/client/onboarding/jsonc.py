@@ -1,4 +1,8 @@
-"""JSON with comments and trailing commas, changed in one place with every other byte kept."""
+"""Reads and edits JSON that has comments and trailing commas.
+
+An edit changes one member and keeps the rest of the text. Offsets are found in a strict copy, in
+which comments and trailing commas are blanks, and are then applied to the original.
+"""
 
 import json
 import re
@@ -18,17 +22,17 @@ _read_value = json.JSONDecoder().raw_decode
 @dataclass(frozen=True)
 class _Member:
     name: str
-    start: int  # Of its value.
+    start: int  # `start` and `end` are the offsets of its value.
     end: int
 
 
 def loads(text: str) -> Any:
-    """A file with nothing but comments is an empty object. Raises ValueError."""
+    """Parse, or raise ValueError. A text with nothing but comments is an empty object."""
     return json.loads(as_strict(text).rstrip() or "{}")
 
 
 def set_member(text: str, path: Sequence[str], value: Any) -> str:
-    """`text` must be an object that `loads` accepts. Objects along `path` are made as needed."""
+    """Set the value at `path`, adding objects as needed. `text` must be a valid object."""
     if not as_strict(text).strip():
         text += "{}\n" if text.endswith("\n") or not text else "\n{}\n"
     plain = as_strict(text)
@@ -36,7 +40,7 @@ def set_member(text: str, path: Sequence[str], value: Any) -> str:
     start = plain.index("{")
     for depth, name in enumerate(path, 1):
         members, closing = _members(plain, start)
-        # Of two with one name, readers take the last.
+        # If a name is repeated, parsers use the last.
         found = next((each for each in reversed(members) if each.name == name), None)
         if found and depth < len(path) and plain[found.start] == "{":
             start = found.start
@@ -50,7 +54,14 @@ def set_member(text: str, path: Sequence[str], value: Any) -> str:
     return text
 
 
+def as_strict(text: str) -> str:
+    """Replace comments and trailing commas with blanks, so offsets and lines stay the same."""
+    return _blank(TRAILING_COMMA, _blank(COMMENT, text))
+
+
 class _Style:
+    """The line ends and indentation that a text uses."""
+
     def __init__(self, text: str, plain: str) -> None:
         self._newline = "\r\n" if "\r\n" in text else "\n"
         self._indent = match[0] if (match := INDENT.search(plain)) else "  "
@@ -64,7 +75,7 @@ class _Style:
 
 
 def _append(text: str, members: list[_Member], closing: int, addition: str, last_line: str) -> str:
-    """After any comments that follow the last member, which stay beside it."""
+    """Add a member at the end of an object, after any comments on the last member."""
     before = text[:closing].rstrip()
     gap = text[len(before) : closing]
     if members and "," not in _blank(COMMENT, text[members[-1].end : closing]):
@@ -73,27 +84,22 @@ def _append(text: str, members: list[_Member], closing: int, addition: str, last
 
 
 def _members(plain: str, opening: int) -> tuple[list[_Member], int]:
-    """Of the object that opens there, and where it closes."""
-    members, place = [], _skip(plain, opening + 1)
-    while plain[place] != "}":
-        name, place = _read_value(plain, place)
-        start = _skip(plain, plain.index(":", place) + 1)
+    """The members of the object that starts at `opening`, and the offset of its `}`."""
+    members, offset = [], _skip(plain, opening + 1)
+    while plain[offset] != "}":
+        name, offset = _read_value(plain, offset)
+        start = _skip(plain, plain.index(":", offset) + 1)
         _, end = _read_value(plain, start)
         members.append(_Member(name, start, end))
-        place = _skip(plain, end)
-        if plain[place] == ",":
-            place = _skip(plain, place + 1)
-    return members, place
+        offset = _skip(plain, end)
+        if plain[offset] == ",":
+            offset = _skip(plain, offset + 1)
+    return members, offset
 
 
-def _skip(plain: str, place: int) -> int:
-    match = SPACE.match(plain, place)
-    return match.end() if match else place
-
-
-def as_strict(text: str) -> str:
-    """Strict JSON, with everything at the same offset and line."""
-    return _blank(TRAILING_COMMA, _blank(COMMENT, text))
+def _skip(plain: str, offset: int) -> int:
+    match = SPACE.match(plain, offset)
+    return match.end() if match else offset
 
 
 def _blank(pattern: re.Pattern[str], text: str) -> str:

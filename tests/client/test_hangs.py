@@ -1,4 +1,4 @@
-"""What `connect` must see to, lest something wait or stay silent for good."""
+"""Cases in which `connect` must act, or a request would hang or a failure go unreported."""
 
 import pytest
 import trio
@@ -11,7 +11,7 @@ from tests.client.stdio_client import enrol, legacy, text_of
 from tests.support.gateway import eventually, free_port
 
 
-def test_an_answer_that_the_gateway_refuses_still_ends_its_question(gateway, connect):
+def test_an_answer_that_the_gateway_refuses_still_ends_its_server_request(gateway, connect):
     gateway.start(backends={"b": gateway.backend()}, limits={"request_size": "64KiB"})
     relay = connect("--identity", enrol(gateway, "ada"))
     relay.shake_hands(elicitation={})
