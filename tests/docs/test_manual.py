@@ -16,11 +16,12 @@ from mtlsgw.settings.model import Limits, Settings
 from tests.support.gateway import BIN, eventually, free_port
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return (ROOT / "docs" / "reference" / f"{name}.md").read_text()
 
 
 def test_every_reason_can_be_looked_up():
@@ -56,7 +57,11 @@ def test_links_lead_somewhere(path):
 
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
+    assert [p.name for p in MANUAL if f"({p.relative_to(ROOT)})" not in readme] == []
+
+
+def test_every_page_is_in_one_of_the_three_folders():
+    assert {path.parent.name for path in MANUAL} == {"how-to", "reference", "internals"}
 
 
 @pytest.mark.parametrize("sample", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)

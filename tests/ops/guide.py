@@ -1,11 +1,11 @@
-"""The commands in docs/operations.md."""
+"""The commands in docs/how-to/operations.md."""
 
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools" / "ops"
-TEXT = (ROOT / "docs" / "operations.md").read_text()
+TEXT = (ROOT / "docs/how-to/operations.md").read_text()
 
 
 def commands(heading):

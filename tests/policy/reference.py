@@ -1,4 +1,4 @@
-"""The policy as docs/policy.md states it, written plainly, with none of the product's code.
+"""The policy as docs/reference/policy.md states it, written plainly, without the product's code.
 
 Every tool of a world takes the arguments `mode` and `n`.
 """
