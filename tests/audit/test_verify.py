@@ -31,7 +31,7 @@ def bad(log, lines, *heads, **options):
 
 
 def rehashed(lines):
-    """What someone without the key can do, written from docs/how-to/audit.md alone."""
+    """What someone without the key can do, written from docs/reference/audit-format.md alone."""
     previous, result = "0" * 64, []
     for seq, line in enumerate(lines, 1):
         record = json.loads(line) | {"seq": seq}

@@ -48,7 +48,7 @@ def test_a_root_is_replaced_with_no_outage(gateway, ca):
 
 
 def test_the_openssl_recipe_word_for_word(gateway, ca):
-    page = (ASN1.parent / "docs/reference/extension.md").read_text("utf-8")
+    page = (ASN1.parent / "docs/how-to/ca.md").read_text("utf-8")
     issuing, revoking = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[-2:]
     Path("other").mkdir()
     shutil.copy(ASN1 / "openssl.cnf", "other")
