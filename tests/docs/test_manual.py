@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from mtlsgw.protocol.refusals import Reason
 from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.documents import parse_document
 from mtlsgw.settings.model import Limits, Settings
+from tests.docs import command_reference
 from tests.support.gateway import BIN, eventually, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +64,20 @@ def test_the_readme_leads_to_every_page():
 
 def test_every_page_is_in_one_of_the_three_folders():
     assert {path.parent.name for path in MANUAL} == {"how-to", "reference", "internals"}
+
+
+def test_the_command_reference_is_current():
+    current = command_reference.PAGE.read_text("utf-8") == command_reference.render()
+    assert current, "docs/reference/commands.md is stale; run `make docs`"
+
+
+def test_the_command_reference_is_the_same_in_any_environment(tmp_path):
+    script = "from tests.docs.command_reference import render; print(ascii(render()))"
+    variables = re.findall(r"MTLSGW_\w+", command_reference.render())
+    env = dict.fromkeys([*variables, "HOME"], str(tmp_path))
+    env |= {"COLUMNS": "40", "LC_ALL": "C", "PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env)
+    assert printed.decode().strip() == ascii(command_reference.render())
 
 
 @pytest.mark.parametrize("sample", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)

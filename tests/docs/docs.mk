@@ -1,0 +1,4 @@
+.PHONY: docs
+
+docs: .venv/installed
+	$(BIN)/python -m tests.docs.command_reference
