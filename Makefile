@@ -1,20 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: help demo test lint bench
+.DEFAULT_GOAL := help
+
+# A target is listed with the text after the two hash signs on its line.
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: .venv/installed
+demo: .venv/installed ## Show the gateway at work, with a throwaway CA
 	$(BIN)/mtlsgw demo
 
-test: .venv/installed
+test: .venv/installed ## Run the tests that need nothing from outside
 	$(BIN)/pytest -q -n auto
 
-lint: .venv/installed
+lint: .venv/installed ## Check style, formatting, types and import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,7 +30,7 @@ lint: .venv/installed
 	touch $@
 
 # Also needs nginx (Debian: nginx-light).
-bench: .venv/installed .tools/peer/installed
+bench: .venv/installed .tools/peer/installed ## Measure speed beside nginx with mcp-proxy
 	$(BIN)/python -m benchmarks.compare
 
-include $(wildcard tests/*/*.mk)
+include $(sort $(wildcard tests/*/*.mk))

@@ -1,7 +1,7 @@
 .PHONY: bridge
 
 # Gitea and Ollama come from conda-forge, so this also needs micromamba.
-bridge: .venv/installed .tools/bridge/prometheus .tools/bridge/conda/bin/gitea
+bridge: .venv/installed .tools/bridge/prometheus .tools/bridge/conda/bin/gitea ## Test the bridge packs against real Prometheus, Gitea and Ollama
 	$(BIN)/pytest -q -m outside tests/bridge
 
 # Unpacked rather than installed, which would add a user and start a server.

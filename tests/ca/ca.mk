@@ -6,5 +6,5 @@
 	.tools/pkilint/bin/pip install --quiet pkilint
 	touch $@
 
-pkilint: .venv/installed .tools/pkilint/installed
+pkilint: .venv/installed .tools/pkilint/installed ## Lint all that the CA issues
 	$(BIN)/pytest -q -m outside tests/ca

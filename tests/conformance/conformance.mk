@@ -2,7 +2,7 @@ CONFORMANCE_SUITE := @modelcontextprotocol/conformance@0.2.0-alpha.12
 
 .PHONY: conformance
 
-conformance: .venv/installed .tools/node/bin/node .tools/conformance/installed
+conformance: .venv/installed .tools/node/bin/node .tools/conformance/installed ## Run the official MCP conformance suite
 	$(BIN)/pytest -q -rP -m outside tests/conformance
 
 # The suite needs Node 22 or later, and Debian 12 has 18.

@@ -1,6 +1,6 @@
 .PHONY: console
 
-console: .venv/installed .tools/console/installed
+console: .venv/installed .tools/console/installed ## Test the console in Chromium
 	$(BIN)/pytest -q -m outside tests/console
 
 .tools/console/installed:

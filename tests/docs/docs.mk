@@ -1,4 +1,4 @@
 .PHONY: docs
 
-docs: .venv/installed
+docs: .venv/installed ## Generate the command reference from --help
 	$(BIN)/python -m tests.docs.command_reference

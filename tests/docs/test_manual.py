@@ -80,6 +80,13 @@ def test_the_command_reference_is_the_same_in_any_environment(tmp_path):
     assert printed.decode().strip() == ascii(command_reference.render())
 
 
+def test_make_help_lists_every_target():
+    rules = "".join(path.read_text() for path in [ROOT / "Makefile", *ROOT.glob("tests/*/*.mk")])
+    listed = subprocess.check_output(["make", "--no-print-directory"], cwd=ROOT, text=True)
+    targets = re.findall(r"(?m)^(\w[\w-]*):(?!=)", rules)
+    assert sorted(re.findall(r"(?m)^(\S+) +\S", listed)) == sorted(targets)
+
+
 @pytest.mark.parametrize("sample", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)
 def test_every_sample_loads(sample, gateway):
     text = sample.read_text()

@@ -1,7 +1,7 @@
 .PHONY: fleet
 
 # The tests start their own PostgreSQL and HAProxy on loopback, and use no running service.
-fleet: .venv/installed .tools/fleet/installed
+fleet: .venv/installed .tools/fleet/installed ## Test three nodes with PostgreSQL and HAProxy
 	$(BIN)/pytest -q -m '' tests/store tests/fleet
 
 .tools/fleet/installed:

@@ -4,7 +4,7 @@ PYPI_SERVERS := mcp-server-time==2026.10.19 mcp-server-git==2026.10.19
 
 .PHONY: interop
 
-interop: .venv/installed .tools/interop-npm/installed .tools/interop-pypi/installed
+interop: .venv/installed .tools/interop-npm/installed .tools/interop-pypi/installed ## Test published MCP clients and servers
 	$(BIN)/pytest -q -m outside tests/interop
 
 .tools/interop-npm/installed: tests/interop/interop.mk | .tools/node/bin/node

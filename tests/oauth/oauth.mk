@@ -1,6 +1,6 @@
 .PHONY: oauth
 
-oauth: .venv/installed .tools/oauth/installed
+oauth: .venv/installed .tools/oauth/installed ## Test against a real authorization server
 	$(BIN)/pytest -q -m outside tests/oauth
 
 .tools/oauth/installed: tests/oauth/oauth.mk | .tools/node/bin/node

@@ -3,7 +3,7 @@ OPS_SERVERS := $(foreach name,memory filesystem,@modelcontextprotocol/server-$(n
 .PHONY: systemd
 
 # Needs root, to give the namespaces a range of user ids and a cgroup.
-systemd: .venv/installed .tools/ops/wheels/built .tools/ops/npm/installed .tools/ops/promtool
+systemd: .venv/installed .tools/ops/wheels/built .tools/ops/npm/installed .tools/ops/promtool ## Follow the operations guide under real systemd (needs root)
 	$(BIN)/pytest -q -m outside tests/ops
 
 .tools/ops/debian:

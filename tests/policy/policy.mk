@@ -1,7 +1,7 @@
 .PHONY: policy-outside
 
 # With DEFINITIONS=FILE, a JSON list of real tool definitions is tried too.
-policy-outside: .venv/installed .tools/policy/installed
+policy-outside: .venv/installed .tools/policy/installed ## Test argument rules against the real server-filesystem
 	$(BIN)/pytest -q -m outside tests/policy
 
 .tools/policy/installed: tests/policy/policy.mk | .tools/node/bin/node

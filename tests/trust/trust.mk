@@ -1,6 +1,6 @@
 .PHONY: pkits
 
-pkits: .venv/installed .tools/pkits/installed
+pkits: .venv/installed .tools/pkits/installed ## Run NIST's path validation tests
 	$(BIN)/pytest -q -m outside tests/trust
 
 .tools/pkits/installed: tests/trust/trust.mk | .venv/installed
