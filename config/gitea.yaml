@@ -1,4 +1,4 @@
-# Gitea's API as tools: read repositories, and read and write issues. See docs/bridge.md.
+# Gitea's API as tools: read repositories, and read and write issues. See docs/how-to/bridge.md.
 #
 #   backends:
 #     gitea: {bridge: gitea.yaml}

@@ -1,4 +1,4 @@
-# Grafana's HTTP API as tools. Only add_annotation changes anything. See docs/bridge.md.
+# Grafana's HTTP API as tools. Only add_annotation changes anything. See docs/how-to/bridge.md.
 #
 #   backends:
 #     grafana: {bridge: grafana.yaml}

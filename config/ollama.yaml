@@ -1,4 +1,4 @@
-# Ollama's API as tools. A call to delete_model waits for approval. See docs/bridge.md.
+# Ollama's API as tools. A call to delete_model waits for approval. See docs/how-to/bridge.md.
 #
 #   backends:
 #     ollama: {bridge: ollama.yaml}

@@ -1,4 +1,4 @@
-# Prometheus's HTTP API as read-only tools. See docs/bridge.md.
+# Prometheus's HTTP API as read-only tools. See docs/how-to/bridge.md.
 #
 #   backends:
 #     prometheus: {bridge: prometheus.yaml}

@@ -1,7 +1,8 @@
 """The allowed-tools certificate extension: a Grant to and from strict DER.
 
-asn1/MtlsgwAllowedTools.asn1 defines the format, and docs/extension.md the rules beyond it. Encoding
-and decoding check the same rules, and an extension that breaks any of them is refused as a whole.
+asn1/MtlsgwAllowedTools.asn1 defines the format, and docs/reference/extension.md the rules beyond
+it. Encoding and decoding check the same rules, and an extension that breaks any of them is refused
+as a whole.
 """
 
 import enum

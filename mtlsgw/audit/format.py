@@ -18,7 +18,7 @@ The chain alone cannot show that its end was cut off, or that records after the 
 rewritten. That takes a `Head`, kept somewhere else. Whoever has the signing key can also forge a
 whole chain, and again only a head shows it.
 
-docs/audit.md specifies the format for those who write another verifier.
+docs/reference/audit-format.md specifies the format for those who write another verifier.
 """
 
 import os

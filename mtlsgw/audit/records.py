@@ -62,7 +62,7 @@ class AuditEntry(msgspec.Struct):
 
 
 class DecisionRecord(msgspec.Struct, tag="decision", omit_defaults=True):
-    """A request that was allowed or refused, or a count of refusals. See docs/audit.md."""
+    """An allowed or refused request, or a count. See docs/reference/audit-format.md."""
 
     request: str | None = None
     identity: str | None = None

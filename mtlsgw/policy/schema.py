@@ -197,7 +197,7 @@ def _require_known(word: str) -> None:
         raise ValueError(f"{word} works only directly on an argument, not inside another keyword")
     if word not in RULE_KEYWORDS:
         close = difflib.get_close_matches(word, sorted(RULE_KEYWORDS | GATEWAY_KEYWORDS), n=1)
-        remedy = f"did you mean {close[0]}?" if close else "docs/policy.md lists those that are"
+        remedy = f"did you mean {close[0]}?" if close else "see docs/reference/policy.md"
         raise ValueError(f"{quoted(word)} is not a keyword of rules; {remedy}")
 
 

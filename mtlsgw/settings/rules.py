@@ -1,4 +1,4 @@
-"""Rules for tools, as the operator writes them. docs/policy.md describes each key."""
+"""Rules for tools, as the operator writes them. docs/reference/policy.md describes each key."""
 
 from pathlib import Path
 from typing import Any, Literal
