@@ -57,6 +57,15 @@ def test_links_lead_somewhere(path):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a clone")
+def test_every_page_that_a_tracked_file_mentions_exists():
+    examples = {"docs/index.md"}  # A file in someone else's repository, in the Gitea pack.
+    search = ["git", "grep", "-I", "--only-matching", "-E", r"docs/[[:alnum:]_/-]+\.md"]
+    mentions = subprocess.check_output(search, cwd=ROOT, text=True).splitlines()
+    pages = {str(path.relative_to(ROOT)) for path in MANUAL} | examples
+    assert [line for line in mentions if line.rpartition(":")[2] not in pages] == []
+
+
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [p.name for p in MANUAL if f"({p.relative_to(ROOT)})" not in readme] == []
