@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 import trio
 
+from mtlsgw import symlinks
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.catalog.view import CallerView
 from mtlsgw.config import parse_config
-from mtlsgw.gateway import symlinks
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.calls import check_call
 from pki.grant import Grant, Kind, Selector

@@ -1,11 +1,11 @@
-"""The JSON API under /api/v1/. Each handler checks the role that it needs."""
+"""The JSON API under /api/v1/. `gateway.routes` says who may use each handler."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from mtlsgw.admin import approvals, audit, identities, leavers, logins, operations
 from mtlsgw.admin.request import AdminRequest
-from mtlsgw.gateway.exchange import Exchange
+from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -13,50 +13,46 @@ T = TypeVar("T")
 Handler = Callable[[AdminRequest], Awaitable[Any]]
 
 
-def taking(kind: type[T], handler: Callable[[AdminRequest, T], Awaitable[Any]]) -> Handler:
-    async def with_body(visit: AdminRequest) -> Any:
-        return await handler(visit, await visit.body(kind))
+def with_body(kind: type[T], handler: Callable[[AdminRequest, T], Awaitable[Any]]) -> Handler:
+    async def read_then_handle(request: AdminRequest) -> Any:
+        return await handler(request, await request.body(kind))
 
-    return with_body
-
-
-def asking(kind: type[T], handler: Callable[[AdminRequest, T], Awaitable[Any]]) -> Handler:
-    return lambda visit: handler(visit, visit.query(kind))
+    return read_then_handle
 
 
-ROUTES: dict[str, Handler] = {
-    "GET /api/v1/whoami": identities.whoami,
-    "GET /api/v1/renewal": identities.renewal,
-    "GET /api/v1/approvals": approvals.pending,
-    "POST /api/v1/approvals/show": taking(approvals.ShowBody, approvals.show),
-    "POST /api/v1/approvals/decide": taking(approvals.DecideBody, approvals.rule),
-    "GET /api/v1/blocks": identities.list_blocks,
-    "POST /api/v1/block": taking(identities.BlockBody, identities.block),
-    "POST /api/v1/unblock": taking(identities.BlockTarget, identities.unblock),
-    "POST /api/v1/forget": taking(leavers.Leaver, leavers.forget),
-    "GET /api/v1/status": operations.status,
-    "POST /api/v1/publish": operations.publish,
-    "POST /api/v1/restart": taking(operations.Restart, operations.restart),
-    "POST /api/v1/login/needs": taking(logins.BackendBody, logins.needs),
-    "POST /api/v1/login": taking(logins.LoginBody, logins.login),
-    "POST /api/v1/logout": taking(logins.BackendBody, logins.logout),
-    "GET /api/v1/audit": asking(dict[str, str], audit.search),
-    "GET /api/v1/audit/counts": asking(audit.Period, audit.counts),
-    "GET /api/v1/audit/chain": audit.chain,
+def with_query(kind: type[T], handler: Callable[[AdminRequest, T], Awaitable[Any]]) -> Handler:
+    return lambda request: handler(request, request.query(kind))
+
+
+HANDLERS: dict[str, Handler] = {
+    "whoami": identities.whoami,
+    "renewal": identities.renewal,
+    "approvals": approvals.pending,
+    "approvals_show": with_body(approvals.ShowBody, approvals.show),
+    "approvals_decide": with_body(approvals.DecideBody, approvals.decide_request),
+    "blocks": identities.list_blocks,
+    "block": with_body(identities.BlockBody, identities.block),
+    "unblock": with_body(identities.BlockTarget, identities.unblock),
+    "forget": with_body(leavers.Leaver, leavers.forget),
+    "status": operations.status,
+    "publish": operations.publish,
+    "restart": with_body(operations.Restart, operations.restart),
+    "login_needs": with_body(logins.BackendBody, logins.needs),
+    "login": with_body(logins.LoginBody, logins.login),
+    "logout": with_body(logins.BackendBody, logins.logout),
+    "audit": with_query(dict[str, str], audit.search),
+    "audit_counts": with_query(audit.Period, audit.counts),
+    "audit_chain": audit.chain,
 }
 
 
-async def administer(runtime: Runtime, exchange: Exchange) -> None:
-    exchange.account.admit()
+async def administer(runtime: Runtime, exchange: HttpExchange) -> None:
+    """Serve one request of the API or the console."""
     if exchange.in_console:
         from mtlsgw.admin.console.app import serve  # Commands alone never need it in memory.
 
         return await serve(AdminRequest(runtime, exchange))
-    handler = ROUTES.get(f"{exchange.scope['method']} {exchange.scope['path']}")
-    if handler is None:
-        message = "There is nothing here. MCP is served at /mcp, and the console at /console."
-        raise Refused(Reason.NOT_FOUND, message)
     if b"origin" in exchange.headers:  # Browsers send certificates unasked, for any site's page.
         raise Refused(Reason.ORIGIN_NOT_ALLOWED, "The API is not for web pages.")
-    answer = await handler(AdminRequest(runtime, exchange))
+    answer = await HANDLERS[exchange.route.handler](AdminRequest(runtime, exchange))
     await exchange.answer(200, answer, [(b"cache-control", b"no-store")])

@@ -6,10 +6,9 @@ import msgspec
 import trio
 
 from mtlsgw.admin.request import AdminRequest
-from mtlsgw.gateway import approvers
-from mtlsgw.gateway.approvals import Approval, ApproverDecision
-from mtlsgw.gateway.runs import RunBook
-from mtlsgw.gateway.vault import lock_of
+from mtlsgw.controls.approvals import Approval, ApproverDecision, covers, is_own, may_decide
+from mtlsgw.controls.idempotency import ExecutionTable
+from mtlsgw.controls.records import lock_of
 from mtlsgw.protocol.messages import Json, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.visible import visible, visible_value
@@ -32,83 +31,81 @@ class DecideBody(msgspec.Struct, forbid_unknown_fields=True):
     note: str = ""
 
 
-async def pending(visit: AdminRequest) -> list[Json]:
+async def pending(request: AdminRequest) -> list[Json]:
     """The requests that this approver may decide, oldest first."""
-    _require_approver(visit)
-    settings, caller = visit.runtime.settings, visit.caller
+    settings, caller = request.runtime.settings, request.caller
 
     def read(records: Transaction) -> list[_Facts]:
-        waiting = _book(visit, records).approvals.pending()
-        theirs = [a for a in waiting if approvers.may_decide(settings, caller, a)]
-        return [_facts(visit, records, a, a.size <= LISTED_ARGUMENTS) for a in theirs[:MOST_LISTED]]
+        waiting = _table(request, records).approvals.pending()
+        theirs = [a for a in waiting if may_decide(settings, caller, a)]
+        return [
+            _facts(request, records, a, a.size <= LISTED_ARGUMENTS) for a in theirs[:MOST_LISTED]
+        ]
 
-    return await _previews(visit, await visit.runtime.store.transact(read))
-
-
-async def preview(visit: AdminRequest, id: str) -> Json:
-    facts = await visit.runtime.store.transact(lambda t: _facts(visit, t, _find(visit, t, id)))
-    return (await _previews(visit, [facts]))[0]
+    return await _previews(request, await request.runtime.store.transact(read))
 
 
-async def decide(visit: AdminRequest, id: str, approve: bool, note: str = "") -> Json:
+async def preview(request: AdminRequest, id: str) -> Json:
+    facts = await request.runtime.store.transact(
+        lambda t: _facts(request, t, _find(request, t, id))
+    )
+    return (await _previews(request, [facts]))[0]
+
+
+async def decide(request: AdminRequest, id: str, approve: bool, note: str = "") -> Json:
     """A decision is final. Returns the preview as it then is."""
     if len(note) > LONGEST_NOTE:
         raise Refused(Reason.BAD_REQUEST, f"A note may have {LONGEST_NOTE} characters at most.")
-    store, certificate = visit.runtime.store, visit.exchange.peer.link.certificate
+    store, certificate = request.runtime.store, request.exchange.peer.link.certificate
 
     def record(records: Transaction) -> None:
         assert certificate is not None
-        approval = _undecided(visit, records, id)
+        approval = _undecided(request, records, id)
         approval.state = "approved" if approve else "denied"
         approval.decision = ApproverDecision(
-            visit.caller.name, certificate, records.now, note.strip()
+            request.caller.name, certificate, records.now, note.strip()
         )
-        _book(visit, records).approvals.save(approval)
+        _table(request, records).approvals.save(approval)
 
-    found = await store.transact(lambda records: _undecided(visit, records, id))
+    found = await store.transact(lambda records: _undecided(request, records, id))
     subject, act = found.subject, "approve" if approve else "deny"
-    async with visit.act(
+    async with request.change(
         act, subject.tool, approval=found.id, caller=subject.identity, note=note.strip()
     ):
-        await visit.runtime.require_valid(visit.caller)
         await store.transact(record, lock=lock_of(subject.identity))
-    return await preview(visit, id)
+    return await preview(request, id)
 
 
-async def show(visit: AdminRequest, which: ShowBody) -> Json:
-    return await preview(visit, which.id)
+async def show(request: AdminRequest, which: ShowBody) -> Json:
+    return await preview(request, which.id)
 
 
-async def rule(visit: AdminRequest, ruling: DecideBody) -> Json:
-    return await decide(visit, ruling.id, ruling.approve, ruling.note)
+async def decide_request(request: AdminRequest, ruling: DecideBody) -> Json:
+    return await decide(request, ruling.id, ruling.approve, ruling.note)
 
 
-def _require_approver(visit: AdminRequest) -> None:
-    if not approvers.is_approver(visit.caller):
-        raise Refused(Reason.CANNOT_APPROVE, "This needs a certificate issued with `--approves`.")
+def _table(request: AdminRequest, records: Transaction) -> ExecutionTable:
+    return ExecutionTable(
+        request.runtime.controls.encrypted, records, request.runtime.settings.idempotency
+    )
 
 
-def _book(visit: AdminRequest, records: Transaction) -> RunBook:
-    return RunBook(visit.runtime.vault, records, visit.runtime.settings.idempotency)
-
-
-def _find(visit: AdminRequest, records: Transaction, id: str) -> Approval:
-    _require_approver(visit)
+def _find(request: AdminRequest, records: Transaction, id: str) -> Approval:
     id = id.strip().lower()
-    approval = _book(visit, records).approvals.get(id) if ID.fullmatch(id) else None
+    approval = _table(request, records).approvals.get(id) if ID.fullmatch(id) else None
     if approval is None:
         message = f"There is no request {id[:40]!r}; `mtlsgw approvals list` shows what waits."
         raise Refused(Reason.NOT_FOUND, message)
-    if approvers.is_own(visit.caller, approval):
+    if is_own(request.caller, approval):
         raise Refused(Reason.CANNOT_APPROVE, "This call is your own; someone else must decide it.")
-    if not approvers.covers(visit.runtime.settings, visit.caller, approval):
+    if not covers(request.runtime.settings, request.caller, approval):
         message = "Your certificate's `--approves` does not cover this call's tool."
         raise Refused(Reason.CANNOT_APPROVE, message)
     return approval
 
 
-def _undecided(visit: AdminRequest, records: Transaction, id: str) -> Approval:
-    approval = _find(visit, records, id)
+def _undecided(request: AdminRequest, records: Transaction, id: str) -> Approval:
+    approval = _find(request, records, id)
     if approval.decision:
         verb = "denied" if approval.state == "denied" else "approved"
         message = f"{approval.decision.by} has {verb} request {approval.id} already."
@@ -128,30 +125,30 @@ class _Facts(msgspec.Struct):
 
 
 def _facts(
-    visit: AdminRequest, records: Transaction, approval: Approval, whole: bool = True
+    request: AdminRequest, records: Transaction, approval: Approval, whole: bool = True
 ) -> _Facts:
-    book, now = _book(visit, records), records.now
-    arguments = book.approvals.arguments(approval.id) if whole else None
+    table, now = _table(request, records), records.now
+    arguments = table.approvals.arguments(approval.id) if whole else None
     if whole and arguments is None:
         message = f"The arguments of request {approval.id} are missing from the store."
         raise Refused(Reason.STORE_UNAVAILABLE, message)
     earlier = None
-    if approval.earlier and (before := book.approvals.get(approval.earlier)):
+    if approval.earlier and (before := table.approvals.get(approval.earlier)):
         earlier = {"id": before.id, "state": before.state_at(now), "requested": before.requested}
-        earlier["outcome"] = _outcome(book, before)
-    return _Facts(approval, arguments, approval.state_at(now), _outcome(book, approval), earlier)
+        earlier["outcome"] = _outcome(table, before)
+    return _Facts(approval, arguments, approval.state_at(now), _outcome(table, approval), earlier)
 
 
-def _outcome(book: RunBook, approval: Approval) -> str | None:
+def _outcome(table: ExecutionTable, approval: Approval) -> str | None:
     if approval.outcome or approval.state != "used":
         return approval.outcome
-    run = book.get(approval.run)
-    return "running" if run and not book.is_lost(run) else Reason.OUTCOME_UNKNOWN.value
+    execution = table.get(approval.execution)
+    return "running" if execution and not table.is_lost(execution) else Reason.OUTCOME_UNKNOWN.value
 
 
-async def _previews(visit: AdminRequest, facts: list[_Facts]) -> list[Json]:
+async def _previews(request: AdminRequest, facts: list[_Facts]) -> list[Json]:
     """In a thread: long arguments take a while to go through."""
-    return await trio.to_thread.run_sync(lambda: [_preview(visit, each) for each in facts])
+    return await trio.to_thread.run_sync(lambda: [_preview(request, each) for each in facts])
 
 
 def _shown(arguments: Json) -> list[Json]:
@@ -163,7 +160,7 @@ def _name(name: str) -> str:
     return visible(name if WORD.fullmatch(name) else encode(name).decode())
 
 
-def _preview(visit: AdminRequest, facts: _Facts) -> Json:
+def _preview(request: AdminRequest, facts: _Facts) -> Json:
     approval, subject, decision = facts.approval, facts.approval.subject, facts.approval.decision
     attributes = {visible(name): visible(value) for name, value in subject.attributes.items()}
     return {
@@ -181,7 +178,7 @@ def _preview(visit: AdminRequest, facts: _Facts) -> Json:
         "reversible": subject.reversible,
         "requested": approval.requested,
         "expires": approval.expires,
-        "approver": visible(visit.caller.name),
+        "approver": visible(request.caller.name),
         "decided_by": decision and visible(decision.by),
         "decided": decision and decision.time,
         "note": decision and visible(decision.note),

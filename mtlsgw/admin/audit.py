@@ -18,7 +18,6 @@ from mtlsgw.audit.verify import VerifyReport, verify
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.errors import UserError
-from pki.grant import Role
 
 T = TypeVar("T")
 
@@ -42,25 +41,23 @@ class Period(msgspec.Struct, forbid_unknown_fields=True):
     span: Literal["1h", "24h", "7d", "30d"] = "24h"
 
 
-async def search(visit: AdminRequest, asked: dict[str, str]) -> Json:
+async def search(request: AdminRequest, asked: dict[str, str]) -> Json:
     """By the options of `mtlsgw audit show`."""
-    visit.require(Role.AUDITOR)
     if unknown := sorted(asked.keys() - set(SEARCH_FIELDS)):
         message = f"A search takes no {unknown[0][:40]!r}, only {', '.join(SEARCH_FIELDS)}."
         raise Refused(Reason.BAD_REQUEST, message)
     times = {name: _time(asked.get(name)) for name in ("since", "until")}
     wanted, paging = as_struct({**asked, **times}, Filter), as_struct(asked, Paging)
-    page = await _read(lambda: _reader(visit).page(wanted, paging.limit, paging.before))
+    page = await _read(lambda: _reader(request).page(wanted, paging.limit, paging.before))
     return msgspec.structs.asdict(page)
 
 
-async def counts(visit: AdminRequest, period: Period) -> Json:
+async def counts(request: AdminRequest, period: Period) -> Json:
     """Everyone's decisions, in steps that begin on round times. The last step holds now."""
-    visit.require(Role.AUDITOR)
     number, step = STEPS[period.span]
     end = (math.floor(time.time() / step) + 1) * step
     edges = range(end - number * step, end + 1, step)
-    totals = await _read(lambda: _reader(visit).counts(edges))
+    totals = await _read(lambda: _reader(request).counts(edges))
     steps = [
         {"time": start, "allowed": each.allowed, "refused": each.refused}
         for start, each in zip(edges, totals, strict=False)
@@ -68,13 +65,12 @@ async def counts(visit: AdminRequest, period: Period) -> Json:
     return {"span": period.span, "step": step, "steps": steps}
 
 
-async def chain(visit: AdminRequest) -> Json:
+async def chain(request: AdminRequest) -> Json:
     """This gateway's own chain: its extent, and whether its newest stretch verifies."""
-    visit.require(Role.AUDITOR)
-    audit = visit.runtime.audit
+    audit = request.runtime.audit
     reader, head = Reader(audit.folder), audit.head
     summary, report, nodes = await _read(
-        lambda: (reader.summary(), _verify_newest(reader, audit.public_key, head), _nodes(visit))
+        lambda: (reader.summary(), _verify_newest(reader, audit.public_key, head), _nodes(request))
     )
     return {
         "chain": summary.chain,
@@ -91,9 +87,9 @@ async def chain(visit: AdminRequest) -> Json:
     }
 
 
-def _nodes(visit: AdminRequest) -> list[Json]:
+def _nodes(request: AdminRequest) -> list[Json]:
     """How far each chain of a fleet has reached the store."""
-    reader = _reader(visit)
+    reader = _reader(request)
     chains = reader.chains().values() if isinstance(reader, FleetReader) else ()
     return [
         {
@@ -113,8 +109,8 @@ def _verify_newest(reader: Reader, key: Ed25519PublicKey, head: Head) -> VerifyR
     return verify(lines, key, [head], partial=True)
 
 
-def _reader(visit: AdminRequest) -> Reader | FleetReader:
-    return trail(visit.runtime.store, visit.runtime.settings.state_dir)
+def _reader(request: AdminRequest) -> Reader | FleetReader:
+    return trail(request.runtime.store, request.runtime.settings.state_dir)
 
 
 def _time(text: str | None) -> float | None:

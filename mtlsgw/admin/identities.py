@@ -10,7 +10,7 @@ from mtlsgw.admin.request import AdminRequest
 from mtlsgw.identity import blocks
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from pki.grant import Role, grant_as_json
+from pki.grant import grant_as_json
 
 
 class BlockTarget(msgspec.Struct, forbid_unknown_fields=True):
@@ -23,8 +23,8 @@ class BlockBody(BlockTarget):
     note: str = ""
 
 
-async def whoami(visit: AdminRequest) -> Json:
-    caller, token = visit.caller.delegate or visit.caller, visit.caller.token
+async def whoami(request: AdminRequest) -> Json:
+    caller, token = request.caller.delegate or request.caller, request.caller.token
     person = token and {
         "name": token.person,
         "subject": token.subject,
@@ -35,41 +35,38 @@ async def whoami(visit: AdminRequest) -> Json:
         "serial": caller.serial,
         "issuer": caller.chain[0].issuer.rfc4514_string(),
         "not_after": datetime.fromtimestamp(caller.not_after, UTC).isoformat(),
-        "gateway": visit.runtime.settings.name,
+        "gateway": request.runtime.settings.name,
         "grant": grant_as_json(caller.grants[0]),
     } | ({"person": person} if person else {})
 
 
-async def renewal(visit: AdminRequest) -> Json:
-    chain = await visit.runtime.snapshot.trust.renewal_for(visit.caller)
+async def renewal(request: AdminRequest) -> Json:
+    chain = await request.runtime.snapshot.trust.renewal_for(request.caller)
     return {"certificate": chain and chain.decode()}
 
 
-async def list_blocks(visit: AdminRequest) -> list[Json]:
-    visit.require(Role.ADMIN)
-    return await blocks.list_blocks(visit.runtime.store)
+async def list_blocks(request: AdminRequest) -> list[Json]:
+    return await blocks.list_blocks(request.runtime.store)
 
 
-async def block(visit: AdminRequest, order: BlockBody) -> Json:
-    visit.require(Role.ADMIN)
+async def block(request: AdminRequest, order: BlockBody) -> Json:
     before = time.time() if order.issued_before == "now" else order.issued_before
     subject = order.name or order.serial
-    async with visit.act("block", subject, issued_before=before, note=order.note):
+    async with request.change("block", subject, issued_before=before, note=order.note):
         return await blocks.block(
-            visit.runtime.store,
+            request.runtime.store,
             name=order.name,
             serial=order.serial,
             issued_before=before,
-            by=visit.caller.name,
+            by=request.caller.name,
             note=order.note,
         )
 
 
-async def unblock(visit: AdminRequest, target: BlockTarget) -> Json:
-    visit.require(Role.ADMIN)
+async def unblock(request: AdminRequest, target: BlockTarget) -> Json:
     subject = target.name or target.serial
-    async with visit.act("unblock", subject):
-        lifted = await blocks.unblock(visit.runtime.store, name=target.name, serial=target.serial)
+    async with request.change("unblock", subject):
+        lifted = await blocks.unblock(request.runtime.store, name=target.name, serial=target.serial)
         if lifted is None:
             raise Refused(
                 Reason.NOT_FOUND, f"{subject} is not blocked; `mtlsgw status` lists who is."

@@ -17,46 +17,44 @@ class LoginBody(BackendBody):
     secrets: dict[str, str]
 
 
-async def needs(visit: AdminRequest, order: BackendBody) -> Json:
-    return {"backend": order.backend, "secrets": _names(visit, order.backend)}
+async def needs(request: AdminRequest, order: BackendBody) -> Json:
+    return {"backend": order.backend, "secrets": _names(request, order.backend)}
 
 
-async def login(visit: AdminRequest, order: LoginBody) -> Json:
-    if unknown := sorted(set(order.secrets) - set(_names(visit, order.backend))):
+async def login(request: AdminRequest, order: LoginBody) -> Json:
+    if unknown := sorted(set(order.secrets) - set(_names(request, order.backend))):
         raise Refused(Reason.BAD_REQUEST, f"{order.backend} takes no secret named {unknown[0]!r}.")
-    async with visit.act("login", order.backend, secrets=sorted(order.secrets)):
+    async with request.change("login", order.backend, secrets=sorted(order.secrets)):
         for name, value in order.secrets.items():
-            await _secrets(visit).set_for_user(visit.caller, name, value, order.backend)
-        _retire_child(visit, order.backend)
+            await _secrets(request).set_for_user(request.caller, name, value, order.backend)
+        _restart_session(request, order.backend)
     return {"backend": order.backend, "secrets": sorted(order.secrets)}
 
 
-async def logout(visit: AdminRequest, order: BackendBody) -> Json:
-    names, secrets = _names(visit, order.backend), _secrets(visit)
-    async with visit.act("logout", order.backend):
+async def logout(request: AdminRequest, order: BackendBody) -> Json:
+    names, secrets = _names(request, order.backend), _secrets(request)
+    async with request.change("logout", order.backend):
         removed = [
-            n for n in names if await secrets.remove_for_user(visit.caller, n, order.backend)
+            n for n in names if await secrets.remove_for_user(request.caller, n, order.backend)
         ]
-        _retire_child(visit, order.backend)
+        _restart_session(request, order.backend)
     return {"backend": order.backend, "secrets": removed}
 
 
-def _names(visit: AdminRequest, backend: str) -> list[str]:
-    settings = visit.runtime.settings.backends.get(backend)
-    if settings and may_reach(visit.caller, backend, settings) and settings.uses("user-secret"):
+def _names(request: AdminRequest, backend: str) -> list[str]:
+    settings = request.runtime.settings.backends.get(backend)
+    if settings and may_reach(request.caller, backend, settings) and settings.uses("user-secret"):
         return sorted(settings.uses("user-secret"))
     message = f"No backend {backend!r} that you may use takes a secret of yours."
     raise Refused(Reason.NOT_FOUND, message)
 
 
-def _secrets(visit: AdminRequest) -> Secrets:
-    return Secrets(visit.runtime.snapshot.config, visit.runtime.store, visit.runtime.keys)
+def _secrets(request: AdminRequest) -> Secrets:
+    return Secrets(request.runtime.snapshot.config, request.runtime.store, request.runtime.keys)
 
 
-def _retire_child(visit: AdminRequest, backend: str) -> None:
+def _restart_session(request: AdminRequest, backend: str) -> None:
     """So that the very next call has the new value."""
-    pool = visit.runtime.supervisor.pools.get(backend)
-    if slot := pool and pool.slots.get(visit.caller.key):
-        slot.forgive()
-        if slot.child:
-            slot.child.retire()
+    pool = request.runtime.supervisor.pools.get(backend)
+    if slot := pool and pool.slots.get(request.caller.key):
+        slot.restart()

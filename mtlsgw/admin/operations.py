@@ -10,7 +10,6 @@ from mtlsgw.admin.request import AdminRequest
 from mtlsgw.backends.pool import Pool
 from mtlsgw.protocol.messages import GATEWAY_INFO, Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from pki.grant import Role
 
 UPLOAD_LIMIT = 128 * 2**20  # Room for a CRL of a million entries.
 
@@ -24,12 +23,11 @@ class Restart(msgspec.Struct, forbid_unknown_fields=True):
     backend: str
 
 
-async def status(visit: AdminRequest) -> Json:
-    visit.require(Role.ADMIN)
-    runtime, trust = visit.runtime, visit.runtime.snapshot.trust
+async def status(request: AdminRequest) -> Json:
+    runtime, trust = request.runtime, request.runtime.snapshot.trust
     warnings = [*trust.warnings(time.time()), *runtime.store.warnings(), *runtime.audit.warnings()]
     try:
-        blocks = await list_blocks(visit)
+        blocks = await list_blocks(request)
     except Refused as refusal:  # Status matters most when something is down.
         blocks, warnings = [], [*warnings, f"the store is unavailable: {refusal.detail}"]
     return {
@@ -47,28 +45,27 @@ async def status(visit: AdminRequest) -> Json:
 
 
 def _backend(pool: Pool) -> Json:
+    backend = pool.backend
     return {
-        "name": pool.name,
+        "name": backend.name,
         "state": pool.state,
-        "shared": pool.settings.shared,
-        "tools": len(pool.base.shelf.advertised.tools) if pool.base.shelf else None,
+        "shared": backend.settings.shared,
+        "tools": len(backend.catalog.advertised.tools) if backend.catalog else None,
         "children": pool.running,
-        "failures": pool.failures,
-        "last_error": pool.last_error and asdict(pool.last_error),
+        "failures": backend.failures,
+        "last_error": backend.last_error and asdict(backend.last_error),
     }
 
 
-async def publish(visit: AdminRequest) -> Json:
-    visit.require(Role.ADMIN)  # Before a large body is read.
-    upload = await visit.body(Upload, UPLOAD_LIMIT)
-    async with visit.act("publish", None):
-        return await visit.runtime.snapshot.trust.publish(upload.crls, upload.certificates)
+async def publish(request: AdminRequest) -> Json:
+    upload = await request.body(Upload, UPLOAD_LIMIT)
+    async with request.change("publish", None):
+        return await request.runtime.snapshot.trust.publish(upload.crls, upload.certificates)
 
 
-async def restart(visit: AdminRequest, order: Restart) -> Json:
-    visit.require(Role.ADMIN)
-    supervisor = visit.runtime.supervisor
-    async with visit.act("restart", order.backend):
+async def restart(request: AdminRequest, order: Restart) -> Json:
+    supervisor = request.runtime.supervisor
+    async with request.change("restart", order.backend):
         if order.backend not in supervisor.pools:
             message = (
                 f"There is no backend {order.backend!r}; there are: {', '.join(supervisor.pools)}."

@@ -1,4 +1,4 @@
-"""One request to the API or the console: who makes it, and what every act has in common."""
+"""One request to the API or the console: reading its input, and recording what it changes."""
 
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -10,12 +10,11 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from mtlsgw.audit.records import AuditEntry
-from mtlsgw.gateway.exchange import Exchange
+from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.errors import UserError
-from pki.grant import Role
 
 T = TypeVar("T")
 BODY_LIMIT = 2**20
@@ -24,21 +23,17 @@ MOST_FIELDS = 32
 
 @dataclass(frozen=True)
 class AdminRequest:
+    """A request whose caller has the credential and the role that its route declares."""
+
     runtime: Runtime
-    exchange: Exchange
+    exchange: HttpExchange
 
     @property
     def caller(self) -> Caller:
         return self.exchange.caller
 
-    def require(self, role: Role) -> None:
-        if not self.caller.has_role(role):
-            name = str(role.name).lower()
-            message = f"This needs a certificate issued with `--role {name}`."
-            raise Refused(Reason.ROLE_REQUIRED, message)
-
     async def body(self, kind: type[T], limit: int = BODY_LIMIT) -> T:
-        # A form cannot send this type, and no other site's script may without asking first.
+        # Against cross-site requests: a form cannot send this type, and a script needs CORS to.
         self.exchange.require_json()
         try:
             return msgspec.json.decode(await self.exchange.read_body(limit), type=kind)
@@ -49,10 +44,10 @@ class AdminRequest:
         return as_struct(fields_of(self.exchange.scope["query_string"]), kind)
 
     @asynccontextmanager
-    async def act(
+    async def change(
         self, name: str, subject: str | None, **values: object
     ) -> AsyncIterator[AuditEntry]:
-        """Like a call, an act is on record before it happens."""
+        """Wraps a change. Its record is on disk, and its caller revalidated, before it is made."""
         audit, address = self.runtime.audit, self.exchange.peer.link.address
         shown = {key: value for key, value in values.items() if value} or None
         entry = AuditEntry(self.caller, address, f"admin/{name}", subject, values=shown)
@@ -60,6 +55,7 @@ class AdminRequest:
         await audit.sync()
         started, outcome = time.perf_counter(), "failed"
         try:
+            await self.exchange.revalidate()
             yield entry
             outcome = "ok"
         except UserError as error:
@@ -69,7 +65,7 @@ class AdminRequest:
 
 
 def fields_of(encoded: bytes) -> dict[str, str]:
-    """Of a query or a form. A field that was left blank is left out."""
+    """The fields of a query or a form, without those that were left blank."""
     try:
         pairs = parse_qsl(encoded.decode(), errors="strict", max_num_fields=MOST_FIELDS)
     except ValueError as error:

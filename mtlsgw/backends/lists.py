@@ -1,6 +1,5 @@
-"""Reading what a child offers, and keeping it over a restart."""
+"""Reading a backend's advertised lists, and saving them so that a restart can serve at once."""
 
-import hashlib
 import logging
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from mtlsgw.backends.handshake import ServerInfo
-from mtlsgw.backends.rpc import Channel
-from mtlsgw.catalog.backend import AdvertisedLists, by_name
+from mtlsgw.backends.rpc import RpcClient
+from mtlsgw.catalog.backend import AdvertisedLists, by_name, program_digest
 from mtlsgw.catalog.definitions import is_too_deep, well_formed_prompt, well_formed_resource
 from mtlsgw.policy.values import same
 from mtlsgw.protocol.messages import Json, decoded, encode
@@ -25,6 +24,8 @@ SIDE_LIST_SECONDS = 10  # A list other than the tools must not keep the tools wa
 
 
 class ListKind(NamedTuple):
+    """How one kind of list is asked for, and where its entries and their keys are found."""
+
     capability: str
     method: str
     member: str
@@ -41,90 +42,82 @@ LIST_KINDS = {
 }
 
 
-async def read_offer(
-    channel: Channel,
-    greeting: ServerInfo,
+async def read_lists(
+    rpc: RpcClient,
+    info: ServerInfo,
     known: AdvertisedLists,
     kinds: Iterable[str],
     limits: Limits,
 ) -> AdvertisedLists:
-    """`known`, with the lists of those capabilities read anew. Only the tools' can fail it."""
+    """`known`, with those kinds of list read again. Refuses only if the tools cannot be read."""
     lists: dict[str, list[Json]] = {}
-    declared = greeting.capabilities or {"tools": {}}
-    for field, listing in LIST_KINDS.items():
-        if listing.capability not in declared:
+    declared = info.capabilities or {"tools": {}}
+    for field, kind in LIST_KINDS.items():
+        if kind.capability not in declared:
             lists[field] = []
-        elif listing.capability in kinds:
+        elif kind.capability in kinds:
             try:
-                lists[field] = await _read_pages(channel, listing, limits)
+                lists[field] = await _read_pages(rpc, kind, limits)
             except Refused as refusal:
                 if field == "tools":
                     raise
-                log.debug("backend %s: %s: %s", channel.backend, listing.method, refusal.detail)
-    about = {"capabilities": greeting.capabilities, "instructions": greeting.instructions}
+                log.debug("backend %s: %s: %s", rpc.backend, kind.method, refusal.detail)
+    about = {"capabilities": info.capabilities, "instructions": info.instructions}
     return msgspec.structs.replace(known, **about, **lists)
 
 
-async def _read_pages(channel: Channel, listing: ListKind, limits: Limits) -> list[Json]:
-    seconds = limits.backend_start if listing.member == "tools" else SIDE_LIST_SECONDS
+async def _read_pages(rpc: RpcClient, kind: ListKind, limits: Limits) -> list[Json]:
+    seconds = limits.backend_start if kind.member == "tools" else SIDE_LIST_SECONDS
     entries: dict[str, Json] = {}
     cursors: set[str] = set()
     params: Json = {}
     size = 0
     while len(cursors) < MAX_PAGES and size <= limits.reply_size:
-        reply = await channel.start(listing.method, params, seconds).reply()
+        reply = await rpc.request(kind.method, params, seconds).reply()
         if reply.error:
-            raise _unlisted(listing, f"failed ({reply.error['message'][:200]})")
+            raise _unlisted(kind, f"failed ({reply.error['message'][:200]})")
         try:
             page = decoded(reply.result)
-            for entry in msgspec.convert(page.get(listing.member), list):
-                if isinstance(entry, dict) and isinstance(entry.get(listing.key), str):
-                    entries.setdefault(entry[listing.key], entry)
+            for entry in msgspec.convert(page.get(kind.member), list):
+                if isinstance(entry, dict) and isinstance(entry.get(kind.key), str):
+                    entries.setdefault(entry[kind.key], entry)
         except (ValueError, RecursionError) as error:
-            raise _unlisted(listing, f"is malformed ({error})") from None
+            raise _unlisted(kind, f"is malformed ({error})") from None
         cursor = page.get("nextCursor")
         if not isinstance(cursor, str) or cursor in cursors:
-            return _fit_to_merge(listing, entries.values())
+            return _well_formed(kind, entries.values())
         cursors.add(cursor)
         params, size = {"cursor": cursor}, size + reply.size
-    raise _unlisted(listing, "has no end")
+    raise _unlisted(kind, "has no end")
 
 
-def _fit_to_merge(listing: ListKind, entries: Iterable[Json]) -> list[Json]:
-    if listing.capability == "tools":
-        return list(entries)  # Locks hold them as they came, so they are mended when listed.
-    mend = well_formed_prompt if listing.capability == "prompts" else well_formed_resource
-    return [mend(entry) for entry in entries if not is_too_deep(entry)]
+def _well_formed(kind: ListKind, entries: Iterable[Json]) -> list[Json]:
+    if kind.capability == "tools":
+        return list(entries)  # The lock needs them unchanged. They are repaired when listed.
+    repair = well_formed_prompt if kind.capability == "prompts" else well_formed_resource
+    return [repair(entry) for entry in entries if not is_too_deep(entry)]
 
 
-def _unlisted(listing: ListKind, what: str) -> Refused:
-    why = f"its {listing.method} {what}"
+def _unlisted(kind: ListKind, what: str) -> Refused:
+    why = f"its {kind.method} {what}"
     return Refused(Reason.BACKEND_UNAVAILABLE, why, detail=why)
 
 
-def program_digest(settings: Backend) -> str:
-    """Changes when a saved offer may no longer be this backend's."""
-    program = [settings.command, settings.env, settings.cwd, settings.shared]
-    return hashlib.sha256(encode(program)).hexdigest()
+def save(records: Transaction, backend: str, settings: Backend, lists: AdvertisedLists) -> None:
+    record = {"format": 1, "program": program_digest(settings), "offer": encode(lists)}
+    records.put("offer", backend, record)
 
 
-def save_offer(
-    transaction: Transaction, backend: str, settings: Backend, offer: AdvertisedLists
-) -> None:
-    record = {"format": 1, "program": program_digest(settings), "offer": encode(offer)}
-    transaction.put("offer", backend, record)
-
-
-def saved_offer(
-    transaction: Transaction, backend: str, settings: Backend
-) -> AdvertisedLists | None:
-    record = transaction.get("offer", backend)
+def load(records: Transaction, backend: str, settings: Backend) -> AdvertisedLists | None:
+    """The saved lists, unless they came from another program."""
+    record = records.get("offer", backend)
     if record is None or record["program"] != program_digest(settings):
         return None
     return msgspec.json.decode(record["offer"], type=AdvertisedLists)
 
 
 def tool_changes(old: AdvertisedLists, new: AdvertisedLists) -> dict[str, list[str]]:
+    """The names of the tools that were added, removed or changed, for the audit log."""
     before, after = by_name(old.tools), by_name(new.tools)
     changes = {
         "added": [name for name in after if name not in before],

@@ -7,12 +7,14 @@ import trio
 
 T = TypeVar("T")
 
-# Past these, news that a slow reader has not taken is dropped.
+# Past these, `put_or_drop` drops.
 MAX_WAITING = 4096
 MAX_WAITING_BYTES = 2**20
 
 
 class Mailbox(Generic[T]):
+    """Unlike a trio channel, `get` is no checkpoint when an item is waiting."""
+
     __slots__ = ("_bytes", "_reader", "items")
 
     def __init__(self) -> None:
@@ -26,8 +28,8 @@ class Mailbox(Generic[T]):
             trio.lowlevel.reschedule(self._reader)
             self._reader = None
 
-    def offer(self, item: T, size: int) -> None:
-        """Put what can be done without, such as progress, unless the reader is far behind."""
+    def put_or_drop(self, item: T, size: int) -> None:
+        """Put an item that may be lost, such as progress, unless the reader is far behind."""
         if not self.items:
             self._bytes = 0
         if len(self.items) < MAX_WAITING and self._bytes < MAX_WAITING_BYTES:

@@ -1,15 +1,30 @@
-"""The JSON-RPC conversation with one child. Ids and progress tokens here are the gateway's own."""
+"""The JSON-RPC conversation with one backend.
+
+Two guarantees hold here for every kind of connection:
+
+- A caller's request is sent only with a `Permit`, and only as the permit states it. Without one,
+  the gateway can send only `OWN_METHODS`, none of which runs a tool or reads a caller's data.
+- Secrets are scrubbed from every message and log line before anything else reads it.
+
+Request ids and progress tokens are the gateway's own, so two clients' can never collide.
+"""
 
 import itertools
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 
+import msgspec
+
+from mtlsgw.backends.connection import BackendConnection
 from mtlsgw.backends.mailbox import Mailbox
-from mtlsgw.backends.stdio import LineWriter
+from mtlsgw.backends.output import OutputLogger
+from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol import backend_side
+from mtlsgw.protocol.client_side import LISTS
 from mtlsgw.protocol.messages import (
+    CALLER_KEY,
     CLIENT_INFO_KEY,
     SUBSCRIPTION_KEY,
     Json,
@@ -22,19 +37,35 @@ from mtlsgw.protocol.messages import (
     response,
 )
 from mtlsgw.protocol.refusals import METHOD_NOT_FOUND, Reason, Refused
+from mtlsgw.secrets.scrub import Scrubber
+
+OWN_METHODS = LISTS | {"server/discover", "initialize", "ping", "logging/setLevel"}
+OWN_METHODS |= {"subscriptions/listen", "resources/subscribe", "resources/unsubscribe"}
 
 ENVELOPE_ROOM = 2**16  # What the gateway may add to a request of the largest size.
-BACKLOG_REQUESTS = 4  # How many of the largest requests may wait for a child that does not read.
-MAX_ASKS = 16
+BACKLOG_REQUESTS = 4  # How many of the largest requests may wait for a backend that does not read.
+MAX_SERVER_REQUESTS = 16  # Unanswered, for each call.
+
+
+class Permit(msgspec.Struct, frozen=True):
+    """Proof that a request was allowed, and that the audit log has the record of it.
+
+    Only `Observer.allowed` constructs one, after writing that record.
+    """
+
+    caller: Caller
+    request: Request
+    backend: str | None
+    params: Json  # What was checked. The backend gets these in place of the client's own.
 
 
 class NeverSent(Refused):
-    """The child ended before it could have read the whole request."""
+    """The backend cannot have read the whole request, so it is safe to send it again."""
 
 
 @dataclass(frozen=True, slots=True)
 class ServerRequest:
-    """An older child's own request to the client."""
+    """A legacy backend's request to the client, made in the middle of a call."""
 
     id: RequestId
     body: Json
@@ -45,153 +76,217 @@ class ServerRequest:
 
 
 class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
-    """Yields notifications and asks, and then a Reply or a Refused."""
+    """An open request. `get` gives notifications and server requests, then a Reply or a Refused."""
 
-    __slots__ = ("asked", "channel", "deadline", "id", "last_byte", "offered", "request")
+    __slots__ = ("deadline", "id", "last_byte", "offered", "on_change", "pending", "request", "rpc")
 
-    def __init__(self, channel: "Channel", seconds: float, request: Request | None) -> None:
+    def __init__(self, rpc: "RpcClient", seconds: float, request: Request | None) -> None:
         super().__init__()
-        self.channel = channel
-        self.id = next(channel.ids)
+        self.rpc = rpc
+        self.id = next(rpc.ids)
         self.deadline = time.monotonic() + seconds
         self.request = request  # None: the gateway's own.
-        self.offered: Json = {}
-        self.asked: list[ServerRequest] = []
+        self.offered: Json = {}  # The capabilities of the client that the backend may use.
+        self.pending: list[ServerRequest] = []  # Not yet answered.
+        self.on_change: Callable[[], None] | None = None  # Told when `awaits` may have changed.
         self.last_byte = 0
 
     @property
     def failed(self) -> bool:
         return bool(self.items) and isinstance(self.items[-1], Refused)
 
-    def answer(self, ask: ServerRequest, reply: Reply) -> None:
-        if ask in self.asked:
-            self.asked.remove(ask)
-            self.channel.respond(ask.id, reply)
-
     def awaits(self, key: str) -> bool:
-        return not self.failed and any(ask.key == key for ask in self.asked)
+        """Whether the backend still wants an answer to this server request."""
+        return not self.failed and any(each.key == key for each in self.pending)
+
+    def resume(self, permit: Permit) -> None:
+        """Pass on the client's answers to the pending server requests."""
+        answers = permit.request.mapping("inputResponses")
+        for pending in list(self.pending):
+            answer = answers.get(pending.key)
+            if isinstance(answer, backend_side.Declined):
+                self._answer(pending, Reply(error=answer.error))
+            elif isinstance(answer, dict):
+                self._answer(pending, Reply(result=answer))
+        if self.failed:
+            self.cancel()
 
     def withdraw(self, id: object) -> None:
-        for ask in [ask for ask in self.asked if ask.id == id]:
-            self.asked.remove(ask)
+        """Forget a server request that the backend has cancelled."""
+        for pending in [each for each in self.pending if each.id == id]:
+            self.pending.remove(pending)
             with suppress(ValueError):
-                self.items.remove(ask)
+                self.items.remove(pending)
+            self._changed()
+
+    def fail(self, refusal: Refused) -> None:
+        self.put(refusal)
+        self._changed()
 
     def cancel(self) -> None:
-        for ask in list(self.asked):
-            self.answer(ask, Reply(error=backend_side.NO_ANSWER))
-        if self.channel.calls.pop(self.id, None):
-            self.channel.notify("notifications/cancelled", {"requestId": self.id})
+        for pending in list(self.pending):
+            self._answer(pending, Reply(error=backend_side.NO_ANSWER))
+        if self.rpc.calls.pop(self.id, None):
+            self.rpc.notify("notifications/cancelled", {"requestId": self.id})
 
     async def reply(self) -> Reply:
-        """For the gateway's own requests, to which nothing else is routed."""
+        """The reply to one of the gateway's own requests, which get nothing else."""
         item = await self.get()
         if isinstance(item, Refused):
             raise item
         assert isinstance(item, Reply)
         return item
 
+    def _answer(self, pending: ServerRequest, reply: Reply) -> None:
+        self.pending.remove(pending)
+        self.rpc.respond(pending.id, reply)
+        self._changed()
 
-class Channel:
+    def _changed(self) -> None:
+        if self.on_change:
+            self.on_change()
+
+
+class RpcClient:
+    """Sends requests over a connection, and routes what comes back to the call that it is for."""
+
     def __init__(
         self,
         backend: str,
+        connection: BackendConnection,
         offered: Json,
         request_size: int,
-        on_news: Callable[[str, Json, int], None],
-        on_junk: Callable[[bytes], None],
+        output: OutputLogger,
+        on_notification: Callable[[str, Json, int], None],
+        on_closed: Callable[[str], None],
     ) -> None:
         self.backend = backend
-        self.offered = offered  # The most that this child may ask of any client.
-        self.max_line = request_size + ENVELOPE_ROOM
-        self._on_news = on_news
-        self._on_junk = on_junk
+        self.offered = offered  # The most that this backend may ask of any client.
         self.modern = True
         self.ids = itertools.count(1)
         self.calls: dict[int, Call] = {}
-        self.writer = LineWriter()
-        self.replies = 0  # Nothing else shows life: the timers of a wedged server still run.
-        self.served = False
-        self._roots_ask: ServerRequest | None = None
+        self.replies = 0  # Only replies show life: the timers of a hung server still run.
+        self.served = False  # It has answered a caller's request.
+        self._connection, self._output = connection, output
+        self._on_notification, self._on_closed = on_notification, on_closed
+        self._max_message = request_size + ENVELOPE_ROOM
+        self._scrubber: Scrubber | None = None
+        self._closed: str | None = None  # Why.
+        self._early_roots_request: ServerRequest | None = None
 
-    def start(
-        self,
-        method: str,
-        params: Json,
-        seconds: float,
-        request: Request | None = None,
-        meta: Json | None = None,
-    ) -> Call:
+    def open(self) -> AbstractAsyncContextManager[None]:
+        """Open the connection, which must have been prepared."""
+        if secrets := self._connection.secrets:
+            self._scrubber = Scrubber(secrets)
+        return self._connection.open(self)
+
+    # Sending
+
+    def forward(self, permit: Permit, seconds: float, state: str | None = None) -> Call:
+        """Send a caller's request. `state` is the backend's `requestState` of the last round."""
+        assert permit.backend == self.backend
+        request, params = permit.request, permit.params
         call = Call(self, seconds, request)
-        meta = self._stamp(call, meta or {})
-        params = {**params, "_meta": meta} if meta else params
-        line = encode({"jsonrpc": "2.0", "id": call.id, "method": method, "params": params})
-        if len(line) > self.max_line:  # A longer line wedges some servers for good.
-            raise Refused(Reason.TOO_LARGE, "The request is too large once it is re-encoded.")
-        if self._backed_up:
-            raise Refused(Reason.OVERLOADED, f"Backend {self.backend} is behind; try again soon.")
-        self.writer.send(line)
-        call.last_byte = self.writer.queued - 1
-        self.calls[call.id] = call
-        if self._roots_ask:
-            waiting, self._roots_ask = self._roots_ask, None
-            self._route_ask(waiting)
-        return call
-
-    def _stamp(self, call: Call, meta: Json) -> Json:
-        if (request := call.request) is None:
-            return backend_side.envelope({}) if self.modern else meta
+        if "inputResponses" in request.params:
+            answers = backend_side.admissible(request.mapping("inputResponses"), self.offered)
+            for answer in answers.values():
+                if isinstance(answer, backend_side.Declined):  # The client's error ends the call.
+                    call.put(Reply(error=answer.error))
+                    return call
+            params = params | {"inputResponses": answers} if answers else params
+        if state is not None:
+            params = params | {"requestState": state}
+        meta = backend_side.passed_on(request.meta) if request.meta else {}
+        meta[CALLER_KEY] = permit.caller.metadata
         if "progressToken" in request.meta:
             meta["progressToken"] = call.id
         if request.capabilities and self.offered:
             call.offered = backend_side.relayed(request.capabilities, self.offered)
         if self.modern:
-            # A shared child's log messages could not be told apart, so it is asked for none.
+            # A shared backend's log messages could not be told apart, so it is asked for none.
             level = request.log_level if self.offered else None
             meta |= backend_side.envelope(call.offered, level, request.meta.get(CLIENT_INFO_KEY))
-        return meta
+        return self._send(call, request.method, {**params, "_meta": meta})
 
-    @property
-    def _backed_up(self) -> bool:
-        return self.writer.queued - self.writer.written > BACKLOG_REQUESTS * self.max_line
+    def forward_notification(self, permit: Permit) -> None:
+        assert permit.backend == self.backend
+        self.notify(permit.request.method, permit.params)
 
-    def notify(self, method: str, params: Json) -> None:
-        self.writer.send(encode(notification(method, params)))
-
-    def respond(self, id: RequestId, reply: Reply) -> None:
-        if not self._backed_up:
-            self.writer.send(encode(response(id, reply)))
+    def request(self, method: str, params: Json, seconds: float) -> Call:
+        """Send one of the gateway's own requests."""
+        if method not in OWN_METHODS:
+            raise ValueError(f"{method} needs a permit")
+        params = {**params, "_meta": backend_side.envelope({})} if self.modern else params
+        return self._send(Call(self, seconds, None), method, params)
 
     def listen(self, wanted: Json) -> int:
         """Open a stream of notifications, which has no reply to wait for. Returns its id."""
-        call = self.start("subscriptions/listen", {"notifications": wanted}, 0)
+        call = self.request("subscriptions/listen", {"notifications": wanted}, 0)
         return self.calls.pop(call.id).id
 
-    def receive(self, data: bytes) -> None:
+    def notify(self, method: str, params: Json) -> None:
+        self._connection.send(encode(notification(method, params)))
+
+    def respond(self, id: RequestId, reply: Reply) -> None:
+        if not self._backed_up:
+            self._connection.send(encode(response(id, reply)))
+
+    def _send(self, call: Call, method: str, params: Json) -> Call:
+        if self._closed:
+            raise self._never_sent(self._closed)
+        message = encode({"jsonrpc": "2.0", "id": call.id, "method": method, "params": params})
+        if len(message) > self._max_message:  # A longer one hangs some servers for good.
+            raise Refused(Reason.TOO_LARGE, "The request is too large once it is re-encoded.")
+        if self._backed_up:
+            raise Refused(Reason.OVERLOADED, f"Backend {self.backend} is behind; try again soon.")
+        call.last_byte = self._connection.queued + len(message)
+        self._connection.send(message)
+        self.calls[call.id] = call
+        if self._early_roots_request:
+            waiting, self._early_roots_request = self._early_roots_request, None
+            self._route_request(waiting)
+        return call
+
+    @property
+    def _backed_up(self) -> bool:
+        unread = self._connection.queued - self._connection.written
+        return unread > BACKLOG_REQUESTS * self._max_message
+
+    # Receiving: the connection's `Receiver`
+
+    def on_message(self, data: bytes) -> None:
+        data = self._scrub(data)
         line = backend_side.parse_line(data)
         if line is None:
-            self._on_junk(data)
+            self._output.log("not MCP, on stdout", data)
             self._fail(backend_side.answered_id(data), "its reply was not valid JSON-RPC")
-            return
-        if line.method is None:
+        elif line.method is None:
             self.replies += 1
-            self._settle(line, len(data))
+            self._route_reply(line, len(data))
         elif line.id is None:
             self._route_notification(line.method, line.params or {}, len(data))
         elif line.method == "ping":
             self.respond(line.id, Reply(result={}))
         else:
-            self._route_ask(
-                ServerRequest(line.id, {"method": line.method, "params": line.params or {}})
-            )
+            body = {"method": line.method, "params": line.params or {}}
+            self._route_request(ServerRequest(line.id, body))
 
-    def receive_oversized(self, ends: bytes) -> None:
-        self._on_junk(b"(a line longer than limits.reply_size)")
+    def on_oversized(self, ends: bytes) -> None:
+        self._output.log("not MCP, on stdout", b"(a line longer than limits.reply_size)")
         if call := self.calls.pop(backend_side.answered_id(ends) or 0, None):
             message = "The call ran, but its result is larger than this gateway allows."
-            call.put(Refused(Reason.REPLY_TOO_LARGE, message))
+            call.fail(Refused(Reason.REPLY_TOO_LARGE, message))
 
-    def _settle(self, line: backend_side.Line, size: int) -> None:
+    def on_diagnostic(self, line: bytes) -> None:
+        self._output.stderr(self._scrub(line))
+
+    def on_closed(self, why: str) -> None:
+        self._on_closed(self._scrub(why.encode()).decode())
+
+    def _scrub(self, data: bytes) -> bytes:
+        return self._scrubber(data) if self._scrubber else data
+
+    def _route_reply(self, line: backend_side.Line, size: int) -> None:
         if not isinstance(line.id, int) or (call := self.calls.get(line.id)) is None:
             return  # Late: the call was cancelled, or ran out of time.
         try:
@@ -209,69 +304,77 @@ class Channel:
             token = params.get("progressToken")
             call = self.calls.get(token) if type(token) is int else None
             if call and call.request:
-                call.offer(notification(method, params), size)
+                call.put_or_drop(notification(method, params), size)
         elif method == "notifications/message" and (call := self._log_reader(params.get("level"))):
-            call.offer(notification(method, params), size)
+            call.put_or_drop(notification(method, params), size)
         elif method == "notifications/cancelled":
             for call in self.calls.values():
                 call.withdraw(params.get("requestId"))
         else:
-            self._on_news(method, params, size)
+            self._on_notification(method, params, size)
 
     def _log_reader(self, level: object) -> Call | None:
-        """Nothing on stdio says which call a message is about; all are one identity's."""
+        """The newest call that wants this log level. A log message does not name its call.
+
+        Only a backend that serves one identity is offered capabilities, so none of them is another
+        identity's.
+        """
         newest_first = reversed(self.calls.values()) if self.offered else ()
         return next(
             (c for c in newest_first if c.request and hears(c.request.log_level, level)), None
         )
 
-    def _route_ask(self, ask: ServerRequest) -> None:
-        askers = [
+    def _route_request(self, request: ServerRequest) -> None:
+        """Give a server request to an open call whose client can answer it, or decline it."""
+        method = request.body["method"]
+        calls = [
             call
             for call in reversed(self.calls.values())
             if call.request and call.request.method in backend_side.ASKING_METHODS
         ]
         able = [
-            c
-            for c in askers
-            if backend_side.can_answer(c.offered, ask.body) and len(c.asked) < MAX_ASKS
+            call
+            for call in calls
+            if backend_side.can_answer(call.offered, request.body)
+            and len(call.pending) < MAX_SERVER_REQUESTS
         ]
-        may_wait = "roots" in self.offered and not (askers or self._roots_ask)
+        may_wait = "roots" in self.offered and not (calls or self._early_roots_request)
         if able and not self.modern:
-            call = min(able, key=lambda call: len(call.asked))
-            call.asked.append(ask)
-            call.put(ask)
-        elif ask.body["method"] == "roots/list" and may_wait:
-            self._roots_ask = ask  # Servers ask at start-up, when no call may be open yet.
-        elif ask.body["method"] in backend_side.CAPABILITY_FOR:
-            self.respond(
-                ask.id, Reply(error=backend_side.unanswerable({ask.body["method"]}).as_error())
-            )
+            call = min(able, key=lambda call: len(call.pending))
+            call.pending.append(request)
+            call.put(request)
+        elif method == "roots/list" and may_wait:
+            self._early_roots_request = request  # Servers ask at start-up, before any call.
+        elif method in backend_side.CAPABILITY_FOR:
+            self.respond(request.id, Reply(error=backend_side.unanswerable({method}).as_error()))
         else:
-            self.respond(
-                ask.id, Reply(error={"code": METHOD_NOT_FOUND, "message": "No such method"})
-            )
+            error = {"code": METHOD_NOT_FOUND, "message": "No such method"}
+            self.respond(request.id, Reply(error=error))
+
+    # Ending calls
 
     def expire(self, now: float) -> bool:
         """End the calls that are past their deadline, and say whether there were any."""
         late = [call for call in self.calls.values() if call.deadline <= now]
         for call in late:
             call.cancel()
-            call.put(self._unknown("it did not answer in time"))
+            call.fail(self._unknown("it did not answer in time"))
         return bool(late)
 
     def close(self, why: str) -> None:
-        calls, self.calls = self.calls, {}
+        """End every open call, and tell each whether it can have run."""
+        calls, self.calls, self._closed = self.calls, {}, why
         for call in calls.values():
-            if call.last_byte > self.writer.written:
-                message = f"Backend {self.backend} is not available; the call did not run."
-                call.put(NeverSent(Reason.BACKEND_UNAVAILABLE, message, detail=why))
-            else:
-                call.put(self._unknown(why))
+            unread = call.last_byte > self._connection.written
+            call.fail(self._never_sent(why) if unread else self._unknown(why))
 
     def _fail(self, id: int | None, why: str) -> None:
         if call := self.calls.pop(id or 0, None):
-            call.put(self._unknown(why))
+            call.fail(self._unknown(why))
+
+    def _never_sent(self, why: str) -> NeverSent:
+        message = f"Backend {self.backend} is not available; the call did not run."
+        return NeverSent(Reason.BACKEND_UNAVAILABLE, message, detail=why)
 
     def _unknown(self, why: str) -> Refused:
         message = (

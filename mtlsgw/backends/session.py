@@ -1,138 +1,120 @@
-"""One child process, from its launch to its end."""
+"""A session with a backend, from its start to its end, and the caps on how many run at once.
+
+A session is starting, then `ready`, then `ended`. A `retired` one takes no new calls, and ends when
+its open ones have. For a stdio backend, a session is one child process.
+"""
 
 import logging
-import signal
 import time
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import Protocol
 
 import trio
 
-from mtlsgw.backends import handshake, output
-from mtlsgw.backends.rpc import Call, Channel
-from mtlsgw.backends.stdio import LineReader
-from mtlsgw.protocol import backend_side
+from mtlsgw.backends.handshake import ResourceWatcher, ServerInfo, handshake, ping
+from mtlsgw.backends.output import OutputLogger
+from mtlsgw.backends.rpc import Call, RpcClient
+from mtlsgw.backends.state import BackendState
+from mtlsgw.identity.caller import Caller
+from mtlsgw.protocol.backend_side import offered_capabilities
+from mtlsgw.protocol.messages import MODERN, Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.sandbox.plan import LaunchPlan
-from mtlsgw.sandbox.process import Process
-
-if TYPE_CHECKING:
-    from mtlsgw.backends.slot import Slot
 
 log = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 0.2  # For the exit code and the rest of the output, once it is going.
+
+class SessionOwner(Protocol):
+    """What a session needs of its slot."""
+
+    caller: Caller | None
+    label: str
+
+    async def keep_listed(self, session: "BackendSession") -> None: ...
+    def on_notification(self, method: str, params: Json, size: int) -> None: ...
+    def on_failure(self, session: "BackendSession", failure: Refused) -> None: ...
+    def detach(self, session: "BackendSession") -> None: ...
+    def is_spare(self, session: "BackendSession") -> bool: ...
 
 
-class Child:
-    def __init__(self, slot: "Slot") -> None:
-        self.slot = slot
-        self.pool = pool = slot.pool
-        offered = backend_side.offered_capabilities(
-            shared=pool.settings.shared, allow_roots=pool.settings.allow_roots
+class BackendSession:
+    """Opens one connection, makes the handshake, and watches that the backend stays alive."""
+
+    def __init__(self, backend: BackendState, owner: SessionOwner) -> None:
+        self.backend, self.owner = backend, owner
+        self.connection = backend.services.connect(backend.name, owner.caller)
+        self.output = OutputLogger(owner.label)
+        settings = backend.settings
+        self.rpc = RpcClient(
+            backend.name,
+            self.connection,
+            offered_capabilities(shared=settings.shared, allow_roots=settings.allow_roots),
+            backend.limits.request_size,
+            self.output,
+            owner.on_notification,
+            self.fail,
         )
-        self.chatter = output.OutputLogger(slot.label)
-        self.channel = Channel(
-            pool.name, offered, pool.limits.request_size, slot.on_news, self.chatter.stdout
-        )
-        self.subscriptions = handshake.Subscriptions(self.channel)
-        self.greeting = handshake.ServerInfo()
-        self.plan: LaunchPlan | None = None
-        self.pid: int | None = None
+        self.watcher = ResourceWatcher(self.rpc)
+        self.info = ServerInfo()
         self.settled = trio.Event()  # It is ready, or never will be.
-        self.ready = False
-        self.ended = False
-        self.retired = False
+        self.gone = trio.Event()  # It has ended, and its connection is closed.
+        self.ready = self.ended = self.retired = False
         self.failure: Refused | None = None
-        self.born = self.last_used = self._last_heard = time.monotonic()
+        self.started = self.last_used = self._last_heard = time.monotonic()
         self._replies = 0
         self._probe: Call | None = None
         self._probe_due = 0.0
-        self._life = trio.CancelScope()
+        self._scope = trio.CancelScope()
+
+    @property
+    def takes_calls(self) -> bool:
+        return self.ready and not (self.ended or self.retired)
+
+    @property
+    def busy(self) -> bool:
+        return not self.ready or any(call.request for call in self.rpc.calls.values())
 
     async def run(self) -> None:
+        """The session's whole life. Never raises an error: `failure` holds it."""
         try:
-            with self._life:
-                await self._launch()
+            with self._scope:
+                await self._serve()
         except Refused as refusal:
             self.end(refusal.detail or refusal.message, refusal)
         except Exception:
-            log.exception("%s: supervision failed", self.slot.label)
+            log.exception("%s: supervision failed", self.owner.label)
             self.fail("the gateway could not supervise it")
         finally:
             self.end("the gateway stopped it")
-            self.pool.crew.children.discard(self)
+            self.gone.set()
 
-    async def _launch(self) -> None:
-        crew = self.pool.crew
-        self.plan = await crew.launcher.plan(crew.config, self.pool.name, self.slot.caller)
-        await self.pool.starts.acquire_on_behalf_of(self)
-        async with crew.launcher.launch(self.plan) as process, trio.open_nursery() as tasks:
-            self.pid = process.pid
-            tasks.start_soon(self._watch, process)
+    async def _serve(self) -> None:
+        await self.connection.prepare()
+        await self.backend.starts.acquire_on_behalf_of(self)
+        async with self.rpc.open():
             try:
-                await self._greet()
-                await self.slot.keep_listed(self)
+                await self._handshake()
+                await self.owner.keep_listed(self)
             except Refused as refusal:
-                if refusal.detail and not self.ended:
+                if refusal.detail:
                     self.fail(refusal.detail)
+            await trio.sleep_forever()  # Until `end`. A retired session still has calls open.
 
-    async def _greet(self) -> None:
-        seconds = self.pool.limits.backend_start
-        self.greeting = await handshake.handshake(
-            self.channel, seconds, probe_first=self.pool.probe_first
-        )
-        self.ready = True
-        self.last_used = time.monotonic()
+    async def _handshake(self) -> None:
+        seconds = self.backend.limits.backend_start
+        self.info = await handshake(self.rpc, seconds, probe_first=self.backend.probe_first)
+        self.ready, self.last_used = True, time.monotonic()
         self._settle()
-        era = "2026-07-28" if self.channel.modern else self.greeting.protocol_version
-        log.info("%s: started (pid %s, MCP %s)", self.slot.label, self.pid, era)
+        version = MODERN if self.rpc.modern else self.info.protocol_version
+        log.info("%s: started (%s, MCP %s)", self.owner.label, self.connection.address, version)
 
-    async def _watch(self, process: Process) -> None:
-        """Pump the pipes until the process, its output or its input goes."""
-
-        def scrubbed(handle: Callable[[bytes], None]) -> Callable[[bytes], None]:
-            scrub = process.scrub
-            return (lambda line: handle(scrub(line))) if scrub else handle
-
-        going = trio.Event()
-
-        async def then_going(work: Callable[[], Awaitable[object]]) -> None:
-            await work()
-            going.set()
-
-        channel, limit = self.channel, self.pool.limits.reply_size
-        out = LineReader(
-            process.stdout, limit, scrubbed(channel.receive), channel.receive_oversized
-        )
-        errors = LineReader(
-            process.stderr,
-            output.LINE_LIMIT,
-            scrubbed(self.chatter.stderr),
-            self.chatter.oversized,
-        )
-        async with trio.open_nursery() as readers:
-            readers.start_soon(errors.run)
-            readers.start_soon(then_going, out.run)
-            readers.start_soon(then_going, process.wait)
-            async with trio.open_nursery() as writer:
-                writer.start_soon(then_going, lambda: channel.writer.run(process.stdin))
-                await going.wait()
-                writer.cancel_scope.cancel()
-            readers.cancel_scope.relative_deadline = LAST_WORDS_SECONDS
-        why = "it closed its input or output"
-        with trio.move_on_after(0.01):
-            why = _describe_exit(await process.wait())
-        self.fail(why)
-
-    def tend(self, now: float) -> None:
-        """Deadlines, liveness and retirement. Called a few times a second."""
-        calls, quiet = self.channel.calls, self.pool.limits.liveness
-        missed_deadline = self.channel.expire(now)
+    def tick(self, now: float) -> None:
+        """Enforce deadlines, probe a quiet backend, and end a retired session that is idle."""
+        calls, quiet = self.rpc.calls, self.backend.limits.liveness
+        missed_deadline = self.rpc.expire(now)
         if not self.ready or self.ended:
             return None
-        if self.channel.replies != self._replies:
-            self._replies, self._last_heard = self.channel.replies, now
+        if self.rpc.replies != self._replies:
+            self._replies, self._last_heard = self.rpc.replies, now
             if self._probe:
                 calls.pop(self._probe.id, None)
                 self._probe = None
@@ -151,46 +133,77 @@ class Child:
 
     def _send_probe(self, due: float) -> None:
         try:
-            self._probe, self._probe_due = handshake.ping(self.channel), due
+            self._probe, self._probe_due = ping(self.rpc), due
         except Refused:
             if not self.busy:
                 self.fail("it stopped reading its input")
 
-    @property
-    def busy(self) -> bool:
-        return not self.ready or any(call.request for call in self.channel.calls.values())
-
     def retire(self) -> None:
         """Take no more calls, and end when those in flight have."""
         self.retired = True
-        self.slot.let_go(self)
+        self.owner.detach(self)
         if not self.ready or not self.busy:
             self.end("it was replaced")
 
     def fail(self, why: str) -> None:
-        message = f"Backend {self.pool.name} is not available: {why}. The call did not run."
+        message = f"Backend {self.backend.name} is not available: {why}. The call did not run."
         self.end(why, Refused(Reason.BACKEND_UNAVAILABLE, message, detail=why))
 
     def end(self, why: str, failure: Refused | None = None) -> None:
+        """End now, with every open call. Only the first end counts."""
         if self.ended:
             return
         self.ended, self.failure = True, failure
-        self.channel.close(why)
-        self._life.cancel()
+        self.rpc.close(why)
+        self._scope.cancel()
         self._settle()
-        self.slot.let_go(self)
+        self.owner.detach(self)
         if failure:
-            self.slot.on_failure(self, failure)
+            self.owner.on_failure(self, failure)
         else:
-            log.info("%s: stopping: %s", self.slot.label, why)
+            log.info("%s: stopping: %s", self.owner.label, why)
 
     def _settle(self) -> None:
         self.settled.set()
-        if self in self.pool.starts.statistics().borrowers:
-            self.pool.starts.release_on_behalf_of(self)
+        if self in self.backend.starts.statistics().borrowers:
+            self.backend.starts.release_on_behalf_of(self)
 
 
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"it exited with code {code}"
-    return f"it was ended by signal {-code} ({signal.strsignal(-code)})"
+class SessionSet:
+    """Every session that is not yet gone, kept within `limits.children` and `total_children`."""
+
+    nursery: trio.Nursery  # Set by the supervisor when it starts to run.
+
+    def __init__(self) -> None:
+        self._sessions: set[BackendSession] = set()
+
+    def __iter__(self) -> Iterator[BackendSession]:
+        return iter(list(self._sessions))
+
+    def spawn(self, backend: BackendState, owner: SessionOwner) -> BackendSession:
+        """Start a session. At a cap, the longest idle one makes room; if none is idle, refuse."""
+        if backend.removed:
+            raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend.name} was removed.")
+        if caller := owner.caller:
+            own = [s for s in self if s.owner.caller and s.owner.caller.name == caller.name]
+            _make_room(own, backend.limits.children, "Your identity")
+        _make_room(list(self), backend.limits.total_children, "The gateway")
+        session = BackendSession(backend, owner)
+        self._sessions.add(session)
+        self.nursery.start_soon(self._run, session)
+        return session
+
+    async def _run(self, session: BackendSession) -> None:
+        try:
+            await session.run()
+        finally:
+            self._sessions.discard(session)
+
+
+def _make_room(sessions: list[BackendSession], cap: int, who: str) -> None:
+    if sum(not session.ended for session in sessions) >= cap:
+        idle = [session for session in sessions if session.owner.is_spare(session)]
+        if not idle:
+            message = f"{who} already has {cap} busy backend processes; try again soon."
+            raise Refused(Reason.OVERLOADED, message)
+        min(idle, key=lambda session: session.last_used).end("room was needed for another")

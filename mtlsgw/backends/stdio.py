@@ -1,19 +1,121 @@
-"""Lines to and from a child, in time and memory linear in their length."""
+"""A backend that is a child process, with one JSON-RPC message a line on its stdin and stdout."""
 
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import trio
 
+from mtlsgw.backends.connection import BackendConnection, Receiver
 from mtlsgw.backends.mailbox import Mailbox
+from mtlsgw.identity.caller import Caller
+from mtlsgw.sandbox.launch import Launcher
+from mtlsgw.sandbox.plan import LaunchPlan
+from mtlsgw.sandbox.process import Process
+from mtlsgw.settings.model import Config
 
 READ_SIZE = 2**16
+LONGEST_STDERR_LINE = 2**16
 EDGE = 128  # How much of each end of an oversized line is kept.
 LINES_PER_TURN = 256
+LAST_OUTPUT_SECONDS = 0.2  # For the exit code and the rest of the output, once the child is ending.
+
+
+class StdioConnection(BackendConnection):
+    """Launches the backend in its sandbox, and pumps its pipes."""
+
+    def __init__(
+        self, launcher: Launcher, config: Config, backend: str, caller: Caller | None
+    ) -> None:
+        self._launcher, self._config = launcher, config
+        self._backend, self._caller = backend, caller
+        self._plan: LaunchPlan | None = None
+        self._outgoing: Mailbox[bytes] = Mailbox()
+
+    async def prepare(self) -> None:
+        self._plan = await self._launcher.plan(self._config, self._backend, self._caller)
+        self.secrets = self._plan.secrets
+
+    async def is_current(self, config: Config) -> bool:
+        return await self._launcher.plan(config, self._backend, self._caller) == self._plan
+
+    @asynccontextmanager
+    async def open(self, receiver: Receiver) -> AsyncIterator[None]:
+        assert self._plan is not None
+        async with self._launcher.launch(self._plan) as process, trio.open_nursery() as tasks:
+            self.address = f"pid {process.pid}"
+            tasks.start_soon(self._pump, process, receiver)
+            yield
+            tasks.cancel_scope.cancel()
+
+    def send(self, message: bytes) -> None:
+        self._outgoing.put(message)
+        self.queued += len(message) + 1
+
+    async def _pump(self, process: Process, receiver: Receiver) -> None:
+        """Move lines until the process ends, or closes its input or output."""
+        ending = trio.Event()
+
+        async def until_ending(work: Callable[[], Awaitable[object]]) -> None:
+            await work()
+            ending.set()
+
+        def long_diagnostic(_: bytes) -> None:
+            receiver.on_diagnostic(b"(a very long line)")  # Its ends could hold part of a secret.
+
+        limit = self._config.settings.limits.reply_size
+        stdout = LineReader(process.stdout, limit, receiver.on_message, receiver.on_oversized)
+        stderr = LineReader(
+            process.stderr, LONGEST_STDERR_LINE, receiver.on_diagnostic, long_diagnostic
+        )
+        async with trio.open_nursery() as readers:
+            readers.start_soon(stderr.run)
+            readers.start_soon(until_ending, stdout.run)
+            readers.start_soon(until_ending, process.wait)
+            async with trio.open_nursery() as writer:
+                writer.start_soon(until_ending, lambda: self._write_all(process.stdin))
+                await ending.wait()
+                writer.cancel_scope.cancel()
+            readers.cancel_scope.relative_deadline = LAST_OUTPUT_SECONDS
+        why = "it closed its input or output"
+        with trio.move_on_after(0.01):
+            why = _describe_exit(await process.wait())
+        receiver.on_closed(why)
+
+    async def _write_all(self, descriptor: int) -> None:
+        """Returns when the child no longer reads."""
+        while await self._write(descriptor, await self._outgoing.get()):
+            pass
+
+    async def _write(self, descriptor: int, first: bytes) -> bool:
+        """All that was queued within one turn of the event loop goes out in one system call."""
+        rest = memoryview(b"\n".join((first, *self._outgoing.items, b"")))
+        self._outgoing.items.clear()
+        while rest:
+            try:
+                count = os.write(descriptor, rest)
+            except BlockingIOError:
+                await trio.lowlevel.wait_writable(descriptor)
+            except OSError:
+                return False
+            else:
+                self.written += count
+                rest = rest[count:]
+        return True
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"it exited with code {code}"
+    return f"it was ended by signal {-code} ({signal.strsignal(-code)})"
 
 
 class LineReader:
-    """Hands each line to `on_line`, and the two ends of one past `limit` to `on_oversized`."""
+    """Hands each line to `on_line`, and the two ends of one past `limit` to `on_oversized`.
+
+    Time and memory are linear in the length of a line.
+    """
 
     def __init__(
         self,
@@ -31,9 +133,9 @@ class LineReader:
 
     async def run(self) -> None:
         """Returns at the end of the output."""
-        while await self._read():  # A call of its own, so that an idle child pins no data.
+        while await self._read():  # A call of its own, so that an idle child holds no data.
             pass
-        self._finish(b"")
+        self._end_line(b"")
 
     async def _read(self) -> bool:
         await trio.lowlevel.wait_readable(self._descriptor)
@@ -43,7 +145,7 @@ class LineReader:
             return True
         *lines, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
         for count, line in enumerate(lines, 1):
-            self._finish(line)
+            self._end_line(line)
             if count % LINES_PER_TURN == 0:  # A flood must not hold up the others.
                 await trio.lowlevel.checkpoint()
         if rest:
@@ -57,7 +159,7 @@ class LineReader:
             head = b"".join(self._parts[:EDGE])[:EDGE]
             self._parts = [head, b"".join(self._parts[-EDGE:])[-EDGE:]]
 
-    def _finish(self, line: bytes) -> None:
+    def _end_line(self, line: bytes) -> None:
         size = len(line)
         if self._parts or size > self._limit:
             self._keep(line)
@@ -67,36 +169,3 @@ class LineReader:
             self._on_oversized(line)
         elif size:
             self._on_line(line)
-
-
-class LineWriter:
-    """All that is sent within one turn of the loop goes out in one system call."""
-
-    def __init__(self) -> None:
-        self._lines: Mailbox[bytes] = Mailbox()
-        self.queued = 0  # Both count bytes since the start.
-        self.written = 0
-
-    def send(self, line: bytes) -> None:
-        self._lines.put(line)
-        self.queued += len(line) + 1
-
-    async def run(self, descriptor: int) -> None:
-        """Returns when the child no longer reads."""
-        while await self._write(descriptor, await self._lines.get()):
-            pass
-
-    async def _write(self, descriptor: int, first: bytes) -> bool:
-        rest = memoryview(b"\n".join((first, *self._lines.items, b"")))
-        self._lines.items.clear()
-        while rest:
-            try:
-                count = os.write(descriptor, rest)
-            except BlockingIOError:
-                await trio.lowlevel.wait_writable(descriptor)
-            except OSError:
-                return False
-            else:
-                self.written += count
-                rest = rest[count:]
-        return True

@@ -1,4 +1,4 @@
-"""All the backends: which children run, and for how long."""
+"""All the backends: which sessions run, and for how long. The gateway reaches them only here."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,109 +7,205 @@ from contextlib import suppress
 import trio
 
 from mtlsgw.backends import lists
+from mtlsgw.backends.connection import BackendConnection
 from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.pool import Pool
-from mtlsgw.backends.session import Child
+from mtlsgw.backends.rpc import Permit
+from mtlsgw.backends.session import BackendSession, SessionSet
 from mtlsgw.backends.slot import Slot
+from mtlsgw.backends.state import BackendState, Services
+from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.lock import Locked
-from mtlsgw.catalog.view import ViewCache
+from mtlsgw.catalog.view import CallerView, ViewCache
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.grants import may_reach
+from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
 
-TEND_SECONDS = 0.1
+TICK_SECONDS = 0.1  # One task looks at all deadlines, which costs less than a timer for each call.
+
+SavedLists = Mapping[str, AdvertisedLists | None]
 
 
 class Supervisor:
+    """Keeps a pool for each configured backend, and each caller's view of their catalogs."""
+
     def __init__(
         self, config: Config, store: Store, launcher: Launcher, report: Callable[..., None]
     ) -> None:
-        self.config = config
-        self.store = store
-        self.launcher = launcher
-        self.report = report
-        self.locked: Locked = {}
         self.pools: dict[str, Pool] = {}
-        self.children: set[Child] = set()
-        self.listeners: dict[str, set[Listener]] = {}  # By Caller.key.
-        self.relisting: dict[Slot, float] = {}  # Until when callers wait for each.
-        self.views = ViewCache(lambda: self.config.settings, self._shelves)
-        self._tasks: trio.Nursery
+        self.settings = config.settings
+        self.views = ViewCache(lambda: self.settings, self.catalogs)
+        self._launcher = launcher
+        self._services = Services(config, store, self.views, self._connect, report)
+        self._sessions = SessionSet()
         self._reconfigured = trio.Event()
+        self.listeners = self._services.listeners
+        self.relisting = self._services.relisting
+
+    def _connect(self, backend: str, caller: Caller | None) -> BackendConnection:
+        return StdioConnection(self._launcher, self._services.config, backend, caller)
+
+    def catalogs(self, caller: Caller | None = None) -> tuple[BackendCatalog, ...]:
+        """One caller's, or the common ones, of the backends that have listed."""
+        return tuple(found for pool in self.pools.values() if (found := pool.catalog_for(caller)))
+
+    # For requests
+
+    async def await_relisting(self, caller: Caller) -> None:
+        """Wait a moment for any of the caller's lists that a backend has just changed."""
+        for backend, whose, done, due in list(self.relisting.values()):
+            theirs = whose is None or whose.key == caller.key
+            if theirs and not done.is_set() and may_reach(caller, backend.name, backend.settings):
+                with trio.move_on_at(due):
+                    await done.wait()
+
+    async def ready_session(self, backend: str, caller: Caller) -> BackendSession:
+        """The session that serves this caller. Waits only if it must be started first."""
+        slot = self._slot(backend, caller)
+        session = slot.session
+        if not (session and session.ready):
+            session = await slot.ready_session()
+        session.last_used = time.monotonic()
+        return session
+
+    async def check_session(self, backend: str, caller: Caller) -> None:
+        """Refuse as `ready_session` would before it starts anything, as for a missing login."""
+        await self._connect(backend, self._slot(backend, caller).caller).prepare()
+
+    def _slot(self, backend: str, caller: Caller) -> Slot:
+        if (pool := self.pools.get(backend)) is None:
+            raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend} was removed.")
+        return pool.slot(caller)
+
+    async def subscribe(self, permit: Permit, session: BackendSession, listener: Listener) -> Reply:
+        """Subscribe to each of the permit's URIs. Returns the last error, if there was one."""
+        slot, outcome = self._slot(session.backend.name, permit.caller), Reply(result={})
+        for uri in permit.params["uris"]:
+            reply = await slot.subscribe(session, uri, listener)
+            outcome = reply if reply.error else outcome
+        return outcome
+
+    async def start_resource_backends(self, view: CallerView) -> None:
+        """Wait a while for the sessions that a list of the caller's resources needs."""
+
+        async def start(slot: Slot) -> None:
+            with suppress(Refused):  # Its last known list serves, and a read says what is wrong.
+                await slot.ready_session()
+
+        with trio.move_on_after(lists.SIDE_LIST_SECONDS):
+            async with trio.open_nursery() as tasks:
+                for slot in self._resource_slots(view):
+                    tasks.start_soon(start, slot)
+
+    async def relist_resources(self, permit: Permit) -> None:
+        """Have those sessions list the caller's resources again. They may differ by identity."""
+        slots = self._resource_slots(self.views.of(permit.caller))
+        relisted = [s.relist("resources") for s in slots if s.session and s.session.ready]
+        with trio.move_on_after(lists.SIDE_LIST_SECONDS):
+            for done in relisted:
+                await done.wait()
+
+    def _resource_slots(self, view: CallerView) -> list[Slot]:
+        return [
+            self._slot(catalog.backend, view.caller)
+            for catalog in view.resource_backends
+            if "resources" in catalog.advertised.capabilities
+        ]
+
+    def holding_roots(self, caller: Caller) -> list[str]:
+        """The backends that may hold this caller's roots. Modern ones ask anew for each call."""
+        slots = (pool.slots.get(caller.key) for pool in self.pools.values())
+        return [
+            session.backend.name
+            for session in (slot and slot.session for slot in slots)
+            if session and session.ready and "roots" in session.rpc.offered
+            if not session.rpc.modern
+        ]
+
+    # For the daemon and its administrators
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        async with trio.open_nursery() as self._tasks:
-            self._tasks.start_soon(self._follow_plans)
+        async with trio.open_nursery() as self._sessions.nursery:
+            self._sessions.nursery.start_soon(self._retire_outdated)
             task_status.started()
             while True:
-                self.tend()
-                await trio.sleep(TEND_SECONDS)
+                now = time.monotonic()
+                for session in self._sessions:
+                    session.tick(now)
+                for pool in self.pools.values():
+                    pool.tick(now)
+                await trio.sleep(TICK_SECONDS)
 
-    async def await_catalogues(self, seconds: float) -> None:
-        """Until each backend has given its catalogue, or failed to."""
+    async def await_catalogs(self, seconds: float) -> None:
+        """Wait until each backend has given its catalog, or has failed to."""
         with trio.move_on_after(seconds):
             for pool in self.pools.values():
-                await pool.heard_from.wait()
+                await pool.backend.first_listing.wait()
 
     async def stop(self) -> None:
-        self.pools = {}
-        for child in list(self.children):
-            child.end("the gateway is stopping")
-        while self.children:
-            await trio.sleep(0.01)
-
-    def tend(self) -> None:
-        now = time.monotonic()
-        for child in list(self.children):
-            child.tend(now)
+        """End every session, and start no more."""
         for pool in self.pools.values():
-            for slot in pool.all_slots():
-                slot.tend(now)
-                if slot.caller and slot.forgettable:
-                    del pool.slots[slot.caller.key]
+            pool.backend.removed = True
+        await self.end_sessions("the gateway is stopping")
 
-    async def saved_offers(self, config: Config) -> dict[str, AdvertisedLists | None]:
+    async def end_sessions(self, why: str, owner: str | None = None) -> None:
+        """End all sessions, or one person's. Returns when none is left that could write a file."""
+        while chosen := [
+            each
+            for each in self._sessions
+            if not each.gone.is_set()
+            if owner is None or (each.owner.caller and each.owner.caller.owner == owner)
+        ]:
+            for session in chosen:
+                session.end(why)
+            for session in chosen:
+                await session.gone.wait()
+
+    async def saved_lists(self, config: Config) -> SavedLists:
+        """From the store, for the backends that `config` adds."""
         new = {k: v for k, v in config.settings.backends.items() if k not in self.pools}
-        return await self.store.transact(
-            lambda t: {name: lists.saved_offer(t, name, backend) for name, backend in new.items()}
+        return await self._services.store.transact(
+            lambda records: {name: lists.load(records, name, each) for name, each in new.items()}
         )
 
-    def configure(
-        self, config: Config, locked: Locked, saved: Mapping[str, AdvertisedLists | None]
-    ) -> None:
-        rules_changed = (config.settings.backends, locked) != (
-            self.config.settings.backends,
-            self.locked,
-        )
-        self.config, self.locked = config, locked
+    def configure(self, config: Config, locked: Locked, saved: SavedLists) -> None:
+        """Put a configuration in force, in one step."""
+        services, backends = self._services, config.settings.backends
+        rules_changed = (backends, locked) != (self.settings.backends, services.locked)
+        services.config, services.locked, self.settings = config, locked, config.settings
         old, self.pools = self.pools, {}
-        for name, settings in config.settings.backends.items():
-            pool = self.pools[name] = old.pop(name) if name in old else Pool(self, name, settings)
+        for name, settings in backends.items():
+            pool = old.pop(name, None) or Pool(
+                BackendState(services, name, settings), self._sessions
+            )
+            self.pools[name] = pool
             pool.configure(settings)
-            if offer := saved.get(name):
-                pool.base.shelf = pool.shelve(offer)
-                pool.heard_from.set()
-        for gone in old.values():
-            gone.retire_children()
+            if advertised := saved.get(name):
+                pool.backend.catalog = pool.backend.make_catalog(advertised)
+                pool.backend.first_listing.set()
+        for pool in old.values():
+            pool.backend.removed = True
+            pool.retire_sessions()
         self.views.clear()
         for pool in (*self.pools.values(), *old.values()) if rules_changed else ():
-            pool.announce(pool.base, {"tools", "prompts"})
+            pool.backend.announce(None, {"tools", "prompts"})
         self._reconfigured.set()
 
     def restart(self, backend: str) -> None:
-        self.pools[backend].read_again()
-        self.pools[backend].retire_children()
+        self.pools[backend].forget_lists()
+        self.pools[backend].retire_sessions()
         self.views.clear()
 
-    async def _follow_plans(self) -> None:
-        """Replace each child that would now be started differently: a new command or secret."""
+    async def _retire_outdated(self) -> None:
+        """After a reload or a change of secrets, replace each session that would now differ."""
 
         async def wake_on_secrets() -> None:
-            await self.launcher.secrets_changed(self.config)
+            await self._launcher.secrets_changed(self._services.config)
             self._reconfigured.set()
 
         self._reconfigured = trio.Event()
@@ -120,73 +216,18 @@ class Supervisor:
                 watching.cancel_scope.cancel()
             self._reconfigured = trio.Event()
             for slot in [slot for pool in self.pools.values() for slot in pool.all_slots()]:
-                await self._check_plan(slot)
+                await self._retire_if_outdated(slot)
 
-    async def _check_plan(self, slot: Slot) -> None:
-        slot.forgive()
-        if not (child := slot.child) or slot.pool.name not in self.pools:
+    async def _retire_if_outdated(self, slot: Slot) -> None:
+        slot.reset_backoff()
+        if not (session := slot.session) or slot.backend.removed:
             return
         try:
-            plan = await self.launcher.plan(self.config, slot.pool.name, slot.caller)
+            if await session.connection.is_current(self._services.config):
+                return
         except Refused as refusal:
-            if refusal.reason is Reason.STORE_UNAVAILABLE:
-                # Its secret may have changed: ask again.
-                await trio.sleep(TEND_SECONDS)
+            if refusal.reason is Reason.STORE_UNAVAILABLE:  # A secret may have changed: ask again.
+                await trio.sleep(TICK_SECONDS)
                 self._reconfigured.set()
                 return
-            plan = None
-        if plan is None or plan != child.plan:
-            child.retire()
-
-    def employ(self, child: Child) -> None:
-        self.children.add(child)
-        self._tasks.start_soon(child.run)
-
-    def make_room(self, slot: Slot) -> None:
-        if self.pools.get(slot.pool.name) is not slot.pool:
-            raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {slot.pool.name} was removed.")
-        limits = self.config.settings.limits
-        running = [child for child in self.children if not child.ended]
-        if caller := slot.caller:
-            own = [c for c in running if c.slot.caller and c.slot.caller.name == caller.name]
-            _stop_longest_idle(own, limits.children, "Your identity")
-        _stop_longest_idle(
-            [c for c in running if not c.ended], limits.total_children, "The gateway"
-        )
-
-    def _shelves(self, caller: Caller) -> tuple[BackendCatalog, ...]:
-        return tuple(shelf for pool in self.pools.values() if (shelf := pool.shelf_for(caller)))
-
-    async def catch_up(self, caller: Caller) -> None:
-        """Give lists that the caller's children have just changed a moment to be read."""
-        for slot, due in list(self.relisting.items()):
-            theirs = slot.caller is None or slot.caller.key == caller.key
-            if slot.relisting and theirs and may_reach(caller, slot.pool.name, slot.pool.settings):
-                with trio.move_on_at(due):
-                    await slot.relisted.wait()
-
-    def add_listener(self, listener: Listener) -> None:
-        self.listeners.setdefault(listener.caller.key, set()).add(listener)
-
-    def remove_listener(self, listener: Listener) -> None:
-        for uri in list(listener.subscriptions):
-            listener.unsubscribe(uri)
-        with suppress(KeyError):
-            self.listeners[listener.caller.key].remove(listener)
-            if not self.listeners[listener.caller.key]:
-                del self.listeners[listener.caller.key]
-
-    def roots_changed(self, caller: Caller) -> None:
-        for pool in self.pools.values():
-            child = (slot := pool.slots.get(caller.key)) and slot.child
-            if child and child.ready and pool.settings.allow_roots and not child.channel.modern:
-                child.channel.notify("notifications/roots/list_changed", {})
-
-
-def _stop_longest_idle(children: list[Child], cap: int, who: str) -> None:
-    if len(children) >= cap:
-        idle = [child for child in children if child.slot.child is child and child.slot.spare]
-        if not idle:
-            message = f"{who} already has {cap} busy backend processes; try again soon."
-            raise Refused(Reason.OVERLOADED, message)
-        min(idle, key=lambda child: child.last_used).end("room was needed for another")
+        session.retire()

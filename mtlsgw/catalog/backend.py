@@ -1,5 +1,6 @@
 """One backend's catalog: the lists that it advertises, checked against its rules and its lock."""
 
+import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from mtlsgw.catalog.definitions import is_too_deep
 from mtlsgw.policy.selectors import glob_matches
 from mtlsgw.policy.tool import entry_source
 from mtlsgw.policy.values import same
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.messages import Json, encode
 from mtlsgw.settings.backend import Backend
 
 SHORTEST_COMPARED, LONGEST_COMPARED = 5, 128  # Characters of a name.
@@ -152,3 +153,9 @@ def _spellings(name: str) -> set[str]:
     word = "".join(filter(str.isalnum, name[:LONGEST_COMPARED].casefold()))
     places = range(1, len(word)) if len(word) >= SHORTEST_COMPARED else ()
     return {word, *(word[:at] + word[at + 1 :] for at in places if word[at].isalpha())}
+
+
+def program_digest(settings: Backend) -> str:
+    """Stands for the program behind a backend's name. Saved lists and approvals are tied to it."""
+    program = [settings.command, settings.env, settings.cwd, settings.shared]
+    return hashlib.sha256(encode(program)).hexdigest()

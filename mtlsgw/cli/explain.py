@@ -17,8 +17,8 @@ from mtlsgw.cli._options import bare_config_option, json_option
 def command(cert: Path, tool: str, arguments: str | None, config: Path, as_json: bool) -> None:
     """Show how the gateway would decide a call, and by which rule.
 
-    CERT is a certificate or an identity folder. Without JSON, the question is whether the tool is
-    listed for it. No call is made or counted. Exits with 1 if the answer is no.
+    CERT is a certificate, an identity folder or an identity's zip. Without JSON, the question is
+    whether the tool is listed for it. No call is made or counted. Exits with 1 if the answer is no.
     """
     import trio
 

@@ -43,9 +43,11 @@ def command(
         _require_known(backends, list(old), f"locked in {path}")
         new, changes = {name: tools for name, tools in old.items() if name not in backends}, {}
     else:
-        offered = _offered(loaded, backends or _default_backends(loaded, old, check))
-        changes = {name: differences(old.get(name, {}), tools) for name, tools in offered.items()}
-        new = old | offered
+        advertised = _advertised(loaded, backends or _default_backends(loaded, old, check))
+        changes = {
+            name: differences(old.get(name, {}), tools) for name, tools in advertised.items()
+        }
+        new = old | advertised
     for name in sorted(new.keys() - loaded.settings.backends.keys()):
         click.echo(f"Warning: {name!r} is locked, but is no backend; see --remove.", err=True)
     if not check:
@@ -73,28 +75,25 @@ def _require_known(names: tuple[str, ...], known: list[str], where: str) -> None
         raise UserError(f"{unknown[0]!r} is not {where}; there are: {', '.join(known) or 'none'}")
 
 
-def _offered(config: "Config", names: tuple[str, ...]) -> "Locked":
-    """Starts just those backends."""
-    import dataclasses
+def _advertised(config: "Config", names: tuple[str, ...]) -> "Locked":
+    """The tools of these backends, which are started to ask them."""
+    from contextlib import closing
 
-    import msgspec
     import trio
 
-    from mtlsgw.catalog.backend import by_name
-    from mtlsgw.daemon.loading import survey
+    from mtlsgw.daemon.loading import list_backends, open_dry_store
     from mtlsgw.daemon.state import as_owner
 
+    async def ask() -> "Locked":
+        with closing(open_dry_store(config)) as store:
+            supervisor, failures = await list_backends(config, store, {}, fresh=True, only=names)
+        if failures:
+            causes = "".join(f"{b} did not list its tools: {why}\n" for b, why in failures.items())
+            raise UserError(f"{causes}Nothing was written. Fix that, or name the other backends.")
+        return {catalog.backend: catalog.definitions for catalog in supervisor.catalogs()}
+
     _require_known(names, list(config.settings.backends), f"a backend in {config.path}")
-    chosen = {name: config.settings.backends[name] for name in names}
-    settings = msgspec.structs.replace(config.settings, backends=chosen)
-    narrowed = dataclasses.replace(config, settings=settings)
-    offers, failures = as_owner(config, lambda: trio.run(survey, narrowed, True))
-    if failures:
-        causes = "".join(
-            f"{name} did not list its tools: {why}\n" for name, why in failures.items()
-        )
-        raise UserError(f"{causes}Nothing was written. Mend that, or name the other backends.")
-    return {name: by_name(offer.tools) for name, offer in offers.items()}
+    return as_owner(config, lambda: trio.run(ask))
 
 
 def _echo_json(path: Path, changes: "dict[str, list[Difference]]", written: bool) -> None:

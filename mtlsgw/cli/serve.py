@@ -13,7 +13,8 @@ def command(config: Path) -> None:
     """Run the gateway. SIGHUP reloads it; SIGTERM lets calls finish and stops it."""
     import trio
 
-    from mtlsgw.daemon.serve import serve, start_logging
+    from mtlsgw.daemon.logs import start_logging
+    from mtlsgw.daemon.serve import serve
 
     start_logging()
     trio.run(serve, config)

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from mtlsgw.audit.format import CURRENT, Segment, audit_folder, rotated_files
 from mtlsgw.audit.writer import sole_writer
+from mtlsgw.controls import approvals
 from mtlsgw.daemon.state import STORE
-from mtlsgw.gateway import approvals
 from mtlsgw.secrets.storage import FLEET, connect_store, load_keys, require_key
 from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys, master_path

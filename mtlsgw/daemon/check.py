@@ -14,13 +14,18 @@ from mtlsgw.catalog.lint import problems
 from mtlsgw.catalog.lock import Locked
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.config import load_config
-from mtlsgw.daemon.loading import check_settings, load_lock, survey, token_port
+from mtlsgw.daemon.loading import (
+    check_settings,
+    list_backends,
+    load_lock,
+    open_dry_store,
+    token_port,
+)
 from mtlsgw.daemon.state import SERVICE_STATE, enter_state
 from mtlsgw.identity.trust import Trust
 from mtlsgw.policy.lint import pooled_by_delegates
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox.advice import check_backend
-from mtlsgw.secrets.storage import open_store
 from mtlsgw.settings.documents import ConfigError
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
@@ -34,6 +39,8 @@ SERVICE_CONFIG_FOLDER = Path("/etc/mtlsgw")
 
 @dataclass
 class Findings:
+    """What `check` has found. With any error, `serve` would fail or refuse every caller."""
+
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -60,13 +67,13 @@ async def check(path: Path) -> Findings:
     with findings.catching(), ExitStack() as held:
         enter_state(config)
         _check_host(config, findings)
-        store = held.enter_context(closing(open_store(config)))
+        store = held.enter_context(closing(open_dry_store(config)))
         await _check_trust(config.settings, store, findings)
-        shelves = await _check_backends(config, store, findings)
+        catalogs = await _check_backends(config, store, findings)
         if not rule_errors:
-            catalogue = MergedCatalog(config.settings, shelves)
-            findings.warnings += problems(catalogue)
-            findings.held = catalogue.held()
+            merged = MergedCatalog(config.settings, catalogs)
+            findings.warnings += problems(merged)
+            findings.held = merged.held()
     return findings
 
 
@@ -128,10 +135,7 @@ async def _check_backends(config: Config, store: Store, findings: Findings) -> l
     locked: Locked = {}
     with findings.catching():
         locked = await load_lock(config.settings, store)
-    offers, failures = await survey(config, fresh=True, only=startable)
+    supervisor, failures = await list_backends(config, store, locked, fresh=True, only=startable)
     findings.errors += [f"backend {name} does not start: {why}" for name, why in failures.items()]
-    findings.backends = {name: len(offer.tools) for name, offer in offers.items()}
-    return [
-        BackendCatalog(name, startable[name], offer, locked.get(name))
-        for name, offer in offers.items()
-    ]
+    findings.backends = {c.backend: len(c.advertised.tools) for c in supervisor.catalogs()}
+    return list(supervisor.catalogs())

@@ -1,7 +1,12 @@
-"""A call taken through the gateway's own checks, in their order, up to where it would be sent."""
+"""`mtlsgw explain`: a dry run of the gateway's own authentication and pipeline, put into words.
+
+Nothing here decides anything, so the answer cannot differ from the gateway's.
+"""
 
 import difflib
 import time
+import zipfile
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,31 +14,34 @@ from pathlib import Path
 import msgspec
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from mtlsgw.catalog.backend import BackendCatalog
-from mtlsgw.catalog.lock import read_lock
-from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw import symlinks
 from mtlsgw.catalog.view import CallerView
-from mtlsgw.daemon.loading import read_config, survey
+from mtlsgw.client.onboarding.identities import read_zip
+from mtlsgw.controls.service import Controls
+from mtlsgw.daemon.loading import list_backends, load_lock, open_dry_store, read_config
 from mtlsgw.daemon.state import enter_state
-from mtlsgw.gateway import flows, rates, symlinks
-from mtlsgw.identity.caller import Caller
+from mtlsgw.gateway import routes
+from mtlsgw.gateway.authentication import acting_caller
+from mtlsgw.gateway.decide import paths_in
+from mtlsgw.gateway.pipeline import dry_run
 from mtlsgw.identity.trust import Trust
-from mtlsgw.policy.calls import check_call
 from mtlsgw.policy.explanation import Fact, about_call, about_tool, about_verdict
 from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.messages import Json, Request
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.secrets.storage import open_store
+from mtlsgw.secrets.storage import load_keys
 from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 from pki.identity_folder import CERT_FILE
-from pki.pem import read_certificates
+from pki.pem import load_certificates, read_certificates
 
 
 @dataclass
-class Answer:
+class Explanation:
+    """The gateway's answer to a call, and the facts that led to it."""
+
     decision: str = "listed"  # Or allowed, held, refused.
     refusal: Refused | None = None
     forwarded: Json | None = None
@@ -58,20 +66,84 @@ class Answer:
         }
 
 
-async def explain(config_path: Path, cert: Path, name: str, text: str | None) -> Answer:
-    arguments = None if text is None else _parse(text)
-    leaf = read_certificates(cert / CERT_FILE if cert.is_dir() else cert)[0]
-    config, answer = read_config(config_path), Answer()
+async def explain(config_path: Path, identity: Path, name: str, text: str | None) -> Explanation:
+    """With no arguments in `text`, the question is only whether the tool is listed."""
+    arguments, leaf = None if text is None else _parse(text), _read_certificate(identity)
+    config, answer = read_config(config_path), Explanation()
     enter_state(config)  # After reading the certificate, which may be root's alone.
-    with closing(open_store(config)) as store:
+    with closing(open_dry_store(config)) as store:
         try:
-            caller = await _identify(answer, config, store, leaf.public_bytes(Encoding.DER))
-            tool = await _find(answer, config, caller, name)
-            if arguments is not None:
-                await _judge(answer, config, store, caller, tool, arguments)
+            await _run(answer, config, store, leaf, name, arguments)
         except Refused as refusal:
             answer.decision, answer.refusal = "refused", refusal
     return answer
+
+
+async def _run(
+    answer: Explanation,
+    config: Config,
+    store: Store,
+    leaf: bytes,
+    name: str,
+    arguments: Json | None,
+) -> None:
+    trust = await Trust.load(config.settings, store)
+    holder = trust.identify(leaf, time.time())
+    answer.facts.append(("Identity", f"{holder.name}, serial {holder.serial}"))
+    trust.check(holder, time.time())
+    caller = acting_caller(trust, holder, None, routes.CALLER)
+
+    locked = await load_lock(config.settings, store)
+    backends, failures = await list_backends(config, store, locked, fresh=False)
+    for backend, why in failures.items():
+        answer.facts.append(("Unknown", f"{backend} did not list its tools: {why}"))
+    view = backends.views.of(caller)
+    answer.facts += _about_name(view, name)
+    if arguments is None:
+        view.tool(name)
+        return
+
+    request = Request(0, "tools/call", {"name": name, "arguments": arguments}, {}, {}, None)
+    controls = Controls(store, load_keys(config), lambda: trust, lambda *_: None)
+    decision, outcome = await dry_run(view, request, backends, controls)
+    if (tool := decision.tool) and tool in view.usable:
+        links = await symlinks.resolve(paths_in(view, tool, request))
+        answer.facts += about_call(caller, tool, arguments, links)
+    if decision.checked:
+        answer.facts += about_verdict(arguments, decision.checked)
+    if decision.refusal:
+        raise decision.refusal
+    assert decision.checked is not None
+    if outcome == "held":
+        cause = "its class or an entry asks" if decision.checked.hold else "a flow asks"
+        answer.facts.append(("Approval", f"{cause} for a person's approval"))
+    elif outcome == "duplicate":
+        answer.facts.append(("Duplicate", "the same call has been made; this would get its result"))
+    answer.decision = "held" if outcome == "held" else "allowed"
+    answer.forwarded = decision.checked.arguments
+
+
+def _about_name(view: CallerView, name: str) -> Iterator[Fact]:
+    """The grant and the rules of the tool that a name stands for, or else similar names."""
+    known = view.merged.tool_names.origins
+    if isinstance(tool := view.merged.find(name), Tool):
+        yield "Grant", view.grants.judge(tool)[1]
+        yield from about_tool(tool, view.merged.settings.flows)
+    elif name not in known:
+        meant = [shown for shown, at in known.items() if name in (at.own_name, "/".join(at))]
+        if close := meant or difflib.get_close_matches(name, known):
+            yield "Similar", ", ".join(map(quoted, close))
+
+
+def _read_certificate(path: Path) -> bytes:
+    """The holder's own certificate, from its file, an identity folder or an identity's zip."""
+    if not zipfile.is_zipfile(path):
+        found = read_certificates(path / CERT_FILE if path.is_dir() else path)
+    elif content := read_zip(path).get(CERT_FILE):
+        found = load_certificates(content)
+    else:
+        raise UserError(f"{path} has no {CERT_FILE}; it should come from `mtlsgw-ca issue --zip`")
+    return found[0].public_bytes(Encoding.DER)
 
 
 def _parse(text: str) -> Json:
@@ -81,47 +153,3 @@ def _parse(text: str) -> Json:
         raise UserError(
             f'the arguments are not a JSON object ({error}); write them as in \'{{"path": "/a"}}\''
         ) from None
-
-
-async def _identify(answer: Answer, config: Config, store: Store, leaf: bytes) -> Caller:
-    trust = await Trust.load(config.settings, store)
-    caller = trust.identify(leaf, time.time())
-    answer.facts.append(("Identity", f"{caller.name}, serial {caller.serial}"))
-    trust.check(caller, time.time())
-    return caller
-
-
-async def _find(answer: Answer, config: Config, caller: Caller, name: str) -> Tool:
-    settings, locked = config.settings, read_lock(config.settings)
-    offers, failures = await survey(config, False)
-    answer.facts += [
-        ("Unknown", f"{b} did not list its tools: {why}") for b, why in failures.items()
-    ]
-    shelves = [
-        BackendCatalog(b, settings.backends[b], offer, locked.get(b)) for b, offer in offers.items()
-    ]
-    catalogue = MergedCatalog(settings, shelves)
-    view = CallerView(caller, catalogue)
-    if isinstance(found := catalogue.find(name), Tool):
-        answer.facts += [("Grant", view.grants.judge(found)[1]), *about_tool(found, settings.flows)]
-    elif name not in (known := catalogue.tool_names.origins):
-        meant = [shown for shown, at in known.items() if name in (at.own_name, "/".join(at))]
-        if close := meant or difflib.get_close_matches(name, known):
-            answer.facts.append(("Similar", ", ".join(map(quoted, close))))
-    return view.tool(name)
-
-
-async def _judge(
-    answer: Answer, config: Config, store: Store, caller: Caller, tool: Tool, arguments: Json
-) -> None:
-    resolved = await symlinks.resolve(tool.paths(caller, arguments))
-    answer.facts += about_call(caller, tool, arguments, resolved)
-    verdict = check_call(caller, tool, arguments, resolved)
-    answer.facts += about_verdict(arguments, verdict)
-    await rates.foresee(store, caller, tool)
-    by_flow = await flows.foresee(store, config.settings.flows, caller, tool.tags)
-    if verdict.hold or by_flow:
-        cause = "its class or an entry asks" if verdict.hold else "a flow asks"
-        answer.facts.append(("Approval", f"{cause} for a person's approval"))
-    answer.decision = "held" if verdict.hold or by_flow else "allowed"
-    answer.forwarded = verdict.arguments

@@ -1,14 +1,15 @@
-"""Building everything that a configuration stands for. Start, reload and `check` share it."""
+"""Building everything that a configuration stands for. Start, reload and the commands share it.
+
+Loading changes nothing that a running gateway depends on, until it can no longer fail.
+"""
 
 from collections.abc import Collection
-from contextlib import closing
 from pathlib import Path
 
 import trio
 
-from mtlsgw.backends.pool import Pool
+from mtlsgw.backends.state import LastError
 from mtlsgw.backends.supervisor import Supervisor
-from mtlsgw.catalog.backend import AdvertisedLists
 from mtlsgw.catalog.lock import Locked, read_lock
 from mtlsgw.config import load_config
 from mtlsgw.gateway.runtime import Snapshot
@@ -18,15 +19,15 @@ from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.secrets.storage import check_store_secrets, load_keys, open_store
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
-from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from mtlsgw.transport.tls import server_context
 from pki.errors import UserError
 
-# Building everything that a configuration stands for. Start, reload and `check` share it.
+LOCK = "lock"  # The kind of the record that says whether a lock is in force.
 
 
 def read_config(path: Path) -> Config:
+    """Load a configuration, and refuse one whose rules have mistakes."""
     config = load_config(path)
     if problems := check_settings(config.settings):
         raise UserError("\n".join(f"{path}: {problem}" for problem in problems))
@@ -41,66 +42,72 @@ def token_port(settings: Settings) -> Address | None:
     return settings.oauth.listen if settings.oauth else None
 
 
+def open_dry_store(config: Config) -> Store:
+    """The store, for a command that must leave it as it is."""
+    store = open_store(config)
+    store.dry_run = True
+    return store
+
+
 async def load_lock(settings: Settings, store: Store) -> Locked:
-    """Once a lock has been in force, losing its file must not unlock the tools unnoticed."""
+    """The locked tools. Once a lock has been in force, a missing file is an error."""
     locked = await trio.to_thread.run_sync(read_lock, settings)
-
-    def remember(records: Transaction) -> None:
-        was_locked = records.get("lock", "") is True
-        if was_locked and not settings.lock_file.exists():
-            raise UserError(
-                f"tools were locked, but {settings.lock_file} is missing; put it back, or run"
-                " `mtlsgw lock` (and to unlock a backend, `mtlsgw lock --remove`)"
-            )
-        if was_locked != bool(locked):
-            records.put("lock", "", bool(locked))
-
-    await store.transact(remember, lock="lock")
+    was_locked = await store.transact(lambda records: records.get(LOCK, "") is True)
+    if was_locked and not settings.lock_file.exists():
+        raise UserError(
+            f"tools were locked, but {settings.lock_file} is missing; put it back, or run"
+            " `mtlsgw lock` (and to unlock a backend, `mtlsgw lock --remove`)"
+        )
     return locked
 
 
+async def remember_lock(store: Store, locked: Locked) -> None:
+    """For the daemon alone, when it is about to put this lock in force."""
+    await store.transact(lambda records: records.put(LOCK, "", bool(locked)), lock=LOCK)
+
+
 async def build_snapshot(config: Config, store: Store, previous: Trust | None = None) -> Snapshot:
-    tls = config.settings.tls
-    trust = await Trust.load(config.settings, store, previous)
+    """Call this after all other loading. Its last step saves any newer CRL in the store."""
+    tls, trust = config.settings.tls, Trust(config.settings, store)
     context = await trio.to_thread.run_sync(server_context, tls.cert, tls.key, trust.authorities)
-    if not token_port(config.settings):
-        return Snapshot(config, trust, context)
-    for_tokens = await trio.to_thread.run_sync(server_context, tls.cert, tls.key, None)
+    for_tokens = None
+    if token_port(config.settings):
+        for_tokens = await trio.to_thread.run_sync(server_context, tls.cert, tls.key, None)
+    await trust.start(previous)
     return Snapshot(config, trust, context, for_tokens)
 
 
-# What each backend offers, for the commands that run beside the daemon.
+async def list_backends(
+    config: Config,
+    store: Store,
+    locked: Locked,
+    *,
+    fresh: bool,
+    only: Collection[str] | None = None,
+) -> tuple[Supervisor, dict[str, str]]:
+    """A stopped supervisor with the backends' catalogs, and why each other backend gave none.
 
-
-async def survey(
-    config: Config, fresh: bool, only: Collection[str] | None = None
-) -> tuple[dict[str, AdvertisedLists], dict[str, str]]:
-    """The offers, saved ones unless `fresh`, and why each other backend gave none."""
-    with closing(open_store(config)) as store:
-        supervisor = Supervisor(config, store, Launcher(store, load_keys(config)), _ignore)
-        supervisor.configure(config, {}, {} if fresh else await supervisor.saved_offers(config))
-        pools = {k: pool for k, pool in supervisor.pools.items() if only is None or k in only}
-        supervisor.pools = {k: pool for k, pool in pools.items() if pool.base.shelf is None}
-        await _read_catalogues(supervisor)
-    offers = {name: pool.base.shelf.advertised for name, pool in pools.items() if pool.base.shelf}
-    return offers, {name: _trouble(pool) for name, pool in pools.items() if name not in offers}
-
-
-async def _read_catalogues(supervisor: Supervisor) -> None:
+    A backend is started to ask it, unless its saved lists can be used and `fresh` is false.
+    """
+    supervisor = Supervisor(config, store, Launcher(store, load_keys(config)), _ignore)
+    supervisor.configure(config, locked, {} if fresh else await supervisor.saved_lists(config))
+    pools = {k: pool for k, pool in supervisor.pools.items() if only is None or k in only}
+    supervisor.pools = {k: pool for k, pool in pools.items() if pool.backend.catalog is None}
     async with trio.open_nursery() as tasks:
         await tasks.start(supervisor.run)
-        await supervisor.await_catalogues(supervisor.config.settings.limits.backend_start + 1)
+        await supervisor.await_catalogs(config.settings.limits.backend_start + 1)
         await supervisor.stop()
         tasks.cancel_scope.cancel()
+    supervisor.pools = pools
+    backends = (pool.backend for pool in pools.values())
+    return supervisor, {each.name: _why(each.last_error) for each in backends if not each.catalog}
 
 
-def _trouble(pool: Pool) -> str:
-    if pool.last_error is None:
+def _why(error: LastError | None) -> str:
+    if error is None:
         return "it did not answer in time"
-    return "\n".join(
-        [pool.last_error.why, *(f"  stderr: {line}" for line in pool.last_error.stderr)]
-    )
+    return "\n".join([error.why, *(f"  stderr: {line}" for line in error.stderr)])
 
 
 def _ignore(event: str, **fields: object) -> None:
-    """The audit log belongs to the daemon."""
+    """Only the daemon writes the audit log."""

@@ -15,8 +15,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from mtlsgw.gateway.exchange import Receive, Scope, Send
-from mtlsgw.gateway.metrics import LATENCY_BUCKETS
+from mtlsgw.gateway import routes
+from mtlsgw.gateway.http import Receive, Scope, Send
+from mtlsgw.gateway.observer import LATENCY_BUCKETS
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.transport.server import Link, Server
@@ -28,14 +29,18 @@ ALERTED_ON: dict[tuple[str, str, str, Reason | None], int] = {
 }
 
 
-class OpenDoor:
+class MonitorPort:
+    """The connection handler: no TLS, and nothing to count."""
+
     def context(self) -> None: ...
     def connected(self, link: Link) -> None: ...
     def disconnected(self, peer: object) -> None: ...
     def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None: ...
 
 
-class Figures(Collector):
+class GatewayCollector(Collector):
+    """Reads the gateway's metrics at each scrape."""
+
     def __init__(self, runtime: Runtime, server: Server) -> None:
         self._runtime, self._server = runtime, server
 
@@ -62,16 +67,16 @@ class Figures(Collector):
     def _requests(self) -> Metric:
         labels = ["method", "tool", "outcome", "reason"]
         family = CounterMetricFamily("mtlsgw_requests", "Requests, by their end.", labels=labels)
-        counts = {**ALERTED_ON, **self._runtime.metrics.requests}
+        counts = {**ALERTED_ON, **self._runtime.observer.requests}
         for (method, tool, outcome, reason), count in counts.items():
             family.add_metric([method, tool, outcome, str(reason or "")], count)
         return family
 
     def _latency(self) -> Metric:
-        about = "From the decision to the backend's reply."
+        about = "From the decision's record to the backend's reply."
         family = HistogramMetricFamily("mtlsgw_call_duration_seconds", about, labels=["backend"])
         bounds = [*(str(float(bound)) for bound in LATENCY_BUCKETS), "+Inf"]
-        for backend, latency in self._runtime.metrics.latency.items():
+        for backend, latency in self._runtime.observer.latency.items():
             buckets = list(zip(bounds, accumulate(latency.counts), strict=True))
             family.add_metric([backend], buckets, latency.total)
         return family
@@ -85,7 +90,7 @@ class Figures(Collector):
         for name, pool in self._runtime.supervisor.pools.items():
             up.add_metric([name], pool.state == "ready")
             children.add_metric([name], pool.running)
-            restarts.add_metric([name], pool.failures)
+            restarts.add_metric([name], pool.backend.failures)
         return up, children, restarts
 
     def _expiries(self) -> tuple[Metric, ...]:
@@ -116,17 +121,17 @@ def unready(runtime: Runtime) -> str | None:
 
 async def serve_monitor(runtime: Runtime, server: Server, sockets: list[socket.socket]) -> None:
     registry = CollectorRegistry()
-    registry.register(Figures(runtime, server))
+    registry.register(GatewayCollector(runtime, server))
     ProcessCollector(registry=registry)
 
     def page(method: str, path: str) -> tuple[int, bytes]:
-        match method, path:
-            case "GET" | "HEAD", "/healthz":
+        match routes.find(routes.MONITOR, "GET" if method == "HEAD" else method, path).handler:
+            case "healthz":
                 return 200, b"ok\n"
-            case "GET" | "HEAD", "/readyz":
+            case "readyz":
                 why = unready(runtime)
                 return (503, f"not ready: {why}\n".encode()) if why else (200, b"ready\n")
-            case "GET" | "HEAD", "/metrics":
+            case "metrics":
                 return 200, generate_latest(registry)
         return 404, b"GET /healthz, /readyz or /metrics\n"
 
@@ -138,4 +143,4 @@ async def serve_monitor(runtime: Runtime, server: Server, sockets: list[socket.s
         await send({"type": "http.response.body", "body": body})
 
     limits = msgspec.structs.replace(runtime.settings.limits, total_connections=MAX_CONNECTIONS)
-    await Server(app, OpenDoor(), lambda: limits).serve(sockets)
+    await Server(app, MonitorPort(), lambda: limits).serve(sockets)

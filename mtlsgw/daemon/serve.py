@@ -3,11 +3,9 @@
 import ctypes
 import gc
 import logging
-import os
 import resource
 import signal
 import socket
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
@@ -17,9 +15,9 @@ import trio
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.daemon import systemd
-from mtlsgw.daemon.loading import build_snapshot, load_lock, read_config, token_port
+from mtlsgw.daemon.loading import build_snapshot, load_lock, read_config, remember_lock, token_port
 from mtlsgw.gateway.app import App
-from mtlsgw.gateway.exchange import Exchange
+from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Reload, Runtime
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox.launch import Launcher
@@ -31,84 +29,11 @@ from mtlsgw.store.store import Store
 from mtlsgw.transport.server import Server, open_listeners
 from pki.errors import UserError
 
-# Logging to stderr: one line a record, with the journal's priorities when it is listening.
-
-PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
-
-
-class OneLine(logging.Formatter):
-    """Callers and backends choose part of what is logged, so it must not forge a line."""
-
-    def __init__(self, journal: bool) -> None:
-        super().__init__("%(message)s" if journal else "%(asctime)s %(levelname)s %(message)s")
-        self._journal = journal
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return _escaped(super().formatMessage(record))
-
-    def format(self, record: logging.LogRecord) -> str:
-        """Only a traceback has more lines. They are indented, and share the record's priority."""
-        first, *rest = super().format(record).split("\n")
-        priority = f"<{PRIORITIES.get(record.levelno, 2)}>" if self._journal else ""
-        return "\n".join([priority + first, *(f"{priority}  {_escaped(line)}" for line in rest)])
-
-
-def _escaped(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def start_logging(level: int = logging.INFO) -> None:
-    stderr = os.fstat(sys.stderr.fileno())
-    journal = os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
-    handler = logging.StreamHandler()
-    handler.setFormatter(OneLine(journal))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for package in ("mtlsgw", "pki"):
-        logging.getLogger(package).setLevel(level)
-
-
-# Handing freed memory back to the system.
-
-TRIM_SECONDS = 2
-
-
-async def return_freed_memory() -> None:
-    """glibc keeps what large replies once took, for as long as anything lies above it."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Other C libraries have none.
-    while trim:
-        trim(0)
-        await trio.sleep(TRIM_SECONDS)
-
-
-# What the daemon does besides, as a node of a fleet.
-
-LAST_SHIPMENT_SECONDS = 10
-
-
-@asynccontextmanager
-async def audit_log(config: Config, store: Store, keys: Keys) -> AsyncIterator[AuditLog]:
-    """The open log. A node of a fleet ships it meanwhile, and its last records once it closes."""
-    settings = config.settings
-    with closing(AuditLog(settings.state_dir, settings.audit, keys.derive("audit"))) as audit:
-        if not store.shared:
-            yield audit
-            return
-        from mtlsgw.audit.shipping import Shipper
-
-        audit.shipper = shipper = Shipper(audit, store, keys)
-        await shipper.start()
-        yield audit
-    with trio.move_on_after(LAST_SHIPMENT_SECONDS):
-        await shipper.ship()
-
-
-# The daemon's life: start, reload on SIGHUP, drain on SIGTERM.
-
 log = logging.getLogger(__name__)
 
-FIRST_CATALOGUE_SECONDS = 5  # So that a first list is whole, unless a backend is slow.
+FIRST_CATALOG_SECONDS = 5  # So that a first list is whole, unless a backend is slow.
+LAST_SHIPMENT_SECONDS = 10
+TRIM_SECONDS = 2
 NEEDS_RESTART = ("listen", "monitor", "state_dir", "store", "store_key")
 
 
@@ -123,11 +48,16 @@ async def serve(path: Path) -> None:
 
 
 class Daemon:
+    """Runs the listeners and the background tasks, and handles the signals."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._app = App(runtime, self._administer, self._show_refusal)
-        self._server = Server(self._app, self._app.door, lambda: runtime.settings.limits)
-        self._token_server = Server(self._app, self._app.token_door, self._app.token_door.limits)
+        self._server = Server(
+            self._app, self._app.authenticator.mtls_port, lambda: runtime.settings.limits
+        )
+        tokens = self._app.authenticator.token_port
+        self._token_server = Server(self._app, tokens, tokens.limits)
         self._trust_scope = trio.CancelScope()
         self._status = ""
 
@@ -138,19 +68,21 @@ class Daemon:
         for_tokens = open_listeners(at, "oauth") if (at := token_port(config.settings)) else []
         monitored = config.settings.monitor and open_listeners(config.settings.monitor, "monitor")
         locked = await load_lock(config.settings, runtime.store)
-        saved = await runtime.supervisor.saved_offers(config)
+        saved = await runtime.supervisor.saved_lists(config)
+        await remember_lock(runtime.store, locked)
         runtime.supervisor.configure(config, locked, saved)
         self._adopt("start", config)
         async with trio.open_nursery() as tasks:
             for job in (runtime.audit.run, runtime.store.run, systemd.feed_watchdog):
                 tasks.start_soon(job)
-            for job in (self._follow_trust, self._app.patrol, runtime.webhook.run):
+            for job in (self._follow_trust, self._app.sweep, runtime.webhook.run):
                 tasks.start_soon(job)
-            tasks.start_soon(return_freed_memory)
+            for job in (runtime.controls.renew_leases, return_freed_memory):
+                tasks.start_soon(job)
             if monitored:
                 tasks.start_soon(self._monitor, monitored)
             await tasks.start(runtime.supervisor.run)
-            await runtime.supervisor.await_catalogues(FIRST_CATALOGUE_SECONDS)
+            await runtime.supervisor.await_catalogs(FIRST_CATALOG_SECONDS)
             tasks.start_soon(self._server.serve, sockets)
             tasks.start_soon(self._token_server.serve, for_tokens)
             self._announce(sockets, for_tokens)
@@ -163,7 +95,7 @@ class Daemon:
         runtime.audit.event("stop")
 
     def _announce(self, sockets: list[socket.socket], for_tokens: list[socket.socket]) -> None:
-        gc.freeze()  # What start-up made lives for good, so collections need not walk it.
+        gc.freeze()  # What start-up made is never freed, so the collector can skip it.
         self._status = f"listening on {_urls(sockets)}"
         if for_tokens:
             self._status += f" and, for tokens, on {_urls(for_tokens)}"
@@ -186,7 +118,7 @@ class Daemon:
         systemd.reloaded(self._status, self._runtime.reload.error)
 
     async def _swap(self) -> None:
-        """Build everything first. Nothing waits between the first change and the last."""
+        """Build the new configuration whole, then put it in force with no wait in between."""
         runtime, old = self._runtime, self._runtime.snapshot
         config = await trio.to_thread.run_sync(read_config, old.config.path)
         for name in NEEDS_RESTART:
@@ -195,8 +127,10 @@ class Daemon:
         if token_port(config.settings) != token_port(old.config.settings):
             raise UserError("`oauth.listen` cannot change in a reload; restart the gateway")
         locked = await load_lock(config.settings, runtime.store)
-        saved = await runtime.supervisor.saved_offers(config)
-        runtime.adopt(await build_snapshot(config, runtime.store, old.trust))
+        saved = await runtime.supervisor.saved_lists(config)
+        snapshot = await build_snapshot(config, runtime.store, old.trust)
+        await remember_lock(runtime.store, locked)
+        runtime.adopt(snapshot)
         runtime.supervisor.configure(config, locked, saved)
         self._trust_scope.cancel()
         self._adopt("reload", config)
@@ -210,7 +144,7 @@ class Daemon:
     async def _stop(self) -> None:
         log.info("stopping; calls in flight may finish")
         systemd.stopping(self._runtime.settings.limits.drain)
-        self._app.end_streams()
+        self._runtime.stop_waiting()
         async with trio.open_nursery() as draining:
             draining.start_soon(self._stop_backends_late)
             with trio.move_on_after(self._runtime.settings.limits.drain + 1):
@@ -221,7 +155,7 @@ class Daemon:
         await self._runtime.supervisor.stop()
 
     async def _stop_backends_late(self) -> None:
-        """Calls that outlast the drain are told so before their connections close."""
+        """End the calls that outlast the drain, while their clients can still be told."""
         await trio.sleep(self._runtime.settings.limits.drain)
         await self._runtime.supervisor.stop()
 
@@ -231,12 +165,12 @@ class Daemon:
                 await self._runtime.snapshot.trust.run()
                 await trio.sleep_forever()
 
-    async def _administer(self, exchange: Exchange) -> None:
+    async def _administer(self, exchange: HttpExchange) -> None:
         from mtlsgw.admin.app import administer  # Many gateways never need it in memory.
 
         await administer(self._runtime, exchange)
 
-    async def _show_refusal(self, exchange: Exchange, refusal: Refused) -> None:
+    async def _show_refusal(self, exchange: HttpExchange, refusal: Refused) -> None:
         from mtlsgw.admin.console.app import show_refusal
 
         await show_refusal(self._runtime, exchange, refusal)
@@ -255,3 +189,28 @@ def _allow_many_files() -> None:
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+
+
+async def return_freed_memory() -> None:
+    """Hand freed memory back to the system. By itself, glibc keeps what large replies took."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Other C libraries have none.
+    while trim:
+        trim(0)
+        await trio.sleep(TRIM_SECONDS)
+
+
+@asynccontextmanager
+async def audit_log(config: Config, store: Store, keys: Keys) -> AsyncIterator[AuditLog]:
+    """Open the audit log. A node of a fleet also ships it, and its last records after closing."""
+    settings = config.settings
+    with closing(AuditLog(settings.state_dir, settings.audit, keys.derive("audit"))) as audit:
+        if not store.shared:
+            yield audit
+            return
+        from mtlsgw.audit.shipping import Shipper
+
+        audit.shipper = shipper = Shipper(audit, store, keys)
+        await shipper.start()
+        yield audit
+    with trio.move_on_after(LAST_SHIPMENT_SECONDS):
+        await shipper.ship()

@@ -1,1 +1,1 @@
-"""The ASGI app and the one path that every request takes."""
+"""The ASGI app, and the pipeline that every MCP request takes. Start at `app`, then `pipeline`."""

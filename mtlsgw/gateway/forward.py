@@ -1,160 +1,76 @@
-"""Carrying an authorized request to a child, and what comes of it back."""
+"""Steps 8 and 9: sending a permitted request to its backend, and bringing back what comes of it.
+
+A backend may need the client's input before it can answer. The client then repeats the request
+with its answers and a `requestState`, and each such round takes the whole pipeline. A legacy
+backend asks in the middle of an open call instead, so that call is *parked* between the rounds.
+"""
 
 import secrets
 import time
 from collections.abc import Callable
-from functools import partial
 
 import msgspec
 import trio
 
-from mtlsgw.backends.lists import program_digest
-from mtlsgw.backends.pool import Pool
-from mtlsgw.backends.rpc import Call, NeverSent, ServerRequest
-from mtlsgw.gateway import rounds
-from mtlsgw.gateway.job import Action, Job, Round
-from mtlsgw.protocol import backend_side
-from mtlsgw.protocol.backend_side import input_required, passed_on
-from mtlsgw.protocol.messages import CALLER_KEY, Json, Reply, decoded, encode
+from mtlsgw.backends.rpc import Call, NeverSent, Permit, ServerRequest
+from mtlsgw.backends.session import BackendSession
+from mtlsgw.controls.call import Round, start_again
+from mtlsgw.gateway.context import RequestContext
+from mtlsgw.protocol.backend_side import input_required, require_answerable
+from mtlsgw.protocol.messages import Json, Reply, decoded, encode
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.backend import Backend
+from mtlsgw.protocol.sealing import BrokenSeal, Sealer
 
 Redact = Callable[[Json], Json] | None
+
+FORWARDED = {"tools/call", "prompts/get", "resources/read", "completion/complete"}
 REDACTED_ON_THE_LOOP = 2**16  # Bytes. A larger reply would hold up other calls.
+SHORTEST_ROUND = 600  # Seconds for which a `requestState` is good. A person may fill in a form.
 
 
-def forwarding(job: Job, backend: str, params: Json, redact: Redact = None) -> Action:
-    """`params` holds only what was checked; nothing else of the client's params goes on."""
-    job.entry.backend = backend
-    pool = job.runtime.supervisor.pools.get(backend)
-    if pool is None:
-        raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend} was removed.")
-    if "requestState" in job.request.params:
-        job.previous = rounds.previous(job, backend)
-    return partial(_forward, job, pool, pool.settings, params, job.previous, redact)
+def is_forwarded(permit: Permit) -> bool:
+    return permit.backend is not None and permit.request.method in FORWARDED
 
 
-async def _forward(
-    job: Job, pool: Pool, decided: Backend, params: Json, previous: Round | None, redact: Redact
+async def send(
+    context: RequestContext, permit: Permit, session: BackendSession | None, redact: Redact
 ) -> Reply:
+    """Send the request, or resume its parked call. Relay notifications until there is a reply."""
+    previous = context.previous
     if previous and previous.parked:
-        reply = await _follow(job, _resume(job, previous.parked), redact)
+        call = _unpark(context, previous.parked)
+        call.resume(permit)
     else:
-        try:
-            reply = await _send(job, pool, decided, params, previous, redact)
-        except NeverSent:  # Its child had just died. Only this may be sent again.
-            reply = await _send(job, pool, decided, params, previous, redact)
-    reply = await hold_and_redact(job, reply, redact)
-    if reply.needs_input:
-        rounds.seal(job, pool, reply)
-    return reply
+        assert session is not None
+        state = previous.state if previous else None
+        call = session.rpc.forward(permit, session.backend.timeout, state)
+    context.sent = True
+    try:
+        while not call.pending:
+            item = await call.get()
+            if isinstance(item, Reply):
+                if item.needs_input and item.result:
+                    require_answerable(call.offered, item.result["inputRequests"])
+                return item
+            if isinstance(item, Refused):
+                context.sent = not isinstance(item, NeverSent)
+                raise item
+            if not isinstance(item, ServerRequest):
+                await _relay(context, item, redact)
+    except BaseException:
+        call.cancel()
+        raise
+    return _park(context, call)
 
 
-async def hold_and_redact(job: Job, reply: Reply, redact: Redact) -> Reply:
-    if not job.exchange.hold(reply.size):
+async def hold_and_redact(context: RequestContext, reply: Reply, redact: Redact) -> Reply:
+    """Count the reply against the caller's memory, and apply the tool's `redact` rules."""
+    if not context.exchange.hold(reply.size):
         message = "The call ran, but too much data is in flight to hold its result."
         raise Refused(Reason.REPLY_TOO_LARGE, message)
     if redact and reply.size > REDACTED_ON_THE_LOOP:
         return await trio.to_thread.run_sync(_redacted, reply, redact)
     return _redacted(reply, redact) if redact else reply
-
-
-async def _send(
-    job: Job, pool: Pool, decided: Backend, params: Json, previous: Round | None, redact: Redact
-) -> Reply:
-    request, slot = job.request, pool.slot(job.caller)
-    child = slot.child if slot.child and slot.child.ready else await slot.ready_child()
-    if pool.settings is not decided or job.passage:
-        _require_same_ground(job, pool, decided)
-    child.last_used = time.monotonic()
-    if previous or "inputResponses" in request.params:
-        answers = backend_side.admissible(request.mapping("inputResponses"), child.channel.offered)
-        if declined := next(
-            (a for a in answers.values() if isinstance(a, backend_side.Declined)), None
-        ):
-            return Reply(error=declined.error)
-        extra = {"inputResponses": answers or None, "requestState": previous and previous.state}
-        params = params | {key: value for key, value in extra.items() if value is not None}
-    meta = passed_on(request.meta) if request.meta else {}
-    meta[CALLER_KEY] = job.caller.metadata
-    call = child.channel.start(request.method, params, pool.timeout, request, meta)
-    reply = await _follow(job, call, redact)
-    if reply.needs_input and reply.result and not job.parked:
-        backend_side.require_answerable(call.offered, reply.result["inputRequests"])
-    return reply
-
-
-def _require_same_ground(job: Job, pool: Pool, decided: Backend) -> None:
-    """After a reload, no new program runs a call that old rules, or an approver, allowed."""
-    now, run = pool.settings, job.passage and job.passage.run
-    if run and run.program:
-        changed = program_digest(now) != run.program
-    else:
-        new_rules = now is not decided and [*now.entries()] != [*decided.entries()]
-        changed = new_rules and program_digest(now) != program_digest(decided)
-    if changed or now.shared != decided.shared:  # The child may now be the catalogue's.
-        message = f"Backend {pool.name} changed while the call waited. It did not run; repeat it."
-        raise Refused(Reason.BACKEND_UNAVAILABLE, message)
-
-
-async def _follow(job: Job, call: Call, redact: Redact) -> Reply:
-    job.sent = True
-    try:
-        while not call.asked:
-            item = await call.get()
-            if isinstance(item, Reply):
-                return item
-            if isinstance(item, Refused):
-                job.sent = not isinstance(item, NeverSent)
-                raise item
-            if not isinstance(item, ServerRequest):
-                await _relay(job, item, redact)
-    except BaseException:
-        call.cancel()
-        raise
-    return _park(job, call)
-
-
-async def _relay(job: Job, news: Json, redact: Redact) -> None:
-    if redact and len(encode(news)) > REDACTED_ON_THE_LOOP:
-        news["params"] = await trio.to_thread.run_sync(redact, news["params"])
-    elif redact:
-        news["params"] = redact(news["params"])
-    if news["method"] == "notifications/progress":
-        if "progressToken" not in job.request.meta:
-            return
-        news["params"]["progressToken"] = job.request.meta["progressToken"]
-        for key in ("progress", "total") if job.progress else ():  # Progress must keep rising.
-            if isinstance(news["params"].get(key), int | float):
-                news["params"][key] += job.progress
-    await job.exchange.notify(news)
-
-
-def _park(job: Job, call: Call) -> Reply:
-    """An older child is waiting in mid-call. Its call stays open while the client is asked."""
-    key = secrets.token_hex(16)
-    job.parked, job.exchange.account.parked[key] = call, (job.caller, call)
-    call.request = msgspec.structs.replace(job.request, params={})
-    return Reply(result=input_required({ask.key: ask.body for ask in call.asked}, key))
-
-
-def _resume(job: Job, key: str) -> Call:
-    answers = job.request.mapping("inputResponses")
-    _, call = job.exchange.account.parked.pop(key, (None, None))
-    if call is None:
-        raise rounds.start_again(
-            "The call that this continues is not waiting here: it has ended, or is on another"
-            " gateway node."
-        )
-    for ask in list(call.asked):
-        answer = answers.get(ask.key)
-        if isinstance(answer, backend_side.Declined):
-            call.answer(ask, Reply(error=answer.error))
-        elif isinstance(answer, dict):
-            call.answer(ask, Reply(result=answer))
-    if call.failed:
-        call.cancel()
-    return call
 
 
 def _redacted(reply: Reply, redact: Callable[[Json], Json]) -> Reply:
@@ -169,3 +85,77 @@ def _redacted(reply: Reply, redact: Callable[[Json], Json]) -> Reply:
     if reply.needs_input:  # The state is sealed before it leaves, and must come back whole.
         result |= {key: reply.result[key] for key in ("resultType", "requestState")}
     return Reply(result=result)
+
+
+async def _relay(context: RequestContext, message: Json, redact: Redact) -> None:
+    """Pass on a progress or log notification, redacted, under the client's own progress token."""
+    if redact and len(encode(message)) > REDACTED_ON_THE_LOOP:
+        message["params"] = await trio.to_thread.run_sync(redact, message["params"])
+    elif redact:
+        message["params"] = redact(message["params"])
+    if message["method"] == "notifications/progress":
+        params, meta = message["params"], context.request.meta
+        if "progressToken" not in meta:
+            return
+        params["progressToken"] = meta["progressToken"]
+        # Progress must keep rising, also after the gateway's own reports while the call waited.
+        for key in ("progress", "total") if context.progress else ():
+            if isinstance(params.get(key), int | float):
+                params[key] += context.progress
+    await context.exchange.notify(message)
+
+
+# Rounds
+
+
+def _park(context: RequestContext, call: Call) -> Reply:
+    key = secrets.token_hex(16)
+    context.parked, context.exchange.account.parked[key] = call, (context.caller, call)
+    call.request = msgspec.structs.replace(context.request, params={})  # To free the arguments.
+    return Reply(result=input_required({each.key: each.body for each in call.pending}, key))
+
+
+def _unpark(context: RequestContext, key: str) -> Call:
+    context.request.mapping("inputResponses")  # Malformed answers must leave the call parked.
+    _, call = context.exchange.account.parked.pop(key, (None, None))
+    if call is None:
+        raise start_again(
+            "The call that this continues is not waiting here: it has ended, or is on another"
+            " gateway node."
+        )
+    return call
+
+
+def seal_round(context: RequestContext, permit: Permit, reply: Reply, sealer: Sealer) -> None:
+    """Replace the backend's `requestState` by one that opens only for this caller and call."""
+    assert reply.result is not None and permit.backend is not None
+    settings, state = context.view.merged.settings, reply.result["requestState"]
+    timeout = settings.backends[permit.backend].timeout or settings.limits.call
+    expires = time.time() + max(timeout, SHORTEST_ROUND)
+    round = Round(expires, parked=state) if context.parked else Round(expires, state=state)
+    if context.call and (execution := context.call.state.execution):
+        round.execution, round.number = execution.id, execution.round + 1
+    elif context.call:
+        round.ticket = secrets.token_hex(16)
+    context.next_round = round
+    binding = _binding(context, permit.backend)
+    reply.result["requestState"] = sealer.seal_text(msgspec.to_builtins(round), binding)
+    if not reply.result["inputRequests"]:
+        del reply.result["inputRequests"]
+
+
+def open_round(context: RequestContext, backend: str, sealer: Sealer) -> Round:
+    """What the request's `requestState` holds. Refuses one that is another call's, or expired."""
+    try:
+        opened = sealer.open_text(context.request.text("requestState"), _binding(context, backend))
+    except BrokenSeal:
+        raise start_again("This requestState was not issued to you for this call.") from None
+    round = msgspec.convert(opened, Round)
+    if round.expires < time.time():
+        raise start_again("This requestState has expired.")
+    return round
+
+
+def _binding(context: RequestContext, backend: str) -> list[object]:
+    request, arguments = context.request, context.request.mapping("arguments")
+    return ["requestState", context.caller.key, backend, request.method, request.subject, arguments]

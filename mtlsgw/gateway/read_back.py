@@ -1,94 +1,88 @@
-"""Reading a resource after a write, so that the caller learns what is so, not what was claimed."""
+"""Read-back: after a write, calling a second tool to show the caller the state that resulted.
 
-from collections.abc import Awaitable, Callable
+That call takes the whole pipeline, as the same caller. If it fails, the write still counts as done.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 import trio
 
-from mtlsgw.audit.records import digest
-from mtlsgw.gateway.job import Action, Job
-from mtlsgw.policy.calls import CheckedCall
+from mtlsgw.gateway.context import RequestContext
+from mtlsgw.gateway.decide import Decision
+from mtlsgw.gateway.methods import Run
 from mtlsgw.policy.read_back import NothingThere, read_arguments
-from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import READ_BACK_KEY, Json, Reply, Request, decoded, encode
-from mtlsgw.protocol.refusals import Refused
 from mtlsgw.settings.rules import ReadBack
 
-Take = Callable[[Job], Awaitable[Reply]]
 OBSERVED = ("content", "structuredContent")
 
 
-class Failed(Exception):
+class ReadBackFailed(Exception):
+    """The state could not be read."""
+
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason, self.message = reason, message
 
 
-async def after(job: Job, tool: Tool, verdict: CheckedCall, write: Action, take: Take) -> Reply:
-    reply = await write()
+async def read_back(
+    context: RequestContext,
+    decision: Decision,
+    reply: Reply,
+    run: Run,
+    digest: Callable[[Json], str],
+) -> None:
+    """After a good write, add what is read to its reply, and a digest to its result's record."""
+    tool, checked = decision.tool, decision.checked
+    assert tool and tool.read_back and checked
     if reply.outcome != "ok" or reply.result is None:
-        return reply
-    name = job.view.merged.name_of(tool.backend, _rule(tool).tool)
+        return
+    name = context.view.merged.name_of(tool.backend, tool.read_back.tool)
     # Whatever ends the request from here on, the write is on record as done.
-    job.outcome = reply.outcome
-    job.note(read_back={"tool": name, "status": "failed", "reason": "cancelled"})
+    context.outcome = reply.outcome
+    context.entry.extra = {"read_back": {"tool": name, "status": "failed", "reason": "cancelled"}}
     facts: Json
     try:
-        state = await _observe(job, name, tool, verdict, reply.result, take)
-    except Failed as failure:
+        state = await _read(context, name, tool.read_back, checked.arguments, reply.result, run)
+    except ReadBackFailed as failure:
         facts = recorded = {"status": "failed", "reason": failure.reason}
         text = f"The call succeeded, but reading it back with {name} failed: {failure.message}"
     else:
         facts = {"status": "ok", "observed": state}
-        recorded = {"status": "ok", "digest": digest(job.runtime.keys.derive("audit"), state)}
+        recorded = {"status": "ok", "digest": digest(state)}
         text = f"Read back with {name}, the state is now:\n{_as_text(state)}"
-    job.note(read_back={"tool": name, **recorded})
+    context.entry.extra = {"read_back": {"tool": name, **recorded}}
     _add(reply.result, text, {"tool": name, **facts})
-    return reply
 
 
-def _rule(tool: Tool) -> ReadBack:
-    assert tool.read_back is not None
-    return tool.read_back
-
-
-async def _observe(
-    job: Job, name: str, tool: Tool, verdict: CheckedCall, result: Json, take: Take
+async def _read(
+    context: RequestContext, name: str, rule: ReadBack, written: Json, result: Json, run: Run
 ) -> Json:
-    rule = _rule(tool)
     try:
-        arguments = read_arguments(rule, verdict.arguments, result)
-        await job.runtime.require_valid(job.caller)
+        params = {"name": name, "arguments": read_arguments(rule, written, result)}
+        # It has no capabilities, since nobody is there to answer a question.
+        reading = context.derive(Request(0, "tools/call", params, {}, {}, None), counted=False)
+        reading.is_read_back = True
         with trio.fail_after(rule.timeout):
-            reply = await take(_reading(job, name, arguments))
+            reply = await run(reading)
         return _state(reply)
     except NothingThere as error:
-        raise Failed("nothing_to_read", str(error)) from None
-    except Refused as refusal:
-        raise Failed(refusal.reason.value, refusal.message) from None
+        raise ReadBackFailed("nothing_to_read", str(error)) from None
     except trio.TooSlowError:
-        raise Failed("timeout", "It did not answer in time.") from None
+        raise ReadBackFailed("timeout", "It did not answer in time.") from None
     except (ValueError, RecursionError):
-        raise Failed("error", "A result could not be read.") from None
-
-
-def _reading(job: Job, name: str, arguments: Json) -> Job:
-    """As the same caller, with no capabilities: nobody is there to answer questions."""
-    params = {"name": name, "arguments": arguments}
-    reading = Job(job.runtime, job.exchange, Request(0, "tools/call", params, {}, {}, None))
-    reading.reads_back = True
-    reading.note(read_back_of=job.entry.id)
-    return reading
+        raise ReadBackFailed("error", "A result could not be read.") from None
 
 
 def _state(reply: Reply) -> Json:
     reason = reply.refusal.value if reply.refusal else reply.outcome
     if reply.result is None:
-        raise Failed(reason, str((reply.error or {}).get("message")))
+        raise ReadBackFailed(reason, str((reply.error or {}).get("message")))
     state = {key: decoded(reply.result[key]) for key in OBSERVED if key in reply.result}
     if reply.outcome != "ok":
-        raise Failed(reason, _as_text(state))
+        raise ReadBackFailed(reason, _as_text(state))
     return state
 
 
@@ -100,7 +94,7 @@ def _as_text(state: Json) -> str:
 
 
 def _add(result: Json, text: str, facts: Json) -> None:
-    """Beside the backend's own words. `structuredContent` has a schema, so it is left alone."""
+    """Append to the backend's content. `structuredContent` has a schema, so it is left alone."""
     with suppress(ValueError, RecursionError):  # Content that is no list stays as it is.
         blocks = msgspec.json.decode(encode(result.get("content", [])), type=list[msgspec.Raw])
         result["content"] = [*blocks, {"type": "text", "text": text}]

@@ -1,16 +1,16 @@
-"""The parts that a request works with."""
+"""The long-lived parts of a running gateway."""
 
 import ssl
 import time
 from dataclasses import dataclass, field
 
-from mtlsgw.audit.records import AuditEntry
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.backends.supervisor import Supervisor
-from mtlsgw.gateway.accounts import Accounts
-from mtlsgw.gateway.metrics import Metrics
-from mtlsgw.gateway.vault import Vault
-from mtlsgw.gateway.webhook import Webhook
+from mtlsgw.controls.approvals import Approval
+from mtlsgw.controls.service import Controls
+from mtlsgw.controls.webhook import Webhook
+from mtlsgw.gateway.limits import Accounts
+from mtlsgw.gateway.observer import Observer
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
 from mtlsgw.protocol.refusals import Refused
@@ -31,27 +31,27 @@ class Snapshot:
 
 @dataclass
 class Reload:
+    """How the last reload went."""
+
     time: float = field(default_factory=time.time)
     error: str | None = None  # Stays until a reload succeeds.
 
 
 class Runtime:
+    """The parts that the app, the API and the daemon use. The pipeline gets only some."""
+
     def __init__(
         self, snapshot: Snapshot, store: Store, keys: Keys, audit: AuditLog, supervisor: Supervisor
     ) -> None:
-        self.store = store
-        self.keys = keys
-        self.audit = audit
-        self.supervisor = supervisor
+        self.store, self.keys, self.audit, self.supervisor = store, keys, audit, supervisor
         self.sealer = keys.sealer("clients")
-        self.vault = Vault(keys)
+        self.observer = Observer(audit, keys.derive("audit"))
         self.webhook = Webhook(lambda: self.snapshot.config, store, keys)
+        self.controls = Controls(store, keys, lambda: self.snapshot.trust, self._announce)
         self.accounts = Accounts(snapshot.config.settings.limits)
-        self.metrics = Metrics()
         self.started = time.time()
         self.reload = Reload()
-        self.ready = False
-        self.stopping = False
+        self.ready = self.stopping = False
         self.adopt(snapshot)
 
     def adopt(self, snapshot: Snapshot) -> None:
@@ -60,20 +60,28 @@ class Runtime:
         self.accounts.limits = self.settings.limits
         self.audit.settings, self.audit.config_digest = self.settings.audit, snapshot.config.digest
 
-    async def require_valid(self, caller: Caller) -> None:
-        """The clock, the CRLs as they lie on disk now, and blocks."""
+    def stop_waiting(self) -> None:
+        """End streams and waits for approval, so that a stop has to wait only for running calls."""
+        self.stopping = self.controls.stopping = True
+        self.supervisor.listeners.close()
+
+    async def require_valid(self, caller: Caller, allow_stale_crl: bool = False) -> None:
+        """Refuse unless the caller is valid now: its dates, the CRLs as on disk, and blocks."""
         trust = self.snapshot.trust
         await trust.refresh()
-        trust.check(caller, time.time())
+        if trust is not self.snapshot.trust:  # A reload came meanwhile.
+            return await self.require_valid(caller, allow_stale_crl)
+        (trust.check_publisher if allow_stale_crl else trust.check)(caller, time.time())
 
-    def stands(self, caller: Caller) -> bool:
+    def is_valid(self, caller: Caller) -> bool:
         try:
             self.snapshot.trust.check(caller, time.time())
         except Refused:
             return False
         return True
 
-    def record_refusal(self, entry: AuditEntry, refusal: Refused) -> None:
-        """For what is refused before it is a request that the gateway knows."""
-        self.audit.refused(entry, refusal)
-        self.metrics.refused(refusal.reason)
+    def _announce(self, event: str, approval: Approval) -> None:
+        subject = approval.subject
+        about = {"identity": subject.identity, "backend": subject.backend, "tool": subject.tool}
+        self.audit.event(event, approval=approval.id, **about)
+        self.webhook.announce(event, approval)

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from mtlsgw import symlinks
 from mtlsgw.catalog.view import CallerView
-from mtlsgw.gateway import symlinks
-from mtlsgw.gateway.job import Job
+from mtlsgw.gateway.context import RequestContext
 from mtlsgw.policy.calls import check_call, within_ceilings
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Access
+
+if TYPE_CHECKING:
+    from mtlsgw.identity.oauth import Tokens  # Only a gateway with `oauth` loads it.
 
 UNGRANTED = (
     Reason.TOOL_NOT_ALLOWED,
@@ -18,39 +22,48 @@ UNGRANTED = (
 )
 
 
-async def step_up(job: Job, refusal: Refused) -> Refused:
-    """What no scope would allow keeps its refusal, and so still looks like what does not exist."""
-    token, tokens = job.caller.token, job.runtime.snapshot.trust.tokens
-    if token is None or tokens is None or refusal.reason not in UNGRANTED:
+async def step_up(context: RequestContext, refusal: Refused, tokens: "Tokens | None") -> Refused:
+    """`insufficient_scope` with the fewest scopes that would help, or else the refusal as it is.
+
+    So what no scope would allow still looks like something that does not exist.
+    """
+    token = context.caller.token
+    if token is None or tokens is None or context.parent or refusal.reason not in UNGRANTED:
         return refusal
-    own_view = job.view
+    own_view = context.view
 
     def view_with(scopes: list[str]) -> CallerView:
-        return CallerView(tokens.widened(job.caller, scopes), own_view.merged)
+        return CallerView(tokens.widened(context.caller, scopes), own_view.merged)
 
     needed = [scope for scope in tokens.settings.scopes if scope not in token.scopes]
     widest = view_with(needed)
-    allows = await _test_for(job, refusal.reason, widest)
+    allows = await _test_for(context, refusal.reason, widest)
     if not allows(widest):
         return refusal
     for scope in needed[::-1]:  # So the earliest in the configuration are the ones that stay.
         if allows(view_with(fewer := [each for each in needed if each != scope])):
             needed = fewer
-    resource = tokens.delegated if job.caller.delegate else tokens.alone
+    resource = tokens.delegated if context.caller.delegate else tokens.alone
     if not needed or resource is None:
         return refusal
-    # With those that it has, since not every client adds them itself.
+    # The token's own scopes are named too, since not every client adds them itself.
     data = {"scope": " ".join([*sorted(token.scopes), *needed])}
     message = f"This needs a token with the scope {' '.join(needed)}."
     refusal = Refused(Reason.INSUFFICIENT_SCOPE, message, detail=refusal.detail, data=data)
-    if job.exchange.request_id is not None:  # A challenged batch would be sent again, whole.
-        job.exchange.challenge = resource.challenge(refusal)
+    if context.exchange.request_id is not None:  # A challenged batch would be sent again, whole.
+        context.exchange.challenge = resource.challenge(refusal)
     return refusal
 
 
-async def _test_for(job: Job, reason: Reason, widest: CallerView) -> Callable[[CallerView], bool]:
-    subject = job.entry.tool or ""
-    needs = await _class_of(job, widest, subject) if job.request.method == "tools/call" else None
+async def _test_for(
+    context: RequestContext, reason: Reason, widest: CallerView
+) -> Callable[[CallerView], bool]:
+    subject = (context.decision and context.decision.subject) or ""
+    needs = (
+        await _class_of(context, widest, subject)
+        if context.request.method == "tools/call"
+        else None
+    )
 
     def allows(view: CallerView) -> bool:
         with suppress(Refused):
@@ -64,9 +77,9 @@ async def _test_for(job: Job, reason: Reason, widest: CallerView) -> Callable[[C
     return allows
 
 
-async def _class_of(job: Job, widest: CallerView, name: str) -> Access:
-    """A call's class can depend on its arguments. If those are at fault, any class will do."""
-    arguments = job.request.mapping("arguments")
+async def _class_of(context: RequestContext, widest: CallerView, name: str) -> Access:
+    """The access that the call needs, which can depend on its arguments. None if those are bad."""
+    arguments = context.request.mapping("arguments")
     try:
         tool = widest.tool(name)
         resolved = await symlinks.resolve(tool.paths(widest.caller, arguments))

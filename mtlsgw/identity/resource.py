@@ -7,7 +7,6 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.oauth import OAuth, canonical_url
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
-METADATA_PATHS = frozenset({WELL_KNOWN, f"{WELL_KNOWN}/mcp"})
 
 
 class UnknownKey(Refused):
@@ -15,6 +14,8 @@ class UnknownKey(Refused):
 
 
 class Resource:
+    """The audience that a port's tokens must name, and what it tells clients about getting one."""
+
     def __init__(self, settings: OAuth, url: str, audience: str | None, *, mutual: bool) -> None:
         self.audience = audience or url
         wanted = settings.scopes if settings.default_scopes is None else settings.default_scopes

@@ -1,4 +1,8 @@
-"""Whom the gateway believes, and whether it still does."""
+"""Which certificates the gateway accepts, and whether a caller is still valid.
+
+`identify` verifies a certificate once and returns a `Caller`. Validity changes with time, so every
+request calls `refresh`, which reads any changed CRL or block, and then `check`.
+"""
 
 import logging
 import math
@@ -45,7 +49,7 @@ class Trust:
         self.authorities = self._authorities.certificates
         self._callers: WeakValueDictionary[bytes, Caller] = WeakValueDictionary()
         self._recent: deque[Caller] = deque(maxlen=RECENT_CALLERS)
-        # Until when each caller stands, if nothing changes. Any change empties it.
+        # Until when each caller is valid, if nothing changes. Any change empties it.
         self._cleared: WeakKeyDictionary[Caller, float] = WeakKeyDictionary()
         self._crls = Crls(settings.trust.crl, self.authorities, store, self._cleared.clear)
         self._blocklist = Blocklist(store, self._cleared.clear)
@@ -59,23 +63,30 @@ class Trust:
 
     @classmethod
     async def load(cls, settings: Settings, store: Store, previous: "Trust | None" = None) -> Self:
-        """A missing CRL is no error here: callers are refused, and `publish` can bring one."""
         trust = cls(settings, store)
-        if previous:
-            trust._blocklist.unrecorded |= previous._blocklist.unrecorded
-            trust._logged = dict(previous._logged)
-        if settings.oauth:
-            from mtlsgw.identity.oauth import Tokens  # Others need no JOSE library in memory.
-
-            trust.tokens = Tokens(settings.oauth, previous.tokens if previous else None)
-        try:
-            await trust._crls.start(previous._crls if previous else None)
-            await trust._blocklist.sync()
-        except Refused as refusal:
-            raise UserError(f"cannot read CRLs and blocks in the store: {refusal.detail}") from None
+        await trust.start(previous)
         return trust
 
+    async def start(self, previous: "Trust | None" = None) -> None:
+        """Read the CRLs and blocks. This saves any newer CRL in the store.
+
+        A missing CRL is no error here: callers are refused, and `publish` can bring one.
+        """
+        if previous:
+            self._blocklist.unrecorded |= previous._blocklist.unrecorded
+            self._logged = dict(previous._logged)
+        if oauth := self._settings.oauth:
+            from mtlsgw.identity.oauth import Tokens  # Others need no JOSE library in memory.
+
+            self.tokens = Tokens(oauth, previous.tokens if previous else None)
+        try:
+            await self._crls.start(previous._crls if previous else None)
+            await self._blocklist.sync()
+        except Refused as refusal:
+            raise UserError(f"cannot read CRLs and blocks in the store: {refusal.detail}") from None
+
     def identify(self, leaf_der: bytes, now: float) -> Caller:
+        """Verify a certificate's chain and grant, or refuse. This does not check revocation."""
         caller = self._callers.get(leaf_der)
         if caller is None or not caller.not_before <= now <= caller.not_after:
             caller = read_caller(leaf_der, self._authorities, self._settings, now)
@@ -98,15 +109,16 @@ class Trust:
         self._behind_since = math.inf
 
     def check(self, caller: Caller, now: float) -> None:
+        """Refuse a caller who is expired, revoked or blocked, or if that cannot be known."""
         if not caller.not_before <= now <= self._cleared.get(caller, -math.inf):
             self.check_publisher(caller, now)
-            heard = self._informed_until(now)
+            informed = self._informed_until(now)
             self._cleared[caller] = min(
-                caller.not_after, self._check_crls(caller.chain, now), heard
+                caller.not_after, self._check_crls(caller.chain, now), informed
             )
 
     def _informed_until(self, now: float) -> float:
-        """A change that is heard of but cannot be read counts as an outage too."""
+        """Until when the known blocks and CRLs count as current, if the store stays away."""
         outage = self._settings.limits.store_outage
         until = min(now + self._store.good_for(outage), self._behind_since + outage)
         if until <= now:
@@ -115,7 +127,7 @@ class Trust:
         return until
 
     def check_publisher(self, caller: Caller, now: float) -> None:
-        """All of `check`, but a CRL may be stale or missing: `publish` is what mends that."""
+        """All of `check`, but a CRL may be stale or missing, since `publish` must fix that."""
         with refusing():
             if not set(caller.chain[1:]) <= set(self.authorities):  # From before a reload.
                 raise chains.unknown_issuer(caller.chain[0])
@@ -134,6 +146,7 @@ class Trust:
             return revocation.check_crls_current(chain, self._crls.memory.newest, now)
 
     async def publish(self, crls: bytes, certificates: bytes) -> dict[str, Any]:
+        """Verify and adopt uploaded CRLs and renewed certificates. Returns the report."""
         report = publishing.PublishReport()
         if not (crls or certificates):
             report.errors.append("the upload is empty; give `mtlsgw publish` the CA's folder")
@@ -148,7 +161,7 @@ class Trust:
         for leaf in await trio.to_thread.run_sync(publishing.read_leaves, data, report):
             await trio.lowlevel.checkpoint()
             try:
-                renewals.append(self._admit(leaf.public_bytes(Encoding.DER)))
+                renewals.append(self._verify_renewal(leaf.public_bytes(Encoding.DER)))
                 report.add_renewal(renewals[-1])
             except Refused as refusal:
                 report.add_refused(leaf, refusal)
@@ -156,17 +169,18 @@ class Trust:
         await self._blocklist.catch_up()
 
     async def renewal_for(self, caller: Caller) -> bytes | None:
+        """The chain of a newer published certificate for the caller's key, as PEM."""
         await self._blocklist.catch_up()
         saved = await self._store.transact(lambda r: publishing.saved_renewals(r, caller))
         candidates = [caller]
         for der in saved:
             with suppress(Refused):
-                candidates.append(self._admit(der))
+                candidates.append(self._verify_renewal(der))
         if len(candidates) == 1 or (newest := max(candidates, key=publishing.recency)) is caller:
             return None
         return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in newest.chain[:-1])
 
-    def _admit(self, der: bytes) -> Caller:
+    def _verify_renewal(self, der: bytes) -> Caller:
         now = time.time()
         renewal = read_caller(der, self._authorities, self._settings, now)
         self.check_publisher(renewal, now)
@@ -201,6 +215,7 @@ class Trust:
         ]
 
     async def run(self) -> None:
+        """Follow CRLs, blocks and the token issuer in the background, and log warnings."""
         async with trio.open_nursery() as tasks:
             for url in self._crls.urls:
                 tasks.start_soon(self._crls.poll, url, self._settings.trust.poll)
@@ -213,7 +228,7 @@ class Trust:
                 await trio.sleep(RETRY_SECONDS)
                 await self._crls.retry()
 
-    # Apart, so that no block waits for a large CRL. A store that is down refuses in `refresh`.
+    # Two tasks, so that no block waits for a large CRL. A store that is down refuses in `refresh`.
     async def _follow_blocks(self) -> None:
         while True:
             await trio.sleep(FOLLOW_SECONDS)
@@ -227,7 +242,7 @@ class Trust:
                 await self._crls.catch_up()
 
     def _log_warnings(self, now: float) -> None:
-        """Each when it appears, and again daily for as long as it holds."""
+        """Log each when it appears, and again daily for as long as it holds."""
         self._logged = {text: self._logged.get(text, 0) for text in self.warnings(now)}
         for text, last in self._logged.items():
             if now - last >= DAY:
@@ -236,7 +251,7 @@ class Trust:
 
 
 def _check_period(caller: Caller, now: float) -> None:
-    """For a caller whose credential is not a certificate, or ends before its certificate."""
+    """Check the caller's own dates. A token can end before its delegate's certificate does."""
     if now > caller.not_after and caller.token:
         raise Refused(Reason.INVALID_TOKEN, f"The token expired {moment(caller.not_after)}.")
     if now > caller.not_after:

@@ -16,7 +16,6 @@ from mtlsgw.sandbox.plan import Held, LaunchPlan, Planner
 from mtlsgw.sandbox.process import Process, SpawnSpec, spawn
 from mtlsgw.sandbox.rules import Rules, require_enforceable, system_call_filter
 from mtlsgw.secrets.broker import REVISION, Secrets
-from mtlsgw.secrets.scrub import Scrubber
 from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
@@ -54,7 +53,6 @@ class Launcher:
                     _prepare, plan, scratch, rules, limiter=self._threads
                 )
                 process = await stack.enter_async_context(spawn(orders))
-            process.scrub = Scrubber(plan.secrets) if plan.secrets else None
             yield process
 
     async def secrets_changed(self, config: Config) -> None:

@@ -7,7 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -111,7 +111,6 @@ class Process:
     stderr: int
     pid: int
     child: trio.Process
-    scrub: Callable[[bytes], bytes] | None = None
 
     async def wait(self) -> int:
         return await self.child.wait()

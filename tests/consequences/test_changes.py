@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 from tests.bridge.parts import document, serving
 from tests.consequences.office import ASKABLE, HELD, KEY, go_on, held, replayed
@@ -69,10 +70,23 @@ def test_a_program_that_changes_while_its_child_starts_is_not_given_the_call(gat
     eventually(alice.tools)
     id = office.approved(alice, "echo")
     call = office.meanwhile(alice, "echo")
-    eventually(lambda: gateway.audit(decision="allowed", method="tools/call"))
+    eventually(lambda: office.show(id)["state"] == "used")
     office.change({"echo": HELD}, backend=ELSEWHERE)
-    assert call.result().reason == "backend_unavailable"
-    assert held(alice.call("echo")) != id and office.runs() == []
+    assert held(call.result()) != id and office.runs() == []
+    assert office.show(id)["state"] == "approved"
+
+
+def test_a_rule_that_comes_while_the_child_starts_applies_to_the_waiting_call(gateway, office):
+    rated = {"rate": "2/h"}
+    alice = office.open({"echo": rated}, "--delay", "5")
+    eventually(alice.tools)
+    long, short = (office.meanwhile(alice, "echo", text=text) for text in ("long", "ok"))
+    explain = partial(gateway.run, "explain", alice.identity, "echo", "{}")
+    eventually(lambda: "rate_limited" in explain().stdout)  # So both have passed the controls.
+    office.change({"echo": rated | {"arguments": {"text": {"maxLength": 2}}}})
+    assert long.result().reason == "argument_not_allowed"
+    assert short.result().text == "ok"  # Decided twice, but counted once.
+    assert [run["arguments"] for run in office.runs()] == [{"text": "ok"}]
 
 
 def test_an_approved_call_is_not_continued_by_another_program(gateway, office):

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from concurrent.futures import wait
 
-from mtlsgw.gateway.runs import LEASE_SECONDS
+from mtlsgw.controls.idempotency import LEASE_SECONDS
 from tests.consequences.office import HELD, KEY, held, replayed
 from tests.support.gateway import eventually
 

@@ -225,7 +225,7 @@ class ShutWindow:
 
 def test_starts(gateway, start):
     start({"b": gateway.backend("--delay", "1")})
-    eventually(lambda: "its catalogue is read" in gateway.log)
+    eventually(lambda: "its catalog is read" in gateway.log)
     lines = [lines_of(gateway, f"person{n}")() for n in range(6)]
     for line in lines:
         line.post(body_of("inspect"))
@@ -250,7 +250,7 @@ def test_call(gateway, start):
 @slow
 def test_children(gateway, start):
     start({f"b{n}": gateway.backend(prefix=f"b{n}_") for n in range(33)})
-    eventually(lambda: gateway.log.count("its catalogue is read") == 33, 2 * PATIENCE)
+    eventually(lambda: gateway.log.count("its catalog is read") == 33, 2 * PATIENCE)
     line = lines_of(gateway, "alice")
     for n in range(32):
         line().post(body_of(f"b{n}_sleep", SLEEP))
@@ -262,7 +262,7 @@ def test_children(gateway, start):
 @pytest.mark.timeout(600)
 def test_total_children(gateway, start):
     start({"b": gateway.backend()})
-    eventually(lambda: "its catalogue is read" in gateway.log)
+    eventually(lambda: "its catalog is read" in gateway.log)
     for n in range(256):
         lines_of(gateway, f"person{n}")().post(body_of("sleep", SLEEP))
     await_calls(gateway, 256)

@@ -44,7 +44,7 @@ def test_buffered_bytes(gateway):
 
 def test_at_the_cap_the_longest_idle_child_stops(gateway):
     gateway.start(backends={"b": gateway.backend()}, limits={"total_children": 2})
-    eventually(lambda: "its catalogue is read" in gateway.log)
+    eventually(lambda: "its catalog is read" in gateway.log)
     alice, bob, carol = map(gateway.client, ("alice", "bob", "carol"))
     hers, his = pid_of(alice), pid_of(bob)
     alice.call("echo")

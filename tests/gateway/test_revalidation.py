@@ -154,7 +154,6 @@ def test_a_batch_member_that_waits_for_the_one_before(person, reason):
 # The decision
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after waiting for a backend's new lists")
 @pytest.mark.parametrize("method", ["tools/call", "resources/read", "prompts/get", "tools/list"])
 def test_a_request_that_waits_for_a_backends_new_tool_list(site, person, method):
     # The gateway waits for one second at most. If the machine is too busy for that, start again.
@@ -179,7 +178,6 @@ def test_a_request_that_waits_for_a_backends_new_tool_list(site, person, method)
     assert_refused(alice, answer)
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after a decision that is made in a thread")
 def test_a_call_that_waits_for_its_paths_to_be_resolved(site, person):
     alice = person("blocked")
     with site.slow_paths(alice.name) as paths:
@@ -246,7 +244,6 @@ def test_an_approver_who_loses_validity_before_the_call_is_repeated(site, person
     assert_runs_once(site, alice, approval)
 
 
-@pytest.mark.xfail(strict=True, reason="the approver is not revalidated after the child's start")
 def test_an_approver_who_loses_validity_while_the_child_starts(site, person):
     alice, boss = person(None), person("blocked", approves=EVERY_TOOL)
     approval = held(alice.client.call("destroy"))
@@ -296,7 +293,6 @@ def test_a_call_that_waits_for_the_store_to_record_its_idempotency_key(site, per
     assert again.text == "the result" and not replayed(again)
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after the store has found a stored result")
 def test_a_repeat_that_waits_for_the_store_to_find_its_result(site, person):
     alice = person("revoked")
     assert alice.client.call("echo", {KEY: "k"}).text == "the result"
@@ -308,7 +304,6 @@ def test_a_repeat_that_waits_for_the_store_to_find_its_result(site, person):
     assert_refused(alice, answer)
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after the store has counted a call")
 def test_a_call_that_waits_for_the_store_to_count_it(site, person):
     alice = person("revoked")
     alice.start_child()
@@ -323,7 +318,6 @@ def test_a_call_that_waits_for_the_store_to_count_it(site, person):
 # The backend
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after waiting for the child to start")
 @pytest.mark.parametrize(
     ("method", "era", "reason"),
     [
@@ -348,7 +342,6 @@ def test_a_request_that_waits_for_the_child_to_start(person, method, era, reason
     assert_refused(alice, answer)
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after waiting for the child to start")
 def test_an_approved_call_that_waits_for_the_child_to_start(site, person):
     alice = person("blocked")
     approval = held(alice.client.call("destroy"))
@@ -408,7 +401,6 @@ def test_an_approval_whose_body_arrives_slowly(site, person):
     assert_refused(boss, answer)
 
 
-@pytest.mark.xfail(strict=True, reason="no revalidation after reading an admin request's body")
 def test_an_unblock_whose_body_arrives_slowly(person):
     admin = person("blocked", **GRANTS["admin"])
     request = admin.post({"serial": admin.serial}, path="/api/v1/unblock", finish=False)

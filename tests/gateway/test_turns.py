@@ -2,7 +2,7 @@
 
 import trio
 
-from mtlsgw.gateway.accounts import Accounts
+from mtlsgw.gateway.limits import Accounts
 from mtlsgw.settings.model import Limits
 
 

@@ -6,7 +6,7 @@ import socket
 import sys
 
 from mtlsgw.daemon import systemd
-from mtlsgw.daemon.serve import OneLine
+from mtlsgw.daemon.logs import OneLine
 from pki.grant import Role
 from tests.support.gateway import eventually, free_port
 

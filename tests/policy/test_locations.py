@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.gateway import symlinks
+from mtlsgw import symlinks
 from mtlsgw.policy.calls import check_call
 from mtlsgw.policy.locations import Hosts
 from mtlsgw.protocol.refusals import Refused

@@ -18,12 +18,12 @@ FORM_LIMIT = 2**16
 TOKEN_SECONDS = 12 * 3600
 
 
-def require_own_page(visit: AdminRequest) -> None:
+def require_own_page(request: AdminRequest) -> None:
     """Another site may link to a page, and do nothing else. Another port is another site."""
-    headers = visit.exchange.headers
+    headers = request.exchange.headers
     own = b"https://" + headers.get(b"host", b"")
     foreign = headers.get(b"sec-fetch-site", b"none") not in (b"same-origin", b"none")
-    is_link = visit.exchange.scope["method"] == "GET" and (
+    is_link = request.exchange.scope["method"] == "GET" and (
         headers.get(b"sec-fetch-dest") == b"document"
     )
     if headers.get(b"origin", own) != own or (foreign and not is_link):
@@ -31,30 +31,28 @@ def require_own_page(visit: AdminRequest) -> None:
         raise Refused(Reason.ORIGIN_NOT_ALLOWED, message)
 
 
-def token_for(visit: AdminRequest, action: str) -> str:
-    return visit.runtime.sealer.seal_text(int(time.time()), _binding(visit, action))
+def token_for(request: AdminRequest, action: str) -> str:
+    return request.runtime.sealer.seal_text(int(time.time()), _binding(request, action))
 
 
-async def read_form(visit: AdminRequest, kind: type[T]) -> T:
-    exchange = visit.exchange
+async def read_form(request: AdminRequest, kind: type[T]) -> T:
+    exchange = request.exchange
     if not exchange.headers.get(b"content-type", b"").lower().startswith(FORM_TYPE):
         raise Refused(Reason.WRONG_CONTENT_TYPE, "The console takes only its own forms.")
     fields = fields_of(await exchange.read_body(FORM_LIMIT))
-    if exchange.waited:  # The certificate may have been revoked while the body arrived.
-        await visit.runtime.require_valid(visit.caller)
-    if not _is_good(visit, fields.pop("token", "")):
+    if not _is_good(request, fields.pop("token", "")):
         message = "This form is too old, or is not yours, so nothing was done. Open it again."
         raise Refused(Reason.ORIGIN_NOT_ALLOWED, message)
     return as_struct(fields, kind)
 
 
-def _is_good(visit: AdminRequest, token: str) -> bool:
-    binding = _binding(visit, visit.exchange.scope["path"])
+def _is_good(request: AdminRequest, token: str) -> bool:
+    binding = _binding(request, request.exchange.scope["path"])
     try:
-        return bool(time.time() < visit.runtime.sealer.open_text(token, binding) + TOKEN_SECONDS)
+        return bool(time.time() < request.runtime.sealer.open_text(token, binding) + TOKEN_SECONDS)
     except BrokenSeal:
         return False
 
 
-def _binding(visit: AdminRequest, action: str) -> list[str | None]:
-    return ["console form", visit.caller.key, visit.caller.serial, action]
+def _binding(request: AdminRequest, action: str) -> list[str | None]:
+    return ["console form", request.caller.key, request.caller.serial, action]

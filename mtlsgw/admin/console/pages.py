@@ -11,7 +11,7 @@ from mtlsgw.admin.console import chart
 from mtlsgw.admin.console.guard import read_form
 from mtlsgw.admin.console.render import HtmlPage, Redirect
 from mtlsgw.admin.request import AdminRequest, as_struct, fields_of
-from mtlsgw.gateway.approvers import is_approver
+from mtlsgw.controls.approvals import is_approver
 from mtlsgw.identity.caller import Caller
 from pki.grant import Role, grant_as_lines, grant_from_json
 
@@ -32,7 +32,7 @@ class Done(msgspec.Struct):
 
 
 def tabs_of(caller: Caller) -> list[tuple[str, str]]:
-    """Only what to offer. The API refuses whoever comes to another page anyway."""
+    """The tabs to show. Access itself is checked by the route table."""
     offered = {
         ("Approvals", APPROVALS): is_approver(caller),
         ("Audit", AUDIT): caller.has_role(Role.AUDITOR),
@@ -41,35 +41,35 @@ def tabs_of(caller: Caller) -> list[tuple[str, str]]:
     return [tab for tab, is_theirs in offered.items() if is_theirs]
 
 
-async def home(visit: AdminRequest) -> Redirect:
-    tabs = tabs_of(visit.caller)
+async def home(request: AdminRequest) -> Redirect:
+    tabs = tabs_of(request.caller)
     return Redirect(tabs[0][1] if tabs else "/console/me")
 
 
-async def me(visit: AdminRequest) -> HtmlPage:
-    who = await identities.whoami(visit)
+async def me(request: AdminRequest) -> HtmlPage:
+    who = await identities.whoami(request)
     return HtmlPage("me", {"who": who, "grant": grant_as_lines(grant_from_json(who["grant"]))})
 
 
-async def queue(visit: AdminRequest) -> HtmlPage:
-    waiting = await approvals.pending(visit)
+async def queue(request: AdminRequest) -> HtmlPage:
+    waiting = await approvals.pending(request)
     values = {"waiting": waiting, "most": approvals.MOST_LISTED}
-    return HtmlPage("queue", {**values, "paused": visit.query(Watching).paused})
+    return HtmlPage("queue", {**values, "paused": request.query(Watching).paused})
 
 
-async def preview(visit: AdminRequest, id: str) -> HtmlPage:
-    call = await approvals.preview(visit, id)
-    return HtmlPage("preview", {"call": call, "paused": visit.query(Watching).paused})
+async def preview(request: AdminRequest, id: str) -> HtmlPage:
+    call = await approvals.preview(request, id)
+    return HtmlPage("preview", {"call": call, "paused": request.query(Watching).paused})
 
 
-async def decide(visit: AdminRequest, id: str) -> Redirect:
-    ruling = await read_form(visit, DecisionForm)
-    await approvals.decide(visit, id, ruling.approve, " ".join(ruling.note.split()))
+async def decide(request: AdminRequest, id: str) -> Redirect:
+    ruling = await read_form(request, DecisionForm)
+    await approvals.decide(request, id, ruling.approve, " ".join(ruling.note.split()))
     return Redirect(f"{APPROVALS}/{id}")
 
 
-async def audit(visit: AdminRequest) -> HtmlPage:
-    asked = fields_of(visit.exchange.scope["query_string"])
+async def audit(request: AdminRequest) -> HtmlPage:
+    asked = fields_of(request.exchange.scope["query_string"])
     period = as_struct({k: v for k, v in asked.items() if k == "span"}, audit_api.Period)
     search = {k: v for k, v in asked.items() if k != "span"}
 
@@ -82,27 +82,29 @@ async def audit(visit: AdminRequest) -> HtmlPage:
         "audit",
         {
             **values,
-            "page": await audit_api.search(visit, search),
-            "chart": chart.draw(await audit_api.counts(visit, period)),
-            "chain": await audit_api.chain(visit),
+            "page": await audit_api.search(request, search),
+            "chart": chart.draw(await audit_api.counts(request, period)),
+            "chain": await audit_api.chain(request),
         },
     )
 
 
-async def status(visit: AdminRequest) -> HtmlPage:
-    return HtmlPage("status", {**await operations.status(visit), "done": visit.query(Done).done})
+async def status(request: AdminRequest) -> HtmlPage:
+    return HtmlPage(
+        "status", {**await operations.status(request), "done": request.query(Done).done}
+    )
 
 
-async def restart(visit: AdminRequest) -> Redirect:
-    await operations.restart(visit, await read_form(visit, operations.Restart))
+async def restart(request: AdminRequest) -> Redirect:
+    await operations.restart(request, await read_form(request, operations.Restart))
     return Redirect(f"{STATUS}?done=restart")
 
 
-async def block(visit: AdminRequest) -> Redirect:
-    await identities.block(visit, await read_form(visit, identities.BlockBody))
+async def block(request: AdminRequest) -> Redirect:
+    await identities.block(request, await read_form(request, identities.BlockBody))
     return Redirect(f"{STATUS}?done=block")
 
 
-async def unblock(visit: AdminRequest) -> Redirect:
-    await identities.unblock(visit, await read_form(visit, identities.BlockTarget))
+async def unblock(request: AdminRequest) -> Redirect:
+    await identities.unblock(request, await read_form(request, identities.BlockTarget))
     return Redirect(f"{STATUS}?done=unblock")

@@ -18,7 +18,7 @@ import trio
 from markupsafe import Markup, escape
 
 from mtlsgw.audit.format import seconds_of
-from mtlsgw.gateway.exchange import Exchange, Headers
+from mtlsgw.gateway.http import Headers, HttpExchange
 from mtlsgw.protocol.visible import CLOSE, OPEN, visible
 from pki.durations import describe_moment
 
@@ -115,7 +115,7 @@ class Redirect:
     location: str
 
 
-async def show(exchange: Exchange, page: HtmlPage | Redirect, **shared: Any) -> None:
+async def show(exchange: HttpExchange, page: HtmlPage | Redirect, **shared: Any) -> None:
     if isinstance(page, Redirect):
         return await _send(exchange, 303, b"", [(b"location", page.location.encode())])
     async with _turn:
@@ -133,7 +133,7 @@ async def _render(name: str, values: dict[str, Any]) -> bytes:
     return "".join(done).encode()
 
 
-async def _send(exchange: Exchange, status: int, body: bytes, more: Headers = ()) -> None:
+async def _send(exchange: HttpExchange, status: int, body: bytes, more: Headers = ()) -> None:
     exchange.answered = True
     headers = [(b"content-length", b"%d" % len(body)), *HEADERS, *more]
     await exchange.send({"type": "http.response.start", "status": status, "headers": headers})

@@ -60,7 +60,7 @@ def read_identity(
     source: Path, home: Path, *, url: str | None, key: Path | None, passphrase_file: Path | None
 ) -> Identity:
     """Read and check an identity, and choose its folder under `home`. Raises UserError."""
-    files = _read_folder(source) if source.is_dir() else _read_zip(source)
+    files = _read_folder(source) if source.is_dir() else read_zip(source)
     for name in (CERT_FILE, CA_FILE):
         if name not in files:
             raise UserError(f"{source} has no {name}; it should come from `mtlsgw-ca issue --zip`")
@@ -103,7 +103,7 @@ def _read_folder(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
 
 
-def _read_zip(path: Path) -> dict[str, bytes]:
+def read_zip(path: Path) -> dict[str, bytes]:
     """Read the files from a zip, in whatever folder they are. Members' paths are never used."""
     files: dict[str, bytes] = {}
     try:

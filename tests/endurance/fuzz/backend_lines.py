@@ -2,11 +2,12 @@
 
 import json
 
-from mtlsgw.backends.rpc import Channel, ServerRequest
+from mtlsgw.backends.rpc import ServerRequest
 from mtlsgw.protocol import backend_side, client_side
 from mtlsgw.protocol.messages import SERVER_INFO_KEY, Reply, Request, encode, response
 from mtlsgw.protocol.refusals import Refused
 from tests.endurance.fuzz.oracle import NOT_JSON, loads, loads_mended, same
+from tests.support.rpc import Recording, forward, rpc_over
 
 OFFERED = backend_side.offered_capabilities(shared=False, allow_roots=True)
 SHAPED = ("_meta", "resultType", "inputRequests", "requestState")  # The gateway's to rewrite.
@@ -28,21 +29,21 @@ WORDS += [b'"method":"x",', b'"result":{},', b'"requestState":"s",', SERVER_INFO
 
 
 def check(data):
-    to_child = []
-    channel = Channel("b", OFFERED, 2**20, lambda *_: None, lambda _: None)
-    channel.modern, channel.writer.send = False, to_child.append
+    connection = Recording()
+    rpc, to_child = rpc_over(connection, OFFERED), connection.sent
+    rpc.modern = False
     request = Request(0, "tools/call", {}, {"progressToken": "t"}, OFFERED, "debug")
-    calls = [channel.start("tools/call", {}, 1, request) for _ in range(3)]
+    calls = [forward(rpc, request, {}) for _ in range(3)]
     for line in filter(None, data.split(b"\n")):
-        waiting = set(channel.calls)
-        channel.receive(line)
+        waiting = set(rpc.calls)
+        rpc.on_message(line)
         for call in calls:
             ends = [item for item in call.items if isinstance(item, Reply | Refused)]
-            assert len(ends) == (call.id in waiting and call.id not in channel.calls)
+            assert len(ends) == (call.id in waiting and call.id not in rpc.calls)
             for item in call.items:
                 _check_item(item, call.id, line)
             call.items.clear()
-        assert _plainly_answered(line) not in channel.calls
+        assert _plainly_answered(line) not in rpc.calls
     assert all(b"\n" not in line and loads(line) is not NOT_JSON for line in to_child)
 
 

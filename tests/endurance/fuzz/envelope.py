@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from msgspec import UNSET
 
-from mtlsgw.backends.rpc import Channel
 from mtlsgw.protocol import backend_side, client_side
 from mtlsgw.protocol.messages import (
     CAPABILITIES_KEY,
@@ -26,6 +25,7 @@ from mtlsgw.protocol.messages import (
 )
 from mtlsgw.protocol.refusals import Reason, Refused
 from tests.endurance.fuzz.oracle import NOT_JSON, depth, loads, same
+from tests.support.rpc import CALLER, Recording, forward, rpc_over
 
 NESTING = 8
 MIRRORS = client_side.mirrored_arguments({"properties": {"a": {"x-mcp-header": "A"}}})
@@ -121,17 +121,14 @@ def _check_headers(request, sent):
 
 
 def _check_forwarded(request, arguments):
-    lines = []
-    channel = Channel(
-        "b", backend_side.offered_capabilities(shared=False, allow_roots=False), 2**20, None, None
-    )
-    channel.writer.send = lines.append
-    params, meta = {"arguments": request.mapping("arguments")}, backend_side.passed_on(request.meta)
-    call = channel.start(request.method, params, 1, request, meta)
-    (line,) = lines
+    connection, params = Recording(), {"arguments": request.mapping("arguments")}
+    rpc = rpc_over(connection, backend_side.offered_capabilities(shared=False, allow_roots=False))
+    call = forward(rpc, request, params)
+    (line,) = connection.sent
     assert b"\n" not in line and b"\r" not in line
     forwarded = loads(line)["params"]
     assert same(forwarded["arguments"], arguments)
+    assert forwarded["_meta"].pop("mtlsgw/caller") == CALLER.metadata
     assert not any(key.startswith("mtlsgw/") for key in forwarded["_meta"])
     assert forwarded["_meta"].get("progressToken", call.id) == call.id
     assert "roots" not in forwarded["_meta"][CAPABILITIES_KEY]

@@ -9,15 +9,17 @@ import os
 import subprocess
 from pathlib import Path
 
-from mtlsgw.backends.rpc import Channel
-from mtlsgw.gateway import path
-from mtlsgw.gateway.forward import forwarding
+from msgspec.structs import replace
+
+from mtlsgw.backends.rpc import RpcClient
+from mtlsgw.gateway.pipeline import Pipeline
+from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
 
 FOLDER = Path(os.environ["SABOTAGE"])
 QUIET_START = 100  # Calls left alone, so that the soak's first measurement is a fair one.
-decide, start = path.DECIDERS["tools/call"], Channel.start
+authorize, execute, forward = Pipeline._authorize, Pipeline._execute, RpcClient.forward
 kept = []
 
 
@@ -29,50 +31,46 @@ def strikes(check, arguments):
     return True
 
 
-async def decide_badly(job):
-    arguments = job.request.params["arguments"]
+async def authorize_badly(pipeline, context):
+    if context.request.method != "tools/call":
+        return await authorize(pipeline, context)
+    arguments = context.request.params["arguments"]
     kept.append(b"x" * 50_000)
     try:
-        action = await decide(job)
+        decision, session = await authorize(pipeline, context)
     except Refused as refusal:
         if refusal.reason is Reason.ARGUMENT_NOT_ALLOWED and strikes("REFUSED_RAN", arguments):
-            job.runtime.audit.allowed(job.entry)
-            await forwarding(job, job.entry.backend, {"name": "work", "arguments": arguments})()
-            job.runtime.audit.finished(job.entry, "ok", 0)
+            params = {"name": "work", "arguments": arguments}
+            decision = replace(context.decision, refusal=None, params=params)
+            session = await pipeline._await_backend(context, decision)
+            permit = pipeline._observer.allowed(context, decision)
+            await execute(pipeline, context, decision, permit, session)
+            pipeline._observer.finished(context, "ok")
         raise
-    return spoil(job, arguments, action) if arguments["act"] == "echo" else action
+    if arguments["act"] == "echo" and strikes("UNRECORDED", arguments):
+        decision = replace(decision, tool=None)  # So its record has no values.
+    return decision, session
 
 
-def spoil(job, arguments, action):
-    async def remembered():
-        reply = await action()
-        kept.insert(0, Reply(dict(reply.result)))
-        return reply
-
-    async def anothers():
-        await action()
-        return kept[0]
-
-    async def refused():
+async def execute_badly(pipeline, context, *rest):
+    arguments = context.request.params.get("arguments", {})
+    if arguments.get("act") != "echo" or context.entry.values is None:
+        return await execute(pipeline, context, *rest)
+    if strikes("UNFINISHED", arguments):
+        context.entry.id = "another"
+        return await execute(pipeline, context, *rest)
+    if strikes("UNANSWERED", arguments):
         raise Refused(Reason.INTERNAL_ERROR, "sabotage")
-
-    async def unfinished():
-        job.entry.id = "another"
-        return await action()
-
-    if strikes("UNRECORDED", arguments):
-        job.entry.values = None
-    elif strikes("UNFINISHED", arguments):
-        return unfinished
-    elif strikes("UNANSWERED", arguments):
-        return refused
-    elif strikes("DESCRIPTORS", arguments):
+    if strikes("DESCRIPTORS", arguments):
         os.pipe()
         kept.append(subprocess.Popen(["sleep", "600"]))
         logging.getLogger("mtlsgw").error("sabotage", exc_info=caught())
     elif not isinstance(kept[0], bytes) and strikes("MISDELIVERED", arguments):
-        return anothers
-    return remembered
+        await execute(pipeline, context, *rest)
+        return kept[0]
+    reply = await execute(pipeline, context, *rest)
+    kept.insert(0, Reply(dict(reply.result)))
+    return reply
 
 
 def caught():
@@ -82,13 +80,14 @@ def caught():
         return error
 
 
-def start_badly(channel, method, params, seconds, request=None, meta=None):
-    if request and params["arguments"]["act"] == "progress":
-        if strikes("RAN_TWICE", params["arguments"]):
-            start(channel, method, params, seconds, request, dict(meta))
-        elif strikes("MISROUTED", params["arguments"]):
-            meta["mtlsgw/caller"] = {"name": "mallory"}
-    return start(channel, method, params, seconds, request, meta)
+def forward_badly(rpc, permit, *rest):
+    arguments = permit.params["arguments"]
+    if arguments["act"] == "progress":
+        if strikes("RAN_TWICE", arguments):
+            forward(rpc, permit, *rest)
+        elif strikes("MISROUTED", arguments):
+            permit = replace(permit, caller=Caller(name="mallory", grants=permit.caller.grants))
+    return forward(rpc, permit, *rest)
 
 
 @atexit.register
@@ -97,4 +96,5 @@ def rewrite_history():
     log.write_bytes(log.read_bytes().replace(b'"outcome":"ok"', b'"outcome":"no"', 1))
 
 
-path.DECIDERS["tools/call"], Channel.start = decide_badly, start_badly
+Pipeline._authorize, Pipeline._execute = authorize_badly, execute_badly
+RpcClient.forward = forward_badly

@@ -98,7 +98,7 @@ class Run:
         for caller in callers:
             caller.vanish()
         if not self.rests:
-            await _until(lambda: self.site.log.count("its catalogue is read") >= len(ERAS))
+            await _until(lambda: self.site.log.count("its catalog is read") >= len(ERAS))
             await _until(lambda: len(self.site.children(shared=False)) == len(self.people))
             await asyncio.sleep(1)
         else:

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 
-INTERVAL = "mtlsgw.gateway.app.PATROL_SECONDS"
+INTERVAL = "mtlsgw.gateway.app.SWEEP_SECONDS"
 
 try:
     module_name, _, name = INTERVAL.rpartition(".")

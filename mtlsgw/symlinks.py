@@ -1,4 +1,4 @@
-"""Where paths really lead, for the `under` rule."""
+"""Resolving symbolic links in paths, for the `under` rule, without blocking the event loop."""
 
 import ctypes
 import errno
@@ -14,8 +14,8 @@ import trio
 # Its own threads, so that a mount that hangs holds up nothing else.
 _threads = trio.CapacityLimiter(8)
 
-# Names that Unicode can spell in another way. Three ASCII characters have such a twin.
-HAS_TWIN = re.compile(r"[^\x00-\x7f]|[K;`]")
+# Matches a name that Unicode can spell in another, equivalent way. Three ASCII characters can.
+HAS_EQUIVALENT = re.compile(r"[^\x00-\x7f]|[K;`]")
 
 MOST_ON_THE_LOOP = 32
 OPENAT2, AT_FDCWD = 437, -100
@@ -30,7 +30,7 @@ if sys.platform == "linux":
         """Whether the kernel's cache alone shows a path to have no link. This never waits."""
         descriptor = _syscall(OPENAT2, AT_FDCWD, os.fsencode(path), _how, _size)
         if descriptor < 0:
-            return ctypes.get_errno() == errno.ENOENT and not HAS_TWIN.search(path)
+            return ctypes.get_errno() == errno.ENOENT and not HAS_EQUIVALENT.search(path)
         os.close(descriptor)
         return True
 
@@ -41,8 +41,9 @@ else:
 
 
 async def resolve(paths: list[str]) -> dict[str, str]:
-    """A path that cannot be resolved is left out, and so counts as outside every folder.
+    """Map each path to where it really leads.
 
+    A path that cannot be resolved is left out, and so counts as outside every folder.
     The paths are absolute and normalised, as `Tool.paths` gives them.
     """
     if len(paths) <= MOST_ON_THE_LOOP and all(map(_known_direct, paths)):
@@ -65,13 +66,13 @@ def _real(path: str) -> str:
         return os.path.realpath(path, strict=True)
     except (FileNotFoundError, NotADirectoryError):
         real = os.path.realpath(path)  # A file yet to be made. A dangling link is still followed.
-    if HAS_TWIN.search(real):
-        _refuse_twin_links(Path(real))
+    if HAS_EQUIVALENT.search(real):
+        _refuse_equivalent_links(Path(real))
     return real
 
 
-def _refuse_twin_links(path: Path) -> None:
-    """For a name that is missing, some servers take one that Unicode deems the same."""
+def _refuse_equivalent_links(path: Path) -> None:
+    """Raise if an equivalent spelling has a link. Some servers fall back to such a spelling."""
     folders = [Path(path.anchor)]
     for name in path.parts[1:]:
         folders = [entry for folder in folders for entry in _entries_like(folder, name)]
@@ -82,7 +83,7 @@ def _refuse_twin_links(path: Path) -> None:
 def _entries_like(folder: Path, name: str) -> list[Path]:
     if os.path.lexists(folder / name):
         return [folder / name]
-    if not HAS_TWIN.search(name) or not folder.is_dir():
+    if not HAS_EQUIVALENT.search(name) or not folder.is_dir():
         return []
     wanted = unicodedata.normalize("NFC", name)
     return [e for e in folder.iterdir() if unicodedata.normalize("NFC", e.name) == wanted]

@@ -1,27 +1,24 @@
-"""What each identity is using, against its limits."""
+"""Step 1: what each identity is using, counted against `limits`."""
 
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import trio
 
+from mtlsgw.backends.rpc import Call
+from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Limits
 
-if TYPE_CHECKING:
-    from mtlsgw.backends.rpc import Call
-    from mtlsgw.identity.caller import Caller
-
-LONGEST_REST = 1
+LONGEST_REST = 1  # Seconds between two turns.
 
 
 class Account:
-    """One per name, so that more certificates or connections buy no more room."""
+    """One name's usage. More certificates or connections do not raise its limits."""
 
-    def __init__(self, ledger: "Accounts") -> None:
-        self._all = ledger
+    def __init__(self, accounts: "Accounts") -> None:
+        self._all = accounts
         self.connections = 0
         self.in_flight = 0
         self.buffered = 0
@@ -31,7 +28,7 @@ class Account:
         self._turn_began = -math.inf
 
     def admit(self, resumes: bool = False) -> None:
-        """A request that resumes a parked call takes that one's place."""
+        """Count one request, or refuse. One that `resumes` a parked call takes its place."""
         limits, now = self._all.limits, time.monotonic()
         if self.in_flight + len(self.parked) - resumes > limits.in_flight:
             message = f"You have {limits.in_flight} requests open already; wait for one to end."
@@ -44,7 +41,10 @@ class Account:
         self._full_at = full_at
 
     async def take_turn(self) -> None:
-        """Before long work on the loop. Between two turns, others get as long as the first took."""
+        """Wait before long work on the event loop, so that one identity cannot keep it busy.
+
+        Between two of an identity's turns, others get as long as the first one took.
+        """
         queued = self._turn.locked()
         async with self._turn:
             if queued:
@@ -67,16 +67,18 @@ class Account:
         self.buffered -= size
         self._all.buffered -= size
 
-    def tidy(self, now: float, stands: "Callable[[Caller], bool]") -> bool:
-        """Forget abandoned calls, and say whether anything is left to remember."""
+    def clean_up(self, now: float, is_valid: Callable[[Caller], bool]) -> bool:
+        """Cancel parked calls that are late or not valid. Return whether it is still in use."""
         for key, (caller, call) in list(self.parked.items()):
-            if call.deadline < now or not stands(caller):
+            if call.deadline < now or not is_valid(caller):
                 del self.parked[key]
                 call.cancel()
         return bool(self.connections or self.in_flight or self.parked or self._full_at > now)
 
 
 class Accounts:
+    """Every identity's account, and the memory that they hold together."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.buffered = 0
@@ -87,8 +89,8 @@ class Accounts:
             account = self._by_name[name] = Account(self)
         return account
 
-    def tidy(self, stands: "Callable[[Caller], bool]") -> None:
+    def clean_up(self, is_valid: Callable[[Caller], bool]) -> None:
         now = time.monotonic()
         self._by_name = {
-            name: each for name, each in self._by_name.items() if each.tidy(now, stands)
+            name: each for name, each in self._by_name.items() if each.clean_up(now, is_valid)
         }

@@ -6,21 +6,21 @@ import msgspec
 import trio
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from mtlsgw.gateway.checked import Checked
-from mtlsgw.gateway.rounds import start_again
+from mtlsgw.controls.call import AuthorizedCall, start_again
 from mtlsgw.protocol.messages import SIGNATURE_KEY, Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import Proof, Signature, arguments_digest, signature_matches
 from mtlsgw.store.records import Transaction
+from mtlsgw.store.store import Store
 
 NONCES = "nonce"
 SKEW_SECONDS = 300
 
 
-async def require_signature(call: Checked) -> Json:
-    """Returns the proof, for the audit log."""
-    runtime, caller = call.job.runtime, call.job.caller
-    chain, gateway = (caller.delegate or caller).chain, runtime.settings.name
+async def require_signature(call: AuthorizedCall, store: Store) -> Json:
+    """Refuse unless the call has a fresh, unused signature. Returns the proof for the audit log."""
+    caller = call.caller
+    chain, gateway = (caller.delegate or caller).chain, call.settings.name
     if not chain:
         message = f"{call.tool.name} takes only signed calls, and signing needs a certificate."
         raise Refused(Reason.SIGNATURE_REQUIRED, message)
@@ -36,23 +36,23 @@ async def require_signature(call: Checked) -> Json:
     if not signature_matches(chain[0].public_key(), proof.statement, proof.value):
         message = "The signature is not your key's, or not for this gateway, tool and arguments."
         raise Refused(Reason.BAD_SIGNATURE, message, data={"signed": {"gateway": gateway}})
-    # By the signer: a delegate's signature must not serve once for each of its people.
-    key = runtime.vault.fingerprint((caller.delegate or caller).name, signature.nonce)
-    await runtime.store.transact(lambda t: _use_nonce(t, key, signature), lock=f"{NONCES} {key}")
+    # Keyed by the signer, so that a delegate cannot use one signature for several people.
+    key = call.encrypted.fingerprint((caller.delegate or caller).name, signature.nonce)
+    await store.transact(lambda t: _use_nonce(t, key, signature), lock=f"{NONCES} {key}")
     fields: Json = msgspec.to_builtins(proof)
     return fields
 
 
-def _fresh_signature(call: Checked) -> Signature:
-    if (sent := call.job.request.meta.get(SIGNATURE_KEY)) is None:
-        if call.job.previous and call.job.request.headers is None:
-            # Told to sign, an older client's `connect` would send the whole call a second time.
+def _fresh_signature(call: AuthorizedCall) -> Signature:
+    if (sent := call.state.request.meta.get(SIGNATURE_KEY)) is None:
+        if call.state.previous and call.state.request.headers is None:
+            # Told to sign, a legacy client's `connect` would send the whole call a second time.
             raise start_again("Since this call began, it has come to need a signature.")
         message = (
             f"{call.tool.name} takes only signed calls. `mtlsgw connect` and `mtlsgw call` sign"
             " them; call it through one of those."
         )
-        data = {"signed": {"gateway": call.job.runtime.settings.name}}
+        data = {"signed": {"gateway": call.settings.name}}
         raise Refused(Reason.SIGNATURE_REQUIRED, message, data=data)
     try:
         signature = msgspec.convert(sent, Signature)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import trio
 
+from mtlsgw.controls.approvals import Approval
 from mtlsgw.identity.download import client_for
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
@@ -23,13 +24,30 @@ PAUSES = (0, 1, 5)  # Before each attempt.
 
 
 class Webhook:
+    """Posts events to `approvals.webhook` from a bounded queue, with a few retries."""
+
     def __init__(self, config: Callable[[], Config], store: Store, keys: Keys) -> None:
         self._config, self._store, self._keys = config, store, keys
         self._queue, self._queued = trio.open_memory_channel[Json](BACKLOG)
 
-    def announce(self, event: Json) -> None:
+    def announce(self, name: str, approval: Approval) -> None:
+        settings, subject = self._config().settings, approval.subject
+        event = {
+            "version": 1,
+            "event": name,
+            "gateway": settings.name,
+            "id": approval.id,
+            "identity": subject.identity,
+            "backend": subject.backend,
+            "tool": subject.tool,
+            "agent": subject.attributes.get("agent"),
+            "classes": subject.classes,
+            "expires": approval.expires,
+            # For chat services. It has no names in it, since they would read markup there.
+            "text": f"A call waits for approval: mtlsgw approvals show {approval.id}",
+        }
         try:
-            if self._config().settings.approvals.webhook:
+            if settings.approvals.webhook:
                 self._queue.send_nowait(event)
         except trio.WouldBlock:
             log.warning("the webhook is behind, so request %s is not announced", event["id"])

@@ -1,4 +1,4 @@
-"""Records of calls in the store: sealed, and under keys that say nothing of their arguments."""
+"""Encrypted records of calls in the store, under keys that reveal nothing of their arguments."""
 
 from typing import Any, TypeVar
 
@@ -15,26 +15,31 @@ FORMAT = 1
 
 
 def lock_of(name: str) -> str:
-    """One lock for all that is counted or promised for a name, so one transaction can do it all."""
+    """The store's lock for all of one name's approvals, executions, flows and rates."""
     return f"calls {name}"
 
 
-class Vault:
-    """Whoever can write to the database, but lacks the key, can forge no approval."""
+class EncryptedRecords:
+    """Reads and writes records sealed with the master key.
+
+    Someone who can write to the database, but lacks that key, cannot forge an approval.
+    """
 
     def __init__(self, keys: Keys) -> None:
         self._sealer = keys.sealer("calls")
         self._key = keys.derive("fingerprints")
 
     def fingerprint(self, *parts: object) -> str:
+        """A keyed digest: equal for equal parts, and of no use to someone without the key."""
         return digest(self._key, {"of": parts})
 
     def get(self, records: Transaction, kind: str, key: str, shape: type[T]) -> T | None:
+        """Refuses a damaged record. Treating it as missing could let a call run again."""
         if (sealed := records.get(kind, key)) is None:
             return None
         try:
             version, value = self._sealer.open(sealed, [kind, key])
-        except BrokenSeal:  # Taken for missing, it would let a call run again.
+        except BrokenSeal:
             message = "The gateway's record of this call is damaged; tell its administrator."
             detail = f"the store's {kind} record {key} does not open under the master key"
             raise Refused(Reason.STORE_UNAVAILABLE, message, detail=detail) from None

@@ -1,0 +1,54 @@
+"""The interface that each kind of backend implements. Today the only kind is `StdioConnection`.
+
+A connection only moves bytes. The checks are above it, in `RpcClient`: that demands a `Permit`
+for what goes out, and scrubs secrets from all that comes in. So a new kind cannot skip them.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from mtlsgw.settings.model import Config
+
+
+class Receiver(Protocol):
+    """Takes all that a connection hears from its backend."""
+
+    def on_message(self, data: bytes) -> None: ...
+
+    def on_oversized(self, ends: bytes) -> None:
+        """A message was longer than `limits.reply_size`. These are its first and last bytes."""
+
+    def on_diagnostic(self, line: bytes) -> None:
+        """A line for the operator's log, such as one from standard error."""
+
+    def on_closed(self, why: str) -> None:
+        """The backend has gone."""
+
+
+class BackendConnection(ABC):
+    """Carries messages to and from one backend, for one identity. It is opened only once."""
+
+    secrets: frozenset[str] = frozenset()  # All that the backend is given. Set by `prepare`.
+    address: str | None = None  # For the log. Set once it has been opened.
+
+    # Bytes since the start: those given to `send`, and those that the backend may have read.
+    # A request that lies past `written` when the connection closes has certainly not run.
+    queued = 0
+    written = 0
+
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Gather what opening needs, such as the caller's secrets, or refuse. Changes nothing."""
+
+    @abstractmethod
+    def open(self, receiver: Receiver) -> AbstractAsyncContextManager[None]:
+        """Start or reach the backend, or refuse. Leaving the block stops or leaves it."""
+
+    @abstractmethod
+    def send(self, message: bytes) -> None:
+        """Queue one JSON-RPC message, without waiting."""
+
+    @abstractmethod
+    async def is_current(self, config: Config) -> bool:
+        """Whether `prepare` would gather the same again. Refuses as `prepare` does."""

@@ -1,0 +1,91 @@
+"""The state that slots and sessions share: that of one backend, and that of all backends."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import trio
+
+from mtlsgw.backends.connection import BackendConnection
+from mtlsgw.backends.listeners import Listener, Listeners
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.lock import Locked
+from mtlsgw.catalog.view import ViewCache
+from mtlsgw.identity.caller import Caller
+from mtlsgw.policy.grants import may_reach
+from mtlsgw.protocol.messages import notification
+from mtlsgw.settings.backend import Backend
+from mtlsgw.settings.model import Config, Limits
+from mtlsgw.store.store import Store
+
+
+class Relisting(NamedTuple):
+    """A list that its backend has changed, and that is being read again."""
+
+    backend: "BackendState"
+    caller: Caller | None  # None: everyone's list.
+    done: trio.Event
+    due: float  # On trio's clock. After this, requests no longer wait for it.
+
+
+@dataclass
+class Services:
+    """What the supervisor provides to every backend."""
+
+    config: Config
+    store: Store
+    views: ViewCache
+    connect: Callable[[str, Caller | None], BackendConnection]  # Makes one, not yet open.
+    report: Callable[..., None]  # Writes an event to the audit log.
+    locked: Locked = field(default_factory=dict)
+    listeners: Listeners = field(default_factory=Listeners)
+    relisting: dict[object, Relisting] = field(default_factory=dict)  # By slot.
+
+
+@dataclass(frozen=True)
+class LastError:
+    """A backend's latest failure, as `mtlsgw status` shows it."""
+
+    time: float
+    why: str
+    stderr: list[str]
+
+
+class BackendState:
+    """One configured backend's settings, common catalog and health."""
+
+    def __init__(self, services: Services, name: str, settings: Backend) -> None:
+        self.services, self.name, self.settings = services, name, settings
+        self.catalog: BackendCatalog | None = None  # For each identity that has none of its own.
+        self.listed = False  # The catalog came from a session started as now configured.
+        self.first_listing = trio.Event()  # Set once it has a catalog, or has failed to give one.
+        self.removed = False  # It is no longer configured, so no session may start.
+        self.starts = trio.CapacityLimiter(self.limits.starts)
+        self.probe_first = True  # Whether a handshake tries the modern protocol first.
+        self.failures = 0
+        self.last_error: LastError | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return self.services.config.settings.limits
+
+    @property
+    def timeout(self) -> float:
+        return self.settings.timeout or self.limits.call
+
+    def make_catalog(self, advertised: AdvertisedLists) -> BackendCatalog:
+        locked = self.services.locked.get(self.name)
+        return BackendCatalog(self.name, self.settings, advertised, locked)
+
+    def audience(self, caller: Caller | None) -> Iterator[Listener]:
+        """The listeners of one identity, or of all, whose grants reach this backend."""
+        listeners = self.services.listeners.of(caller) if caller else self.services.listeners
+        return (each for each in listeners if may_reach(each.caller, self.name, self.settings))
+
+    def announce(self, caller: Caller | None, kinds: set[str]) -> None:
+        """Tell that audience that these kinds of list have changed."""
+        for method in sorted(f"notifications/{kind}/list_changed" for kind in kinds):
+            message = notification(method, {})
+            for listener in self.audience(caller):
+                if method in listener.wanted and message not in listener.items:
+                    listener.put(message)

@@ -1,0 +1,294 @@
+"""Who makes each request: a certificate, a token, or a person's token behind a delegate.
+
+A certificate is verified once for each connection and configuration. Its validity, which is its
+dates, the CRLs and blocks, is checked for every request. Each port also has a connection handler,
+which counts connections and closes those of refused peers.
+"""
+
+import logging
+import ssl
+import time
+from collections import Counter
+
+from msgspec.structs import replace
+
+from mtlsgw.audit.records import AuditEntry
+from mtlsgw.gateway import routes
+from mtlsgw.gateway.http import HttpExchange, Peer
+from mtlsgw.gateway.routes import Credential
+from mtlsgw.gateway.runtime import Runtime
+from mtlsgw.identity.caller import Caller
+from mtlsgw.identity.resource import Resource, UnknownKey
+from mtlsgw.identity.trust import Trust
+from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.ratelimit import FixedWindow
+from mtlsgw.settings.model import Limits
+from mtlsgw.transport.server import Link
+
+log = logging.getLogger(__name__)
+
+CHALLENGED = (Reason.TOKEN_REQUIRED, Reason.INVALID_TOKEN, Reason.INSUFFICIENT_SCOPE)
+REFUSED_GRACE_SECONDS = 5  # A refused connection stays open long enough to be told why.
+LOGGED_PER_SECOND = 10
+
+# For all unauthenticated peers of the token port together.
+HANDSHAKES_PER_SECOND = 200
+REQUESTS_PER_SECOND = 500
+RECORDS_PER_MINUTE = 20
+PROOF_SECONDS = 2  # Longer than a sweep, so a connection with an open request stays authenticated.
+
+
+def acting_caller(
+    trust: Trust, holder: Caller, authorization: bytes | None, credential: Credential
+) -> Caller:
+    """Who acts on a certificate's connection: its holder, or a delegate's person. Or refuse."""
+    if not holder.needs_token:
+        if authorization is None:
+            return holder
+        message = "Only a certificate issued with `--attr delegate=true` may present a token."
+        raise Refused(Reason.TOKEN_NOT_ACCEPTED, message)
+    if credential in (routes.CERTIFICATE, routes.PUBLISHER):
+        raise Refused(Reason.ROLE_REQUIRED, "A delegate can neither administer nor approve.")
+    if credential is routes.ANY_CERTIFICATE or (
+        credential is routes.CALLER_OR_DELEGATE and authorization is None
+    ):
+        return holder
+    if trust.tokens is None or trust.tokens.delegated is None:
+        raise Refused(
+            Reason.TOKEN_REQUIRED if authorization is None else Reason.TOKEN_NOT_ACCEPTED,
+            "A delegate can call only with a token, and this gateway accepts none from it;"
+            " its operator can set `oauth.delegate_resource`.",
+        )
+    return trust.tokens.identify(authorization or b"", holder, time.time())
+
+
+class Authenticator:
+    """Finds each request's caller, and checks that it is valid and has the route's credential."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.mtls_port = MtlsPort(runtime)
+        self.token_port = TokenPort(runtime)
+
+    async def authenticate(self, exchange: HttpExchange) -> Caller:
+        """`check`, with the CRLs and blocks as they are now."""
+        await self._runtime.snapshot.trust.refresh()
+        try:
+            return self.check(exchange)
+        except UnknownKey:  # The token's issuer may have rotated its keys.
+            if tokens := self._runtime.snapshot.trust.tokens:
+                await tokens.issuer.catch_up()
+            await self._runtime.snapshot.trust.refresh()
+            return self.check(exchange)
+
+    def check(self, exchange: HttpExchange) -> Caller:
+        """Return the caller, or refuse. The sweep repeats this while the request is open."""
+        trust, peer, credential = (
+            self._runtime.snapshot.trust,
+            exchange.peer,
+            exchange.route.credential,
+        )
+        authorization = exchange.headers.get(b"authorization")
+        if peer.listener is routes.MTLS:
+            holder = self.mtls_port.check(peer, credential is routes.PUBLISHER)
+            caller = acting_caller(trust, holder, authorization, credential)
+            if caller is holder:
+                return caller
+        elif credential is routes.CALLER and trust.tokens:
+            caller = trust.tokens.identify(authorization or b"", None, time.time())
+        else:
+            raise routes.not_found(peer.listener)
+        exchange.token_holder, now = caller, time.time()
+        trust.check(caller, now)
+        if not caller.grants[-1].allow:
+            raise Refused(Reason.INSUFFICIENT_SCOPE, "The token has no scope of this gateway.")
+        if peer.listener is routes.TOKEN:
+            self.token_port.authenticated(peer, caller, now)
+        return caller
+
+    async def reject(self, exchange: HttpExchange, refusal: Refused) -> None:
+        """Record and answer a request that failed authentication."""
+        entry, on_token_port = exchange.audit_entry(), exchange.peer.listener is routes.TOKEN
+        if on_token_port and entry.caller is None:
+            self.token_port.record(entry, refusal)
+        else:
+            self._runtime.observer.rejected(entry, refusal)
+        if on_token_port:
+            self.token_port.had_no_token(exchange.peer)
+        if refusal.reason in CHALLENGED:
+            resource = self._resource(exchange.peer)
+            exchange.challenge = resource.challenge(refusal) if resource else b"Bearer"
+        await exchange.refuse(refusal)
+
+    async def serve_metadata(self, exchange: HttpExchange) -> None:
+        """Protected-resource metadata (RFC 9728), which tells a client where to get its token."""
+        if (resource := self._resource(exchange.peer)) is None:
+            raise routes.not_found(exchange.peer.listener)
+        if exchange.peer.listener is routes.TOKEN:
+            self.token_port.had_no_token(exchange.peer)
+        await exchange.answer(200, resource.metadata)
+
+    def _resource(self, peer: Peer) -> Resource | None:
+        if (tokens := self._runtime.snapshot.trust.tokens) is None:
+            return None
+        return tokens.alone if peer.listener is routes.TOKEN else tokens.delegated
+
+    def clean_up(self) -> None:
+        self.mtls_port.clean_up()
+        self.token_port.clean_up()
+
+
+class MtlsPort:
+    """The connection handler of the mutual-TLS port."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._closing: dict[Peer, float] = {}  # Refused peers, with when each is closed.
+        self._log_limit = FixedWindow(LOGGED_PER_SECOND, 1)
+
+    def check(self, peer: Peer, allow_stale_crl: bool = False) -> Caller:
+        """The holder of the connection's certificate, if that is valid now."""
+        trust, now = self._runtime.snapshot.trust, time.time()
+        try:
+            if peer.trust is not trust or peer.caller is None:
+                if peer.link.certificate is None:
+                    raise Refused(Reason.NO_CERTIFICATE, "A client certificate is required.")
+                peer.caller = trust.identify(peer.link.certificate, now)
+                self._runtime.supervisor.views.of(peer.caller)  # Refuses an undefined tag.
+                peer.trust = trust
+            (trust.check_publisher if allow_stale_crl else trust.check)(peer.caller, now)
+            if peer.account is None:
+                peer.count(self._runtime.accounts, peer.caller)
+                self._closing.pop(peer, None)
+        except Refused:
+            peer.uncount()  # It must not use up the connections of its name's other certificates.
+            self._closing.setdefault(peer, time.monotonic() + REFUSED_GRACE_SECONDS)
+            raise
+        return peer.caller
+
+    def context(self) -> ssl.SSLContext:
+        return self._runtime.snapshot.tls
+
+    def connected(self, link: Link) -> Peer:
+        peer = Peer(link, routes.MTLS)
+        try:
+            self.check(peer)
+        except Refused as refusal:
+            self._log(link.address, refusal, peer.caller.name if peer.caller else None)
+        return peer
+
+    def disconnected(self, peer: object) -> None:
+        assert isinstance(peer, Peer)
+        self._closing.pop(peer, None)
+        peer.close()
+
+    def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
+        self._log(address, refusal, claimed_name)
+        extra = {"claimed_name": claimed_name[:64]} if claimed_name else None
+        self._runtime.observer.rejected(
+            AuditEntry(None, address, "handshake", extra=extra), refusal
+        )
+
+    def clean_up(self) -> None:
+        now = time.monotonic()
+        for peer in [peer for peer, due in self._closing.items() if due <= now]:
+            del self._closing[peer]
+            peer.link.finish()
+
+    def _log(self, address: str, refusal: Refused, name: str | None) -> None:
+        if self._log_limit.allow():  # The audit log counts the rest.
+            who = f"{name!r} at {address}" if name else address
+            why = refusal.detail or refusal.message
+            log.warning("refused %s: %s: %s", who, refusal.reason, why)
+
+
+class TokenPort:
+    """The connection handler of the token port, where anyone can complete the handshake.
+
+    Until it shows a good token, a peer is unauthenticated. Such peers are limited in number, in
+    time, and in their share of the processor and the log, so that they cannot crowd out others.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._unauthenticated: dict[Peer, float] = {}  # With when each must go, oldest first.
+        self._handshakes = FixedWindow(HANDSHAKES_PER_SECOND, 1)
+        self._requests = FixedWindow(REQUESTS_PER_SECOND, 1)
+        self._records = FixedWindow(RECORDS_PER_MINUTE, 60)
+        self._summaries = FixedWindow(1, 60)
+        self._unrecorded: Counter[str] = Counter()
+        self._limits: tuple[Limits, Limits] | None = None  # The gateway's, and the port's.
+
+    def limits(self) -> Limits:
+        """The port has a cap of its own, and takes nothing from `total_connections`."""
+        settings = self._runtime.settings
+        if self._limits is None or self._limits[0] is not settings.limits:
+            assert settings.oauth is not None
+            own = replace(settings.limits, total_connections=settings.oauth.connections)
+            self._limits = settings.limits, own
+        return self._limits[1]
+
+    def context(self) -> ssl.SSLContext:
+        if not self._handshakes.allow():
+            raise Refused(Reason.TOO_MANY_CONNECTIONS, "the token port has too many handshakes")
+        context = self._runtime.snapshot.token_tls
+        assert context is not None
+        return context
+
+    def connected(self, link: Link) -> Peer:
+        peer = Peer(link, routes.TOKEN)
+        self._mark_unauthenticated(peer)
+        return peer
+
+    def disconnected(self, peer: object) -> None:
+        assert isinstance(peer, Peer)
+        self._unauthenticated.pop(peer, None)
+        peer.close()
+
+    def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
+        self.record(AuditEntry(None, address, "handshake"), refusal)
+
+    def authenticated(self, peer: Peer, caller: Caller, now: float) -> None:
+        """The connection counts against the first caller who shows a good token on it."""
+        peer.last_token = now
+        if peer.account is None:
+            peer.count(self._runtime.accounts, caller)
+            self._unauthenticated.pop(peer, None)
+
+    def had_no_token(self, peer: Peer) -> None:
+        """Called after each request that had no good token."""
+        if peer.account is None:
+            if not self._requests.allow():
+                self._drop(peer)
+        elif time.time() - peer.last_token > PROOF_SECONDS:
+            peer.uncount()
+            self._mark_unauthenticated(peer)
+
+    def record(self, entry: AuditEntry, refusal: Refused) -> None:
+        """Record a refusal, or only count it. Every client's first request lacks a token."""
+        if refusal.reason is not Reason.TOKEN_REQUIRED and self._records.allow():
+            self._runtime.observer.rejected(entry, refusal)
+        else:
+            self._runtime.observer.count_refusal(refusal.reason)
+            self._unrecorded[refusal.reason.value] += 1
+
+    def clean_up(self) -> None:
+        now = time.monotonic()
+        for peer, due in list(self._unauthenticated.items()):
+            if now > due + REFUSED_GRACE_SECONDS:
+                self._drop(peer)
+            elif now > due:
+                peer.link.finish()
+        if self._unrecorded and self._summaries.allow():
+            self._runtime.audit.event("strangers_refused", reasons=dict(self._unrecorded))
+            self._unrecorded.clear()
+
+    def _mark_unauthenticated(self, peer: Peer) -> None:
+        limits = self.limits()
+        self._unauthenticated[peer] = time.monotonic() + limits.handshake
+        if len(self._unauthenticated) > max(1, limits.total_connections // 2):
+            self._drop(next(iter(self._unauthenticated)))
+
+    def _drop(self, peer: Peer) -> None:
+        self._unauthenticated.pop(peer, None)
+        peer.link.cut()

@@ -1,0 +1,224 @@
+"""Deciding an MCP request: a pure function from a caller's view and a request to a `Decision`.
+
+Nothing here reads the clock, the store, a file or a socket, and nothing is changed. So the same
+function can judge a live request, answer `mtlsgw explain`, or try a draft configuration.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.catalog.view import LONGEST_URI, CallerView
+from mtlsgw.policy.calls import CheckedCall, check_call
+from mtlsgw.policy.grants import may_reach
+from mtlsgw.policy.tool import Tool
+from mtlsgw.protocol.backend_side import LIST_CHANGES
+from mtlsgw.protocol.client_side import check_mirrors
+from mtlsgw.protocol.messages import Json, Request
+from mtlsgw.protocol.refusals import Reason, Refused
+
+MAX_URIS = 1024  # For one `subscriptions/listen`.
+ROOTS_CHANGED = "notifications/roots/list_changed"
+
+Links = Mapping[str, str]  # Where each path of `paths_in` really leads.
+
+
+class Decision(msgspec.Struct, frozen=True):
+    """Whether policy allows a request, and by which rule. Its audit record is built from this."""
+
+    subject: str | None = None  # The tool, prompt or URI, as the client named it.
+    refusal: Refused | None = None  # None: allowed.
+    rule: str | None = None  # What allows or refuses it, in words for the operator.
+    backend: str | None = None  # None: the gateway answers it itself.
+    params: Json = {}  # What was checked. Nothing else of the client's params is forwarded.
+    arguments: Json | None = None  # Of a tool or prompt, as the client sent them.
+    tool: Tool | None = None  # The tool that the subject stands for, allowed or not.
+    checked: CheckedCall | None = None  # Of an allowed tool call: its class, and any hold.
+    flow_tags: frozenset[str] = frozenset()  # The tags by which flows apply to it.
+
+    def refused(self, refusal: Refused) -> "Decision":
+        return msgspec.structs.replace(self, refusal=refusal, rule=refusal.detail)
+
+
+class SubscribeRequest(Request, kw_only=True):
+    """The part of a `subscriptions/listen` that is for one backend, or that is for none."""
+
+    uris: list[str]
+
+
+def decide(view: CallerView, request: Request, links: Links) -> Decision:
+    """Allow or refuse. A method that has no entry in `DECIDERS` cannot be allowed."""
+    try:
+        return DECIDERS[request.method](view, request, links)
+    except Refused as refusal:
+        return Decision(request.subject).refused(refusal)
+
+
+def requested_tool(view: CallerView, request: Request) -> Tool | None:
+    """The tool that a request calls, if it calls one that is granted."""
+    if request.method == "tools/call":
+        try:
+            return view.granted(request.text("name"))[0]
+        except Refused:
+            pass
+    return None
+
+
+def paths_in(view: CallerView, tool: Tool, request: Request) -> list[str]:
+    """The paths whose links `decide` must be given. A path that is not given is refused."""
+    with suppress(Refused):  # `decide` meets the same refusal.
+        return tool.paths(view.caller, request.mapping("arguments"))
+    return []
+
+
+def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
+    """The grant, then the schema, the argument rules and the access class."""
+    arguments, name = request.mapping("arguments"), request.text("name")
+    try:
+        tool, rule = view.granted(name)
+        if request.headers is not None and tool.mirrors:
+            check_mirrors(request.headers, tool.mirrors, arguments)
+        checked = check_call(view.caller, tool, arguments, links)
+    except Refused as refusal:
+        if isinstance(found := view.merged.find(name), Tool):
+            return Decision(name, None, None, found.backend, {}, arguments, found).refused(refusal)
+        return Decision(name, arguments=arguments).refused(_not_started(view, name) or refusal)
+    params = {"name": tool.own_name, "arguments": checked.arguments}
+    tags = tool.tags if tool.in_flow else frozenset()
+    return Decision(name, None, rule, tool.backend, params, arguments, tool, checked, tags)
+
+
+def _not_started(view: CallerView, name: str) -> Refused | None:
+    """A clearer refusal, if a backend that has not listed its tools would be allowed this one."""
+    settings = view.merged.settings
+    for backend, its in settings.backends.items():
+        if backend not in view.merged.backends and name.startswith(its.prefix):
+            tool = {"name": name.removeprefix(its.prefix), "inputSchema": {}}
+            supposed = BackendCatalog(backend, its, AdvertisedLists(tools=[tool]))
+            with suppress(Refused):
+                CallerView(view.caller, MergedCatalog(settings, [supposed])).tool(name)
+                message = f"Backend {backend}, which may offer {name}, has not started yet."
+                detail = f"{backend} has not listed its tools; `mtlsgw status` says why"
+                return Refused(Reason.BACKEND_UNAVAILABLE, message, detail=detail)
+    return None
+
+
+def _list(view: CallerView, request: Request, links: Links) -> Decision:
+    """Anyone may ask for a list, since it holds only what is in their view."""
+    if request.params.get("cursor"):
+        raise Refused(Reason.BAD_STATE, "This gateway gives no cursors: a list is one page.")
+    return Decision(rule="a list holds only what the grant allows")
+
+
+def _get_prompt(view: CallerView, request: Request, links: Links) -> Decision:
+    arguments, name = request.mapping("arguments"), request.text("name")
+    try:
+        catalog, own_name = view.prompt(name)
+    except Refused as refusal:
+        return Decision(name, arguments=arguments).refused(refusal)
+    params = {"name": own_name, "arguments": arguments}
+    return _to(catalog, "prompts", name, params, arguments=arguments)
+
+
+def _complete(view: CallerView, request: Request, links: Links) -> Decision:
+    subject: Any = None
+    try:
+        match request.mapping("ref"):
+            case {"type": "ref/prompt", "name": str(subject)}:
+                catalog, own_name = view.prompt(subject)
+                kind, ref = "prompts", {"type": "ref/prompt", "name": own_name}
+            case {"type": "ref/resource", "uri": str(subject)}:
+                catalog = view.resource(subject)
+                kind, ref = "resources", {"type": "ref/resource", "uri": subject}
+            case _:
+                raise Refused(Reason.BAD_PARAMS, "params.ref must name a prompt or a resource.")
+        if "completions" not in catalog.advertised.capabilities:
+            return Decision(subject, rule="its backend has no completions, so there are none")
+        params = {"ref": ref, "argument": request.mapping("argument")}
+        if context := request.mapping("context"):
+            params["context"] = context
+    except Refused as refusal:
+        return Decision(subject).refused(refusal)
+    return _to(catalog, kind, subject, params)
+
+
+def _read_resource(view: CallerView, request: Request, links: Links) -> Decision:
+    catalog = view.resource(uri := request.text("uri"))
+    return _to(catalog, "resources", uri, {"uri": uri}, flow_tags=frozenset(catalog.settings.tags))
+
+
+def _subscribe(view: CallerView, request: Request, links: Links) -> Decision:
+    uris = request.uris if isinstance(request, SubscribeRequest) else [request.text("uri")]
+    try:
+        catalogs = [_subscribable(view, uri) for uri in uris]
+    except Refused as refusal:
+        return Decision(" ".join(uris)).refused(refusal)
+    uris = [uri for uri, catalog in zip(uris, catalogs, strict=True) if catalog is catalogs[0]]
+    return _to(catalogs[0], "resources", " ".join(uris), {"uris": uris})
+
+
+def _unsubscribe(view: CallerView, request: Request, links: Links) -> Decision:
+    uri = request.text("uri")
+    return Decision(uri, rule="anyone may end their own subscription", params={"uri": uri})
+
+
+def _listen(view: CallerView, request: Request, links: Links) -> Decision:
+    """Allow the stream, and group its URIs by backend. Each group is then decided by itself."""
+    if isinstance(request, SubscribeRequest):
+        return _subscribe(view, request, links)
+    asked = request.mapping("notifications")
+    uris = asked.get("resourceSubscriptions") or []
+    if not isinstance(uris, list) or not all(isinstance(uri, str) for uri in uris):
+        raise Refused(Reason.BAD_PARAMS, "resourceSubscriptions must be a list of URIs.")
+    if len(uris) > MAX_URIS:
+        raise Refused(Reason.BAD_PARAMS, f"A stream takes {MAX_URIS} URIs at most.")
+    wanted = {m for m, kind in LIST_CHANGES.items() if asked.get(f"{kind}ListChanged") is True}
+    groups: dict[str | None, list[str]] = {}
+    for uri in dict.fromkeys(uris):
+        backend = None
+        with suppress(Refused):
+            backend = _subscribable(view, uri).backend
+        groups.setdefault(backend, []).append(uri)
+    params = {"wanted": wanted, "groups": list(groups.values())}
+    return Decision(rule="a stream tells only of what the grant allows", params=params)
+
+
+def _subscribable(view: CallerView, uri: str) -> BackendCatalog:
+    if len(uri) > LONGEST_URI:
+        raise Refused(Reason.BAD_PARAMS, f"A URI may have {LONGEST_URI} characters at most.")
+    return view.resource(uri)
+
+
+def _roots_changed(view: CallerView, request: Request, links: Links) -> Decision:
+    """The gateway makes one of these for each backend that is to be told."""
+    backend = request.text("backend")
+    its = view.merged.settings.backends.get(backend)
+    if not (its and its.allow_roots and may_reach(view.caller, backend, its)):
+        raise Refused(Reason.RESOURCE_NOT_ALLOWED, f"Backend {backend} may not have your roots.")
+    return Decision(rule=f"backends.{backend}.allow_roots", backend=backend)
+
+
+def _to(catalog: BackendCatalog, kind: str, subject: str, params: Json, **rest: Any) -> Decision:
+    rule = f"the grant allows the {kind} of {catalog.backend}"
+    return Decision(subject, rule=rule, backend=catalog.backend, params=params, **rest)
+
+
+DECIDERS: dict[str, Callable[[CallerView, Request, Links], Decision]] = {
+    "tools/call": _call_tool,
+    "tools/list": _list,
+    "prompts/list": _list,
+    "resources/list": _list,
+    "resources/templates/list": _list,
+    "server/discover": _list,
+    "prompts/get": _get_prompt,
+    "completion/complete": _complete,
+    "resources/read": _read_resource,
+    "resources/subscribe": _subscribe,
+    "resources/unsubscribe": _unsubscribe,
+    "subscriptions/listen": _listen,
+    ROOTS_CHANGED: _roots_changed,
+}

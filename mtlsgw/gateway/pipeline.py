@@ -1,0 +1,284 @@
+"""The pipeline: the steps that every MCP request takes, of any method and protocol version.
+
+    1. Limit        the identity's rate, and its requests in flight
+    2. Resolve      the caller's view of the catalog, and the links in any paths
+    3. Decide       by grants and rules: a pure function, which returns a `Decision`
+    4. Controls     the checks that need the store: signature, idempotency, approval, flow, rate
+    5. Wait         for the backend to be ready
+    6. Revalidate   the caller, the configuration, the backend and any approver
+    7. Record       the decision in the audit log, which returns a `Permit`
+    8. Send         to the backend, which demands that permit
+    9. Redact       the result
+   10. Record       the result
+
+Any step up to 7 can refuse. The refusal is then recorded, and the backend gets nothing.
+
+Steps 2 to 5 can wait, and anything can change meanwhile. So step 6 comes after them, and nothing
+waits between it and step 8. If the caller is no longer valid, step 6 refuses. If anything else that
+the decision rested on has changed, the request goes back to step 2.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from mtlsgw import symlinks
+from mtlsgw.backends.rpc import NeverSent, Permit
+from mtlsgw.backends.session import BackendSession
+from mtlsgw.backends.supervisor import Supervisor
+from mtlsgw.catalog.view import CallerView
+from mtlsgw.controls.call import AuthorizedCall, ControlState
+from mtlsgw.controls.service import Controls
+from mtlsgw.gateway import forward
+from mtlsgw.gateway.context import RequestContext
+from mtlsgw.gateway.decide import Decision, decide, paths_in, requested_tool
+from mtlsgw.gateway.methods import LocalMethods
+from mtlsgw.gateway.observer import Observer
+from mtlsgw.gateway.read_back import read_back
+from mtlsgw.gateway.step_up import step_up
+from mtlsgw.protocol.messages import REPLAYED_KEY, Reply, Request, refusal_reply
+from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.protocol.sealing import Sealer
+
+if TYPE_CHECKING:
+    from mtlsgw.identity.oauth import Tokens  # Only a gateway with `oauth` loads it.
+
+DECIDED_ON_THE_LOOP = 2**16  # Bytes. Deciding a larger request could hold up other calls.
+_in_thread = partial(
+    trio.to_thread.run_sync, limiter=trio.CapacityLimiter(2), abandon_on_cancel=True
+)
+
+
+class Pipeline:
+    """Takes requests through the steps above."""
+
+    def __init__(
+        self,
+        backends: Supervisor,
+        controls: Controls,
+        observer: Observer,
+        sealer: Sealer,
+        tokens: Callable[[], "Tokens | None"],
+    ) -> None:
+        self._backends, self._controls, self._observer = backends, controls, observer
+        self._sealer, self._tokens = sealer, tokens
+        self._local = LocalMethods(backends, self.run)
+
+    async def run(self, context: RequestContext) -> Reply:
+        """The reply to a request. A refusal is returned as a reply, not raised."""
+        try:
+            try:
+                return await self._attempt(context)
+            except NeverSent:  # The backend had just gone. No other request is ever sent again.
+                return await self._attempt(context)
+        except Refused as refusal:
+            return refusal_reply(context.request.method, refusal)
+
+    async def _attempt(self, context: RequestContext) -> Reply:
+        try:
+            try:
+                # 1. Limit.
+                if not context.counted:
+                    context.exchange.account.admit("requestState" in context.request.params)
+                    context.counted = True
+                # 2 to 6.
+                decision, session = await self._authorize(context)
+                # 7. Record the decision.
+                permit = self._observer.allowed(context, decision)
+            except Refused as refusal:
+                refusal = await step_up(context, refusal, self._tokens())
+                self._observer.refused(context, refusal)
+                raise refusal from None
+            try:
+                # 8 and 9.
+                reply = await self._execute(context, decision, permit, session)
+            except BaseException as error:
+                self._observer.failed(context, error)
+                raise
+            # 10. Record the result.
+            self._observer.finished(context, reply.outcome)
+            return reply
+        finally:
+            if context.call:  # If it was never sent, its key and its approval stay usable.
+                await self._controls.release(context.call)
+
+    async def _authorize(self, context: RequestContext) -> tuple[Decision, BackendSession | None]:
+        """Repeat steps 2 to 6 until nothing has changed under them."""
+        exchange, backends = context.exchange, self._backends
+        # The first request of an exchange has just been validated. A later one has waited since.
+        if exchange.in_pipeline:
+            await exchange.revalidate()
+        exchange.in_pipeline = True
+        while True:
+            # 2. Resolve, and 3. Decide.
+            if backends.relisting:
+                await backends.await_relisting(context.caller)
+            view = context.view = backends.views.of(context.caller)
+            decision = context.decision = await resolve_and_decide(
+                view, context.request, exchange.held, exchange.body_size
+            )
+            if decision.refusal:
+                raise decision.refusal
+            # 4. Controls.
+            admitted = await self._apply_controls(context, decision)
+            # 5. Wait for the backend.
+            session = await self._await_backend(context, decision) if admitted else None
+            # 6. Revalidate.
+            if await self._revalidate(context, session) and admitted:
+                return decision, session
+            if context.call and admitted:
+                await self._controls.release(context.call)
+
+    async def _apply_controls(self, context: RequestContext, decision: Decision) -> bool:
+        """Whether the request may go on. False: it has waited, so it must be decided again."""
+        tool, checked, settings = decision.tool, decision.checked, context.view.merged.settings
+        if decision.backend and context.request.params.get("requestState") is not None:
+            context.previous = forward.open_round(context, decision.backend, self._sealer)
+        if tool and checked and (checked.hold or tool.stateful or context.has_history):
+            state = context.control_state()
+            context.call = _authorized_call(context.view, decision, state, self._controls)
+            return await self._controls.admit(context.call)
+        if decision.flow_tags and not tool:
+            await self._controls.admit_read(context.caller, decision.flow_tags, settings)
+        return True
+
+    async def _await_backend(
+        self, context: RequestContext, decision: Decision
+    ) -> BackendSession | None:
+        """The session that is to get the request. None if it needs none, or has a call open."""
+        replayed = context.call and context.call.state.replay
+        if decision.backend and not (replayed or (context.previous and context.previous.parked)):
+            return await self._backends.ready_session(decision.backend, context.caller)
+        if context.request.method == "resources/list":
+            await self._backends.start_resource_backends(context.view)
+        return None
+
+    async def _revalidate(self, context: RequestContext, session: BackendSession | None) -> bool:
+        """Refuse a caller who is no longer valid. Return whether the decision still holds."""
+        await context.exchange.revalidate()
+        settings, approval = self._backends.settings, context.call and context.call.state.verified
+        return (
+            context.view.merged.settings is settings
+            and (session is None or session.takes_calls)
+            and (not approval or self._controls.is_approved(approval, settings))
+        )
+
+    async def _execute(
+        self,
+        context: RequestContext,
+        decision: Decision,
+        permit: Permit,
+        session: BackendSession | None,
+    ) -> Reply:
+        """Steps 8 and 9, and what must follow a result before the caller gets it."""
+        if context.call and context.call.state.execution:
+            reply = await self._send_once(context, context.call, decision, permit, session)
+        else:
+            reply = await self._send(context, decision, permit, session)
+        if decision.flow_tags:
+            settings = self._backends.settings
+            await self._controls.restart_flows(context.caller, decision.flow_tags, settings)
+        if decision.tool and decision.tool.read_back and not context.is_read_back:
+            await read_back(context, decision, reply, self.run, self._observer.digest)
+        return reply
+
+    async def _send(
+        self,
+        context: RequestContext,
+        decision: Decision,
+        permit: Permit,
+        session: BackendSession | None,
+    ) -> Reply:
+        # 8. Send. Some requests are answered by the gateway, or with a duplicate's stored result.
+        if not forward.is_forwarded(permit):
+            return await self._local.answer(context, permit, session)
+        redact = decision.tool.redact if decision.tool else None
+        replay = context.call.state.replay if context.call else None
+        reply = replay or await forward.send(context, permit, session, redact)
+        # 9. Redact. A stored result too, since the rules may have become stricter.
+        reply = await forward.hold_and_redact(context, reply, redact)
+        if replay and reply.result is not None:
+            reply.result["_meta"] = {**reply.result.get("_meta", {}), REPLAYED_KEY: True}
+        elif reply.needs_input:
+            forward.seal_round(context, permit, reply, self._sealer)
+        return reply
+
+    async def _send_once(
+        self,
+        context: RequestContext,
+        call: AuthorizedCall,
+        decision: Decision,
+        permit: Permit,
+        session: BackendSession | None,
+    ) -> Reply:
+        """`_send`, for a call that runs at most once. Its end is stored for its duplicates.
+
+        It runs to its end even if the client disconnects, so that a retry finds the result.
+        Revocation or a block still cancels it.
+        """
+        exchange = context.exchange
+        end: Reply | Refused | None = None
+        try:
+            with exchange.shielded_from_client():
+                if call.state.approval:
+                    # An approved call's record must survive a power cut. That is the only wait
+                    # after step 6, so step 6 is repeated.
+                    await self._observer.sync()
+                    if not await self._revalidate(context, session):
+                        message = (
+                            "Something changed as the call was sent. It did not run; repeat it."
+                        )
+                        raise NeverSent(Reason.BACKEND_UNAVAILABLE, message)
+                end = reply = await self._send(context, decision, permit, session)
+        except Refused as refusal:
+            end = refusal
+            raise
+        finally:
+            if context.sent or isinstance(end, Reply):
+                delivered = not (exchange.hung_up or exchange.cancel_scope.cancel_called)
+                await self._controls.finish(
+                    call, end, context.entry.id, delivered, context.next_round
+                )
+        return reply
+
+
+async def resolve_and_decide(
+    view: CallerView, request: Request, memory: int = 0, body_size: int = 0
+) -> Decision:
+    """Steps 2 and 3. `memory` is what the body and its parsed values take, in bytes."""
+    tool = requested_tool(view, request)
+    # Without rules only the number of values counts, since the schema checks text natively.
+    if tool and memory - (0 if tool.has_rules else body_size) > DECIDED_ON_THE_LOOP:
+        links = await symlinks.resolve(await _in_thread(paths_in, view, tool, request))
+        return await _in_thread(decide, view, request, links)
+    links = await symlinks.resolve(paths_in(view, tool, request)) if tool and tool.has_paths else {}
+    return decide(view, request, links)
+
+
+async def dry_run(
+    view: CallerView, request: Request, backends: Supervisor, controls: Controls
+) -> tuple[Decision, str | None]:
+    """Steps 2 to 5 of a tool call, with no effect. Also returns what the controls would do."""
+    decision = await resolve_and_decide(view, request)
+    if decision.refusal or decision.backend is None:
+        return decision, None
+    try:
+        call = _authorized_call(view, decision, ControlState(request), controls)
+        if (outcome := await controls.preview(call)) == "go":
+            await backends.check_session(decision.backend, view.caller)
+    except Refused as refusal:
+        return decision.refused(refusal), None
+    return decision, outcome
+
+
+def _authorized_call(
+    view: CallerView, decision: Decision, state: ControlState, controls: Controls
+) -> AuthorizedCall:
+    tool, checked, arguments = decision.tool, decision.checked, decision.arguments
+    assert tool and checked and arguments is not None
+    settings = view.merged.settings
+    return AuthorizedCall(
+        view.caller, tool, arguments, checked, settings, state, controls.encrypted
+    )
