@@ -15,7 +15,7 @@ from pathlib import Path
 
 import trio
 
-from mtlsgw.audit.format import public_pem, seconds_of
+from mtlsgw.audit.format import parse_stamp, public_pem
 from mtlsgw.audit.query import Filter
 from mtlsgw.audit.reader import Reader
 from mtlsgw.audit.records import AuditEntry, digest
@@ -84,7 +84,7 @@ def time_in_thread(label: str, work) -> None:
 
 def time_console(reader: Reader) -> None:
     summary = reader.summary()
-    start, stop = seconds_of(summary.first.time), seconds_of(summary.last.time)
+    start, stop = parse_stamp(summary.first.time), parse_stamp(summary.last.time)
     edges = [start + (stop - start) * step / 96 for step in range(97)]
     time_in_thread("summary", reader.summary)
     time_in_thread("counts in 96 spans", lambda: reader.counts(edges))

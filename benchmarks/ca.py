@@ -13,8 +13,8 @@ from pathlib import Path
 
 from pki.authority import Authority
 from pki.ca import issuing, revoking
+from pki.ca.grants import parse_grant
 from pki.ca.keys import new_key
-from pki.ca.wording import parse_grant
 from pki.durations import LEAF_SECONDS
 
 REVOKED_SHARE = RENEWED_SHARE = 10  # One in so many.

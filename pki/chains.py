@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from pki import verify
-from pki.verify import Fault, Unverified, label, moment
+from pki.verify import FailureReason, Unverified, format_time, label
 
 Chain = tuple[x509.Certificate, ...]  # The leaf first, a self-signed root last.
 MAX_CA_DEPTH = 8
@@ -73,7 +73,7 @@ class Authorities:
 
 def unknown_issuer(certificate: x509.Certificate) -> Unverified:
     return Unverified(
-        Fault.UNKNOWN_CA,
+        FailureReason.UNKNOWN_CA,
         f"the certificate is not signed by a CA that this gateway trusts; if its issuer "
         f"{label(certificate.issuer)} is the right one, add that CA's ca.pem to `trust.ca`",
     )
@@ -92,11 +92,16 @@ def check_dates(chain: Chain, now: float) -> None:
     for certificate in reversed(chain):
         start, end = validity((certificate,))
         if now < start:
-            message = f"{title(certificate)} is not valid before {moment(start)}; check the clocks"
-            raise Unverified(Fault.NOT_YET_VALID, message)
+            message = (
+                f"{title(certificate)} is not valid before {format_time(start)}; check the clocks"
+            )
+            raise Unverified(FailureReason.NOT_YET_VALID, message)
         if now > end:
             remedy = "`mtlsgw-ca renew NAME` renews it" if certificate is chain[0] else REPLACE_CA
-            raise Unverified(Fault.EXPIRED, f"{title(certificate)} expired {moment(end)}; {remedy}")
+            raise Unverified(
+                FailureReason.EXPIRED,
+                f"{title(certificate)} expired {format_time(end)}; {remedy}",
+            )
 
 
 def title(certificate: x509.Certificate) -> str:

@@ -78,6 +78,6 @@ def parse_serial(text: str) -> str:
     return f"{int(digits, 16):x}"
 
 
-def spellings(serial: str) -> list[str]:
+def serial_prefixes(serial: str) -> list[str]:
     """The serial, and each prefix that may stand for it."""
     return [serial, *(serial[:digits] for digits in range(MIN_START_DIGITS, len(serial)))]

@@ -6,11 +6,12 @@
 import base64
 import codecs
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from pki.errors import UserError
 
@@ -81,3 +82,7 @@ def _pem_parts(data: bytes, label: bytes) -> Iterator[bytes]:
     for block in blocks:
         body, _stray_text = block.split(end)
         yield base64.b64decode(body.translate(None, b" \t\r\n"), validate=True)
+
+
+def as_pem(certificates: Iterable[x509.Certificate]) -> bytes:
+    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates)

@@ -18,7 +18,7 @@ from cryptography.x509.oid import CRLEntryExtensionOID, ExtensionOID
 from pki import verify
 from pki.chains import Chain, holder_id, title
 from pki.errors import UserError
-from pki.verify import SERIAL_BYTES, Fault, Unverified, label, moment
+from pki.verify import SERIAL_BYTES, FailureReason, Unverified, format_time, label
 
 # How far ahead a CRL may be dated. Other CAs do not backdate, and their revocations must count even
 # if our clock lags a little.
@@ -85,7 +85,7 @@ class Revocations:
         if self.this_update > now + CLOCK_SKEW_SECONDS:
             raise UserError(
                 f"the CRL of {self.issuer_label} is dated in the future, "
-                f"{moment(self.this_update)}; set the clocks right, then {REPLACE_CRL}"
+                f"{format_time(self.this_update)}; set the clocks right, then {REPLACE_CRL}"
             )
 
     def _at(self, index: int) -> bytes:
@@ -133,7 +133,7 @@ def check_not_revoked(chain: Chain, known: Mapping[str, Revocations]) -> None:
         revocations = known.get(holder_id(issuer))
         if revocations and revocations.lists(certificate.serial_number):
             raise Unverified(
-                Fault.REVOKED,
+                FailureReason.REVOKED,
                 f"{title(certificate)} (serial {certificate.serial_number:x}) is revoked; "
                 f"ask for a new certificate, which `mtlsgw-ca issue` makes",
             )
@@ -145,15 +145,15 @@ def check_crls_current(chain: Chain, known: Mapping[str, Revocations], now: floa
     for authority in chain[1:]:
         crl = known.get(holder_id(authority))
         if crl is None:
-            raise Unverified(Fault.CRL_MISSING, no_crl(authority))
+            raise Unverified(FailureReason.CRL_MISSING, missing_crl_message(authority))
         if now > crl.next_update:
-            message = f"the CRL of {title(authority)} expired {moment(crl.next_update)}"
-            raise Unverified(Fault.CRL_STALE, f"{message}; {RENEW_CRL}")
+            message = f"the CRL of {title(authority)} expired {format_time(crl.next_update)}"
+            raise Unverified(FailureReason.CRL_STALE, f"{message}; {RENEW_CRL}")
         until = min(until, crl.next_update)
     return until
 
 
-def no_crl(authority: x509.Certificate) -> str:
+def missing_crl_message(authority: x509.Certificate) -> str:
     """The message for a CA whose CRL is missing."""
     return f"the gateway has no CRL of {title(authority)}, and refuses all it issued; {RENEW_CRL}"
 

@@ -51,7 +51,7 @@ PARSE_ERRORS = (
 )
 
 
-class Fault(enum.StrEnum):
+class FailureReason(enum.StrEnum):
     """Why verification failed. Each value is also one of the gateway's refusal reasons."""
 
     UNKNOWN_CA = "unknown_ca"
@@ -68,7 +68,7 @@ class Fault(enum.StrEnum):
 class Unverified(UserError):
     """A certificate or its chain failed verification, for the reason in `fault`."""
 
-    def __init__(self, fault: Fault, message: str) -> None:
+    def __init__(self, fault: FailureReason, message: str) -> None:
         super().__init__(message)
         self.fault = fault
 
@@ -83,7 +83,7 @@ def parsing(what: str) -> Iterator[None]:
         yield
     except PARSE_ERRORS as error:
         message = f"{what} is malformed ({printable(str(error)):.120}); have it issued again"
-        raise Unverified(Fault.BAD_CERTIFICATE, message) from None
+        raise Unverified(FailureReason.BAD_CERTIFICATE, message) from None
 
 
 def check_key_strength(public_key: PublicKeyTypes) -> None:
@@ -95,7 +95,7 @@ def check_key_strength(public_key: PublicKeyTypes) -> None:
         case rsa.RSAPublicKey() if public_key.key_size >= MIN_RSA_BITS:
             return
     raise Unverified(
-        Fault.WEAK_KEY,
+        FailureReason.WEAK_KEY,
         f"the key is too weak or of an unsupported kind; use P-256, P-384, P-521, Ed25519, Ed448 "
         f"or RSA of {MIN_RSA_BITS} bits or more (`mtlsgw-ca request NAME` makes one)",
     )
@@ -105,7 +105,7 @@ def check_signature_hash(signed: x509.Certificate | x509.CertificateRevocationLi
     algorithm = signed.signature_hash_algorithm  # None for EdDSA, which brings its own.
     if algorithm and algorithm.digest_size < MIN_HASH_BYTES:
         message = f"it is signed with {algorithm.name}; have it signed with SHA-256 or better"
-        raise Unverified(Fault.WEAK_KEY, message)
+        raise Unverified(FailureReason.WEAK_KEY, message)
 
 
 def check_certificate(certificate: x509.Certificate) -> None:
@@ -116,10 +116,10 @@ def check_certificate(certificate: x509.Certificate) -> None:
     for extension in certificate.extensions:
         if feature := UNENFORCED.get(extension.oid):
             message = f"it has {feature}, which mtlsgw does not enforce; use a CA without them"
-            raise Unverified(Fault.BAD_CERTIFICATE, message)
+            raise Unverified(FailureReason.BAD_CERTIFICATE, message)
         if extension.critical and extension.oid not in MAY_BE_CRITICAL:
             message = f"its extension {extension.oid.dotted_string} is critical; unmark it"
-            raise Unverified(Fault.BAD_CERTIFICATE, message)
+            raise Unverified(FailureReason.BAD_CERTIFICATE, message)
 
 
 def check_authority(certificate: x509.Certificate) -> None:
@@ -127,15 +127,15 @@ def check_authority(certificate: x509.Certificate) -> None:
     check_certificate(certificate)
     if not is_authority(certificate):
         message = "it is not a CA's certificate; use the ca.pem that `mtlsgw-ca init` wrote"
-        raise Unverified(Fault.WRONG_USAGE, message)
+        raise Unverified(FailureReason.WRONG_USAGE, message)
     usage = find_extension(certificate, x509.KeyUsage)
     if usage and not (usage.key_cert_sign and usage.crl_sign):
         message = "its key usage lacks keyCertSign or cRLSign; have it issued with both"
-        raise Unverified(Fault.WRONG_USAGE, message)
+        raise Unverified(FailureReason.WRONG_USAGE, message)
     purposes = find_extension(certificate, x509.ExtendedKeyUsage)
     if purposes is not None and ExtendedKeyUsageOID.CLIENT_AUTH not in purposes:
         message = "its extended key usage lacks clientAuth; use a CA that may issue for clients"
-        raise Unverified(Fault.WRONG_USAGE, message)
+        raise Unverified(FailureReason.WRONG_USAGE, message)
 
 
 def check_client_usage(leaf: x509.Certificate) -> None:
@@ -151,7 +151,7 @@ def check_client_usage(leaf: x509.Certificate) -> None:
     else:
         return
     message = f"this is not a client's certificate: {problem}; `mtlsgw-ca issue NAME` makes one"
-    raise Unverified(Fault.WRONG_USAGE, message)
+    raise Unverified(FailureReason.WRONG_USAGE, message)
 
 
 def is_authority(certificate: x509.Certificate) -> bool:
@@ -172,6 +172,6 @@ def label(name: x509.Name) -> str:
     return f'"{printable(text):.80}"'
 
 
-def moment(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     """A Unix time as messages show it."""
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -22,10 +22,14 @@ LONGEST_NOTE = 1000
 
 
 class ShowBody(msgspec.Struct, forbid_unknown_fields=True):
+    """The request for approval to show."""
+
     id: str
 
 
 class DecideBody(msgspec.Struct, forbid_unknown_fields=True):
+    """An approver's decision on one request."""
+
     id: str
     approve: bool
     note: str = ""
@@ -53,7 +57,7 @@ async def preview(request: AdminRequest, id: str) -> Json:
 
 
 async def decide(request: AdminRequest, id: str, approve: bool, note: str = "") -> Json:
-    """A decision is final. Returns the preview as it then is."""
+    """Approve or deny a request, for good. Returns its preview."""
     if len(note) > LONGEST_NOTE:
         raise Refused(Reason.BAD_REQUEST, f"A note may have {LONGEST_NOTE} characters at most.")
     store, certificate = request.runtime.store, request.exchange.peer.link.certificate
@@ -76,12 +80,12 @@ async def decide(request: AdminRequest, id: str, approve: bool, note: str = "") 
     return await preview(request, id)
 
 
-async def show(request: AdminRequest, which: ShowBody) -> Json:
-    return await preview(request, which.id)
+async def show(request: AdminRequest, body: ShowBody) -> Json:
+    return await preview(request, body.id)
 
 
-async def decide_request(request: AdminRequest, ruling: DecideBody) -> Json:
-    return await decide(request, ruling.id, ruling.approve, ruling.note)
+async def decide_request(request: AdminRequest, body: DecideBody) -> Json:
+    return await decide(request, body.id, body.approve, body.note)
 
 
 def _table(request: AdminRequest, records: Transaction) -> ExecutionTable:
@@ -147,7 +151,7 @@ def _outcome(table: ExecutionTable, approval: Approval) -> str | None:
 
 
 async def _previews(request: AdminRequest, facts: list[_Facts]) -> list[Json]:
-    """In a thread: long arguments take a while to go through."""
+    """Built in a thread, since long arguments take a while."""
     return await trio.to_thread.run_sync(lambda: [_preview(request, each) for each in facts])
 
 
@@ -156,7 +160,7 @@ def _shown(arguments: Json) -> list[Json]:
 
 
 def _name(name: str) -> str:
-    """In quotes, unless it is one word: `"path "` must not pass for `path`."""
+    """A name in quotes, unless it is one word, so that `"path "` cannot pass for `path`."""
     return visible(name if WORD.fullmatch(name) else encode(name).decode())
 
 

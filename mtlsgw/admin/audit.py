@@ -1,4 +1,4 @@
-"""The audit trail, for auditors. Every read is bounded, and runs in a thread, one at a time."""
+"""The audit log, for auditors. Every read is bounded, and runs in a thread, one at a time."""
 
 import math
 import time
@@ -10,7 +10,7 @@ import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.admin.request import AdminRequest, as_struct
-from mtlsgw.audit.fleet import FleetReader, trail
+from mtlsgw.audit.fleet import FleetReader, open_reader
 from mtlsgw.audit.format import END, Head
 from mtlsgw.audit.query import FIELDS, Filter
 from mtlsgw.audit.reader import Reader, parse_time
@@ -33,16 +33,20 @@ _turn = trio.CapacityLimiter(1)
 
 
 class Paging(msgspec.Struct):
+    """Which page of a search is wanted."""
+
     before: Annotated[int, msgspec.Meta(gt=0, le=END - 1)] | None = None  # The last `cursor`.
     limit: Annotated[int, msgspec.Meta(gt=0, le=500)] = 50
 
 
 class Period(msgspec.Struct, forbid_unknown_fields=True):
+    """How far back the counts go."""
+
     span: Literal["1h", "24h", "7d", "30d"] = "24h"
 
 
 async def search(request: AdminRequest, asked: dict[str, str]) -> Json:
-    """By the options of `mtlsgw audit show`."""
+    """One page of rows. `asked` has the options of `mtlsgw audit show`."""
     if unknown := sorted(asked.keys() - set(SEARCH_FIELDS)):
         message = f"A search takes no {unknown[0][:40]!r}, only {', '.join(SEARCH_FIELDS)}."
         raise Refused(Reason.BAD_REQUEST, message)
@@ -95,7 +99,7 @@ def _nodes(request: AdminRequest) -> list[Json]:
         {
             "node": each.node,
             "chain": each.chain,
-            "last": each.reach,
+            "last": each.last_seq,
             "time": each.last and each.last.time,
             "closed": each.closed,
         }
@@ -104,13 +108,13 @@ def _nodes(request: AdminRequest) -> list[Json]:
 
 
 def _verify_newest(reader: Reader, key: Ed25519PublicKey, head: Head) -> VerifyReport:
-    """`head` is the writer's own, from memory, so an end that was cut or rewritten shows too."""
+    """Verify up to the writer's own `head`, so that an end that was cut or rewritten shows too."""
     lines = reader.lines(max(head.seq - NEWEST_CHECKED, 0), head.seq + 1)
     return verify(lines, key, [head], partial=True)
 
 
 def _reader(request: AdminRequest) -> Reader | FleetReader:
-    return trail(request.runtime.store, request.runtime.settings.state_dir)
+    return open_reader(request.runtime.store, request.runtime.settings.state_dir)
 
 
 def _time(text: str | None) -> float | None:

@@ -14,11 +14,15 @@ from pki.grant import grant_as_json
 
 
 class BlockTarget(msgspec.Struct, forbid_unknown_fields=True):
+    """A name, or one certificate's serial."""
+
     name: str | None = None
     serial: str | None = None
 
 
 class BlockBody(BlockTarget):
+    """Whom to block. With `issued_before`, only the name's older certificates and tokens."""
+
     issued_before: float | Literal["now"] | None = None  # "now" is by the gateway's clock.
     note: str = ""
 
@@ -49,17 +53,17 @@ async def list_blocks(request: AdminRequest) -> list[Json]:
     return await blocks.list_blocks(request.runtime.store)
 
 
-async def block(request: AdminRequest, order: BlockBody) -> Json:
-    before = time.time() if order.issued_before == "now" else order.issued_before
-    subject = order.name or order.serial
-    async with request.change("block", subject, issued_before=before, note=order.note):
+async def block(request: AdminRequest, body: BlockBody) -> Json:
+    before = time.time() if body.issued_before == "now" else body.issued_before
+    subject = body.name or body.serial
+    async with request.change("block", subject, issued_before=before, note=body.note):
         return await blocks.block(
             request.runtime.store,
-            name=order.name,
-            serial=order.serial,
+            name=body.name,
+            serial=body.serial,
             issued_before=before,
             by=request.caller.name,
-            note=order.note,
+            note=body.note,
         )
 
 

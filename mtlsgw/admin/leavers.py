@@ -12,12 +12,14 @@ from pki.errors import UserError
 from pki.names import normalize_name
 
 
-class Leaver(msgspec.Struct, forbid_unknown_fields=True):
+class ForgetBody(msgspec.Struct, forbid_unknown_fields=True):
+    """The name whose secrets and homes are to be removed."""
+
     name: str
 
 
-async def forget(request: AdminRequest, leaver: Leaver) -> Json:
-    runtime, name = request.runtime, normalize_name(leaver.name)
+async def forget(request: AdminRequest, body: ForgetBody) -> Json:
+    runtime, name = request.runtime, normalize_name(body.name)
     async with request.change("forget", name):
         # A block keeps new children from starting, and guards against a mistyped name.
         blocks = await list_blocks(runtime.store)

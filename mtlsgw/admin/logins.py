@@ -10,35 +10,39 @@ from mtlsgw.secrets.broker import Secrets
 
 
 class BackendBody(msgspec.Struct, forbid_unknown_fields=True):
+    """The backend that a login is for."""
+
     backend: str
 
 
 class LoginBody(BackendBody):
+    """The caller's own secrets for that backend, by name."""
+
     secrets: dict[str, str]
 
 
-async def needs(request: AdminRequest, order: BackendBody) -> Json:
-    return {"backend": order.backend, "secrets": _names(request, order.backend)}
+async def needs(request: AdminRequest, body: BackendBody) -> Json:
+    return {"backend": body.backend, "secrets": _names(request, body.backend)}
 
 
-async def login(request: AdminRequest, order: LoginBody) -> Json:
-    if unknown := sorted(set(order.secrets) - set(_names(request, order.backend))):
-        raise Refused(Reason.BAD_REQUEST, f"{order.backend} takes no secret named {unknown[0]!r}.")
-    async with request.change("login", order.backend, secrets=sorted(order.secrets)):
-        for name, value in order.secrets.items():
-            await _secrets(request).set_for_user(request.caller, name, value, order.backend)
-        _restart_session(request, order.backend)
-    return {"backend": order.backend, "secrets": sorted(order.secrets)}
+async def login(request: AdminRequest, body: LoginBody) -> Json:
+    if unknown := sorted(set(body.secrets) - set(_names(request, body.backend))):
+        raise Refused(Reason.BAD_REQUEST, f"{body.backend} takes no secret named {unknown[0]!r}.")
+    async with request.change("login", body.backend, secrets=sorted(body.secrets)):
+        for name, value in body.secrets.items():
+            await _secrets(request).set_for_user(request.caller, name, value, body.backend)
+        _restart_session(request, body.backend)
+    return {"backend": body.backend, "secrets": sorted(body.secrets)}
 
 
-async def logout(request: AdminRequest, order: BackendBody) -> Json:
-    names, secrets = _names(request, order.backend), _secrets(request)
-    async with request.change("logout", order.backend):
+async def logout(request: AdminRequest, body: BackendBody) -> Json:
+    names, secrets = _names(request, body.backend), _secrets(request)
+    async with request.change("logout", body.backend):
         removed = [
-            n for n in names if await secrets.remove_for_user(request.caller, n, order.backend)
+            n for n in names if await secrets.remove_for_user(request.caller, n, body.backend)
         ]
-        _restart_session(request, order.backend)
-    return {"backend": order.backend, "secrets": removed}
+        _restart_session(request, body.backend)
+    return {"backend": body.backend, "secrets": removed}
 
 
 def _names(request: AdminRequest, backend: str) -> list[str]:
@@ -54,7 +58,7 @@ def _secrets(request: AdminRequest) -> Secrets:
 
 
 def _restart_session(request: AdminRequest, backend: str) -> None:
-    """So that the very next call has the new value."""
+    """Replace the caller's session, so that the very next call has the new value."""
     pool = request.runtime.supervisor.pools.get(backend)
     if slot := pool and pool.slots.get(request.caller.key):
         slot.restart()

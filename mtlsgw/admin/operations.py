@@ -14,12 +14,16 @@ from mtlsgw.protocol.refusals import Reason, Refused
 UPLOAD_LIMIT = 128 * 2**20  # Room for a CRL of a million entries.
 
 
-class Upload(msgspec.Struct, forbid_unknown_fields=True):
+class PublishBody(msgspec.Struct, forbid_unknown_fields=True):
+    """CRLs and renewed certificates, as PEM."""
+
     crls: bytes = b""
     certificates: bytes = b""
 
 
-class Restart(msgspec.Struct, forbid_unknown_fields=True):
+class RestartBody(msgspec.Struct, forbid_unknown_fields=True):
+    """The backend whose children are to be replaced."""
+
     backend: str
 
 
@@ -58,19 +62,19 @@ def _backend(pool: Pool) -> Json:
 
 
 async def publish(request: AdminRequest) -> Json:
-    upload = await request.body(Upload, UPLOAD_LIMIT)
+    body = await request.body(PublishBody, UPLOAD_LIMIT)
     async with request.change("publish", None):
-        return await request.runtime.snapshot.trust.publish(upload.crls, upload.certificates)
+        return await request.runtime.snapshot.trust.publish(body.crls, body.certificates)
 
 
-async def restart(request: AdminRequest, order: Restart) -> Json:
+async def restart(request: AdminRequest, body: RestartBody) -> Json:
     supervisor = request.runtime.supervisor
-    async with request.change("restart", order.backend):
-        if order.backend not in supervisor.pools:
+    async with request.change("restart", body.backend):
+        if body.backend not in supervisor.pools:
             message = (
-                f"There is no backend {order.backend!r}; there are: {', '.join(supervisor.pools)}."
+                f"There is no backend {body.backend!r}; there are: {', '.join(supervisor.pools)}."
             )
             raise Refused(Reason.NOT_FOUND, message)
-        children = supervisor.pools[order.backend].running
-        supervisor.restart(order.backend)
-        return {"backend": order.backend, "children": children}
+        children = supervisor.pools[body.backend].running
+        supervisor.restart(body.backend)
+        return {"backend": body.backend, "children": children}

@@ -29,7 +29,7 @@ from mtlsgw.store.store import Store
 from pki.errors import UserError
 
 POLL = 0.75  # Seconds. Longer than between shipments, so that a quick call's row has its result.
-MOST_PASSED = 1024  # Blocks that one page may look at.
+MAX_SCANNED_BLOCKS = 1024  # Blocks that one page may look at.
 
 BATCH = 64  # Blocks, each of about 64 KiB at most.
 # A cursor is `block id * SLOTS + slot`, where a slot is a record's index in its block. No block has
@@ -45,7 +45,7 @@ SortKey = tuple[str, int, int]  # A row's time, its block's id, and its slot.
 Verify = Callable[[Iterator[bytes], Ed25519PublicKey, list[Head], int], VerifyReport]
 
 
-def trail(store: Store, state_dir: Path) -> "Reader | FleetReader":
+def open_reader(store: Store, state_dir: Path) -> "Reader | FleetReader":
     """Return the reader for this gateway's log: its own, or its whole fleet's."""
     return FleetReader(store) if store.shared else Reader(audit_folder(state_dir))
 
@@ -67,14 +67,14 @@ class FleetReader:
 
     def every_line(self, chain: Chain) -> Iterator[bytes]:
         """Yield one chain's lines, for the verifier."""
-        return chain_lines(self._store, chain.chain, chain.first, chain.reach)
+        return chain_lines(self._store, chain.chain, chain.first, chain.last_seq)
 
     def page(self, wanted: Filter, limit: int = 100, before: int | None = None) -> Page:
         """`before` is an earlier page's cursor, and not a sequence number as for `Reader`."""
         merge, page = Merge(self._store, self.chains(), wanted), Page([], None)
         for cursor, row in merge.newest_first(before):
             page.rows += [row] if row else []
-            exhausted = merge.decoded >= MAX_DECODED or merge.scanned >= MOST_PASSED
+            exhausted = merge.decoded >= MAX_DECODED or merge.scanned >= MAX_SCANNED_BLOCKS
             if exhausted or len(page.rows) >= limit:
                 page.cursor = cursor
                 break
@@ -92,7 +92,7 @@ class FleetReader:
         yield from merge.oldest_first() if last is None else merge.last(last)
         joiner.unreadable += merge.unreadable
         if follow:
-            yield from self._follow(joiner.wanted, {name: c.reach for name, c in chains.items()})
+            yield from self._follow(joiner.wanted, {name: c.last_seq for name, c in chains.items()})
 
     def _follow(self, wanted: Filter, seen: dict[str, int]) -> Iterator[Row | None]:
         joiners: dict[str, Joiner] = defaultdict(lambda: Joiner(wanted))
@@ -102,9 +102,9 @@ class FleetReader:
             rows: list[Row] = []
             for name, chain in self.chains().items():
                 joiner, before = joiners[name], seen.get(name, 0)
-                lines = chain_lines(self._store, name, before + 1, chain.reach)
+                lines = chain_lines(self._store, name, before + 1, chain.last_seq)
                 rows += with_node([*joiner.feed(lines), *joiner.release(before)], chain)
-                seen[name] = chain.reach
+                seen[name] = chain.last_seq
             yield from sorted(rows, key=lambda row: row["time"])
             yield None
             time.sleep(POLL)
@@ -232,7 +232,7 @@ class Merge:
     def _rows(self, block: Block) -> list[tuple[SortKey, Any]]:
         self.scanned += 1
         chain = self._chains.get(block.chain)
-        if not (chain and block.lines and chain.first <= block.first_seq <= chain.reach):
+        if not (chain and block.lines and chain.first <= block.first_seq <= chain.last_seq):
             return []
         joiner, lines = Joiner(self._wanted), block.lines.split(b"\n")
         rows = list(joiner.feed(lines))
@@ -306,7 +306,7 @@ def _check(
         return _failed_report(
             chain.chain, chain.first, "is signed by a key that no node of this fleet gave"
         )
-    reached = Head(chain.chain, chain.reach, chain.hash.decode(errors="replace"))
+    reached = Head(chain.chain, chain.last_seq, chain.hash.decode(errors="replace"))
     own = [reached, *(head for head in heads if head.chain == chain.chain)]
     key = Ed25519PublicKey.from_public_bytes(chain.key)
     return verify(reader.every_line(chain), key, own, chain.size)

@@ -146,7 +146,7 @@ def stamp(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
-def seconds_of(stamped: str) -> float:
+def parse_stamp(stamped: str) -> float:
     """The inverse of `stamp`."""
     return datetime.fromisoformat(stamped).timestamp()
 

@@ -4,12 +4,14 @@ Text that a caller chose is capped here, so that no request makes a large record
 recorded as their names and a keyed digest. Their values appear only if the entry lists them.
 """
 
-import hmac
 import random
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import msgspec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -182,7 +184,15 @@ def delayed(record: bytes, happened: str) -> bytes:
 def digest(key: bytes, arguments: dict[str, Any]) -> str:
     """Digest a call's arguments. It is keyed, so that a reader of the log cannot test guesses."""
     # Sorted JSON, because canonical CBOR costs over ten times as much for many small values.
-    return hmac.digest(key, _encode_sorted(arguments), "sha256")[:16].hex()
+    mac = _keyed(key).copy()
+    mac.update(_encode_sorted(arguments))
+    return mac.finalize()[:16].hex()
+
+
+@lru_cache(maxsize=8)
+def _keyed(key: bytes) -> HMAC:
+    """Copying a keyed HMAC costs a third of making a new one."""
+    return HMAC(key, SHA256())
 
 
 def cap(text: str, limit: int = TEXT_CAP) -> str:

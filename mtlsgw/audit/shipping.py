@@ -72,7 +72,7 @@ class Chain(msgspec.Struct):
     size: int = 0
 
     @property
-    def reach(self) -> int:
+    def last_seq(self) -> int:
         """The sequence number of the last record that was shipped, or 0."""
         return self.last.seq if self.last else 0
 
@@ -204,22 +204,22 @@ class Shipper:
         chain, more = await self._store.transact(
             lambda records: self._extend(records, through), lock=_lock(self._name)
         )
-        self.shipped, self._hash = chain.reach, chain.hash
+        self.shipped, self._hash = chain.last_seq, chain.hash
         return more
 
     def _extend(self, records: Transaction, through: int) -> tuple[Chain, bool]:
         chain = read_chain(records, self._name) or self._new_chain()
         if chain.last and chain.hash != self._hash:
             self._require_same_history(chain)
-        blocks = list(islice(self._reader.blocks(chain.reach + 1, through + 1), BLOCKS_AT_ONCE))
-        before = chain.reach
+        blocks = list(islice(self._reader.blocks(chain.last_seq + 1, through + 1), BLOCKS_AT_ONCE))
+        before = chain.last_seq
         for block in blocks:
             for lines, first, last in by_minute(block.split(b"\n")):
                 _append(records, chain, lines, first, last)
-        if chain.reach > before:
+        if chain.last_seq > before:
             chain.node = self._node
             save_chain(records, chain)
-        return chain, before < chain.reach < through
+        return chain, before < chain.last_seq < through
 
     def _new_chain(self) -> Chain:
         key = self._audit.public_key.public_bytes_raw()
@@ -229,12 +229,12 @@ class Shipper:
 
     def _require_same_history(self, chain: Chain) -> None:
         """Raise UserError unless the last shipped record matches ours, or ours was pruned."""
-        ours = next(self._reader.lines(chain.reach, chain.reach + 1), None)
-        pruned = ours is None and self._reader.summary().first.seq > chain.reach
+        ours = next(self._reader.lines(chain.last_seq, chain.last_seq + 1), None)
+        pruned = ours is None and self._reader.summary().first.seq > chain.last_seq
         if not pruned and hash_of(ours or b"") != chain.hash:
             raise UserError(
-                f"the store holds another record {chain.reach} of audit chain {chain.chain}, from"
-                f" {chain.node}: this state was copied from another node, or restored. Move"
+                f"the store holds another record {chain.last_seq} of audit chain {chain.chain},"
+                f" from {chain.node}: this state was copied from another node, or restored. Move"
                 f" {self._audit.folder} away to begin a new chain"
             )
 
@@ -276,7 +276,7 @@ def _prune(records: Transaction, name: str, cutoff: str) -> bool:
     if (chain := read_chain(records, name)) is None:
         return False
     ended = chain.last is not None and chain.last.time < cutoff
-    chain.first = chain.reach + 1 if ended else max(chain.first, chain.kept_from)
+    chain.first = chain.last_seq + 1 if ended else max(chain.first, chain.kept_from)
     sizes = records.execute(
         "DELETE FROM audit_blocks WHERE id IN (SELECT id FROM audit_blocks"
         " WHERE chain = ? AND last_seq < ? LIMIT ?) RETURNING length(lines) + 1",

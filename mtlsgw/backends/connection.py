@@ -12,7 +12,7 @@ from mtlsgw.settings.model import Config
 
 
 class Receiver(Protocol):
-    """Takes all that a connection hears from its backend."""
+    """Takes all that a connection receives from its backend."""
 
     def on_message(self, data: bytes) -> None: ...
 

@@ -37,7 +37,7 @@ async def handshake(rpc: RpcClient, seconds: float, *, probe_first: bool) -> Ser
     rpc.modern = False
     params = backend_side.initialize_params(rpc.offered)
     reply = await rpc.request("initialize", params, seconds).reply()
-    if (info := _read(reply)).protocol_version in backend_side.CHILD_VERSIONS:
+    if (info := _read(reply)).protocol_version in backend_side.BACKEND_VERSIONS:
         if probe:
             rpc.calls.pop(probe.id, None)
         return await _as_legacy(rpc, info)

@@ -32,9 +32,9 @@ from mtlsgw.protocol.messages import (
     Request,
     RequestId,
     encode,
-    hears,
     notification,
     response,
+    wants_log,
 )
 from mtlsgw.protocol.refusals import METHOD_NOT_FOUND, Reason, Refused
 from mtlsgw.secrets.scrub import Scrubber
@@ -188,7 +188,7 @@ class RpcClient:
         request, params = permit.request, permit.params
         call = Call(self, seconds, request)
         if "inputResponses" in request.params:
-            answers = backend_side.admissible(request.mapping("inputResponses"), self.offered)
+            answers = backend_side.allowed_answers(request.mapping("inputResponses"), self.offered)
             for answer in answers.values():
                 if isinstance(answer, backend_side.Declined):  # The client's error ends the call.
                     call.put(Reply(error=answer.error))
@@ -196,7 +196,7 @@ class RpcClient:
             params = params | {"inputResponses": answers} if answers else params
         if state is not None:
             params = params | {"requestState": state}
-        meta = backend_side.passed_on(request.meta) if request.meta else {}
+        meta = backend_side.forwarded_meta(request.meta) if request.meta else {}
         meta[CALLER_KEY] = permit.caller.metadata
         if "progressToken" in request.meta:
             meta["progressToken"] = call.id
@@ -321,7 +321,7 @@ class RpcClient:
         """
         newest_first = reversed(self.calls.values()) if self.offered else ()
         return next(
-            (c for c in newest_first if c.request and hears(c.request.log_level, level)), None
+            (c for c in newest_first if c.request and wants_log(c.request.log_level, level)), None
         )
 
     def _route_request(self, request: ServerRequest) -> None:
@@ -330,7 +330,7 @@ class RpcClient:
         calls = [
             call
             for call in reversed(self.calls.values())
-            if call.request and call.request.method in backend_side.ASKING_METHODS
+            if call.request and call.request.method in backend_side.INPUT_METHODS
         ]
         able = [
             call

@@ -19,7 +19,7 @@ from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.values import same
 from mtlsgw.protocol.backend_side import LIST_CHANGES
-from mtlsgw.protocol.messages import Json, Reply, encode, hears, notification
+from mtlsgw.protocol.messages import Json, Reply, encode, notification, wants_log
 from mtlsgw.protocol.refusals import Reason, Refused
 
 log = logging.getLogger(__name__)
@@ -242,11 +242,11 @@ class Slot:
             self.session.output.log("log", encode(params))
         elif method in ("notifications/message", "notifications/elicitation/complete"):
             for listener in self.backend.audience(self.caller) if self.caller else ():
-                if hears(listener.log_level, params.get("level", "emergency")):
+                if wants_log(listener.log_level, params.get("level", "emergency")):
                     listener.put_or_drop(notification(method, params), size)
 
     async def subscribe(self, session: BackendSession, uri: str, listener: Listener) -> Reply:
-        """Add a subscriber. The backend hears only of the first one for each URI."""
+        """Add a subscriber. The backend is told only of the first one for each URI."""
         if listener in self._subscribers.get(uri, ()):
             return Reply(result={})
         listener.unsubscribe(uri)  # It may have been another backend's.

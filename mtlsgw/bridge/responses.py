@@ -18,7 +18,7 @@ from mcp.types import CallToolResult, ImageContent, TextContent
 from mtlsgw.bridge.model import SAFE_METHODS, RuntimeSection
 from mtlsgw.bridge.requests import CallFailed
 from mtlsgw.secrets.scrub import Scrubber
-from mtlsgw.secrets.values import SHORTEST
+from mtlsgw.secrets.values import MIN_LENGTH
 
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 64
@@ -130,7 +130,7 @@ class ResultBuilder:
     def __init__(self, secrets: Iterable[str]) -> None:
         # Of `Bearer abc`, `abc` alone is the secret too.
         parts = {part for secret in secrets for part in (secret, secret.rpartition(" ")[2])}
-        self._scrub = Scrubber(part for part in parts if len(part) >= SHORTEST)
+        self._scrub = Scrubber(part for part in parts if len(part) >= MIN_LENGTH)
 
     def result(self, reply: ApiResponse, path: str | None) -> CallToolResult:
         """The result for a reply. `path` is the endpoint's response_path."""

@@ -49,7 +49,7 @@ class BridgeTools:
             raise CallFailed(f"There is no tool {quoted(name)}.")
         route, validator = self._routes[name], self._validators[name]
         if not validator.is_valid(arguments):
-            raise CallFailed(f"The arguments do not fit: {validator.complaint(arguments)}.")
+            raise CallFailed(f"The arguments do not fit: {validator.describe_error(arguments)}.")
         return RequestBuilder(route, route.tool.defaults() | arguments, self._environment).request()
 
 

@@ -36,7 +36,7 @@ def _backend_problems(catalog: BackendCatalog) -> Iterator[str]:
     tools = [Tool(backend, catalog.settings, each) for each in catalog.definitions.values()]
     for tool in tools:
         about = f"{backend}: the tool {quoted(tool.own_name)}"
-        if why := catalog.withheld(tool.own_name) or tool.fault:
+        if why := catalog.withheld(tool.own_name) or tool.config_error:
             yield f"{about} is withheld: {why}"
         elif faults := input_validator(tool.definition.get("inputSchema"))[1]:
             yield f"{about} has a faulty inputSchema: {'; '.join(faults)}"

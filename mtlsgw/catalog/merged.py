@@ -83,7 +83,7 @@ class MergedCatalog:
             contested=name in self.tool_names.contested,
             flow_tags=self._flow_tags,
         )
-        return tool.fault or tool
+        return tool.config_error or tool
 
     def name_of(self, backend: str, own_name: str) -> str:
         """The name under which clients see a backend's tool. Else `own_name` as it is."""

@@ -57,7 +57,7 @@ class CallerView:
 
     def _admit(self, tool: Tool) -> str:
         """Refuse unless the tool is granted and some call to it could pass. Returns the grant."""
-        granted, rule = self.grants.judge(tool)
+        granted, rule = self.grants.decide(tool)
         if not granted:
             raise _not_allowed(tool.name, rule)
         if tool.has_rules and (name := impossible_argument(self.caller, tool)):

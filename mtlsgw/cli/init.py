@@ -48,16 +48,21 @@ def command(
     Writes a CA, the gateway's certificate, an admin identity and a commented gateway.yaml into
     FOLDER (by default, this one). Without --import, the one backend is the demo's.
     """
-    from mtlsgw.starter.draft import contain, sample_draft
+    from mtlsgw.starter.draft import choose_sandboxes, sample_draft
+    from mtlsgw.starter.folder import (
+        create_gateway,
+        describe_gateway,
+        gateway_as_json,
+        plan_gateway,
+    )
     from mtlsgw.starter.importing import import_servers
-    from mtlsgw.starter.site import create_site, describe_site, plan_site, site_as_json
     from pki.cli._prompts import new_passphrase
 
     drafts = import_servers(client_file) if client_file else [sample_draft()]
-    site = plan_site(folder, name, listen, hosts, drafts)
-    contain(drafts)
-    create_site(site, new_passphrase(passphrase_file, no_passphrase))
+    site = plan_gateway(folder, name, listen, hosts, drafts)
+    choose_sandboxes(drafts)
+    create_gateway(site, new_passphrase(passphrase_file, no_passphrase))
     if as_json:
-        echo_json(site_as_json(site))
+        echo_json(gateway_as_json(site))
     else:
-        click.echo(describe_site(site))
+        click.echo(describe_gateway(site))

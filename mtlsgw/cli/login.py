@@ -35,7 +35,7 @@ def command(target: "Target", backend: str, name: str | None, forget: bool) -> N
 
 
 def _read(names: list[str], backend: str) -> dict[str, str]:
-    from mtlsgw.secrets.values import LONGEST, decode_value
+    from mtlsgw.secrets.values import MAX_BYTES, decode_value
 
     if can_prompt():
         return {
@@ -45,5 +45,5 @@ def _read(names: list[str], backend: str) -> dict[str, str]:
         raise click.UsageError(
             f"{backend} takes {', '.join(names)}; pipe in one at a time, with --name"
         )
-    data = sys.stdin.buffer.read(2 * LONGEST)
+    data = sys.stdin.buffer.read(2 * MAX_BYTES)
     return {names[0]: decode_value(data, f"your {names[0]}")}

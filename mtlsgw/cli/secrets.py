@@ -110,12 +110,12 @@ def ungrant(name: str, backend: str, config: Path) -> None:
 
 def input_secret(name: str) -> str:
     """Read a secret's value from a hidden prompt, or else from standard input."""
-    from mtlsgw.secrets.values import LONGEST, clean_value, decode_value
+    from mtlsgw.secrets.values import MAX_BYTES, clean_value, decode_value
 
     what = f"the secret {name}"
     if sys.stdin.isatty():
         return clean_value(click.prompt(f"Value of {name}", hide_input=True, err=True), what)
-    return decode_value(sys.stdin.buffer.read(2 * LONGEST), what)
+    return decode_value(sys.stdin.buffer.read(2 * MAX_BYTES), what)
 
 
 def _describe(entry: "SecretInfo") -> str:

@@ -22,11 +22,10 @@ from cryptography.hazmat.primitives.serialization import (
 from mtlsgw.client.failures import Failure, renewal_advice
 from mtlsgw.client.target import Target
 from mtlsgw.protocol.refusals import IDENTITY_REFUSED, Reason
-from pki.ca.signer import as_pem
 from pki.errors import UserError
 from pki.identity_folder import PassphraseNeeded, load_private_key, read_passphrase
 from pki.names import common_name
-from pki.pem import load_certificates, read_certificates
+from pki.pem import as_pem, load_certificates, read_certificates
 
 
 def validity(certificate: x509.Certificate) -> tuple[float, float]:

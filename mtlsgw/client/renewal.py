@@ -43,7 +43,7 @@ async def install_renewal(pool: ConnectionPool) -> bool:
 def _install(pool: ConnectionPool, pem: str) -> bool:
     from cryptography.exceptions import UnsupportedAlgorithm
 
-    from pki.ca.signer import as_pem
+    from pki.pem import as_pem
 
     pool.follow_credentials()  # Another process may have installed it meanwhile.
     path = pool.credentials.target.cert

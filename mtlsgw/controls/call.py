@@ -104,7 +104,7 @@ class AuthorizedCall:
     def subject(self) -> Subject:
         tool, access = self.tool, self.checked.access
         description = tool.definition.get("description")
-        consequence, reversible = tool.warning(self.checked.choice)
+        consequence, reversible = tool.approval_notice(self.checked.choice)
         return Subject(
             identity=self.caller.name,
             attributes=dict(self.caller.attributes),

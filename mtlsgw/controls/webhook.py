@@ -1,4 +1,4 @@
-"""Announcing requests for approval. No call waits for this, or hears of its failure."""
+"""Announcing requests for approval. No call waits for this, or fails with it."""
 
 import logging
 from collections.abc import Callable

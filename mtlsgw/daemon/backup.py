@@ -1,4 +1,4 @@
-"""A copy of the state that is whole, although the gateway goes on writing."""
+"""Copying the state: into a backup while the gateway runs, or into a fleet's database."""
 
 import sqlite3
 import tarfile
@@ -22,8 +22,6 @@ from mtlsgw.store.store import Store
 from pki.errors import UserError
 from pki.files import sync_folder
 
-# A copy of the state that is whole, although the gateway goes on writing.
-
 
 def write_backup(state_dir: Path, out: IO[bytes]) -> None:
     """A tar archive of the store, the audit log and the keys, named as in the state folder."""
@@ -41,7 +39,7 @@ def write_backup(state_dir: Path, out: IO[bytes]) -> None:
 
 
 def _add_store(archive: tarfile.TarFile, state_dir: Path) -> None:
-    """Its file alone lacks whatever is still in the write-ahead log."""
+    """Copy through SQLite, since the file alone lacks what is still in the write-ahead log."""
     with tempfile.NamedTemporaryFile(dir=state_dir, prefix=".backup-") as copy:
         try:
             with closing(sqlite3.connect(state_dir / STORE)) as store:
@@ -53,7 +51,7 @@ def _add_store(archive: tarfile.TarFile, state_dir: Path) -> None:
 
 
 def _drop_approvals(path: str) -> None:
-    """One that is used after the backup must not work a second time after a restore."""
+    """Remove approvals, so that one used after the backup cannot work again after a restore."""
     kinds = (approvals.KIND, approvals.ARGUMENTS, approvals.LATEST, approvals.QUEUE)
     with closing(sqlite3.connect(path)) as copy, copy:
         copy.executemany("DELETE FROM records WHERE kind = ?", [(kind,) for kind in kinds])

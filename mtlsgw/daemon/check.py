@@ -23,7 +23,7 @@ from mtlsgw.daemon.loading import (
 )
 from mtlsgw.daemon.state import SERVICE_STATE, enter_state
 from mtlsgw.identity.trust import Trust
-from mtlsgw.policy.lint import pooled_by_delegates
+from mtlsgw.policy.lint import delegate_warnings
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox.advice import check_backend
 from mtlsgw.settings.documents import ConfigError
@@ -61,7 +61,7 @@ async def check(path: Path) -> Findings:
         config = load_config(path)
     except ConfigError as error:
         return Findings(errors=list(error.problems))
-    findings.warnings += [*config.notes, *pooled_by_delegates(config.settings)]
+    findings.warnings += [*config.notes, *delegate_warnings(config.settings)]
     rule_errors = check_settings(config.settings)
     findings.errors += rule_errors
     with findings.catching(), ExitStack() as held:

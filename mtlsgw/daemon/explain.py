@@ -25,7 +25,7 @@ from mtlsgw.gateway.authentication import acting_caller
 from mtlsgw.gateway.decide import paths_in
 from mtlsgw.gateway.pipeline import dry_run
 from mtlsgw.identity.trust import Trust
-from mtlsgw.policy.explanation import Fact, about_call, about_tool, about_verdict
+from mtlsgw.policy.explanation import Fact, about_call, about_checked_call, about_tool
 from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
 from mtlsgw.protocol.messages import Json, Request
@@ -110,7 +110,7 @@ async def _run(
         links = await symlinks.resolve(paths_in(view, tool, request))
         answer.facts += about_call(caller, tool, arguments, links)
     if decision.checked:
-        answer.facts += about_verdict(arguments, decision.checked)
+        answer.facts += about_checked_call(arguments, decision.checked)
     if decision.refusal:
         raise decision.refusal
     assert decision.checked is not None
@@ -127,7 +127,7 @@ def _about_name(view: CallerView, name: str) -> Iterator[Fact]:
     """The grant and the rules of the tool that a name stands for, or else similar names."""
     known = view.merged.tool_names.origins
     if isinstance(tool := view.merged.find(name), Tool):
-        yield "Grant", view.grants.judge(tool)[1]
+        yield "Grant", view.grants.decide(tool)[1]
         yield from about_tool(tool, view.merged.settings.flows)
     elif name not in known:
         meant = [shown for shown, at in known.items() if name in (at.own_name, "/".join(at))]

@@ -73,12 +73,12 @@ class Daemon:
         runtime.supervisor.configure(config, locked, saved)
         self._adopt("start", config)
         async with trio.open_nursery() as tasks:
-            for job in (runtime.audit.run, runtime.store.run, systemd.feed_watchdog):
-                tasks.start_soon(job)
-            for job in (self._follow_trust, self._app.sweep, runtime.webhook.run):
-                tasks.start_soon(job)
-            for job in (runtime.controls.renew_leases, return_freed_memory):
-                tasks.start_soon(job)
+            for task in (runtime.audit.run, runtime.store.run, systemd.feed_watchdog):
+                tasks.start_soon(task)
+            for task in (self._follow_trust, self._app.sweep, runtime.webhook.run):
+                tasks.start_soon(task)
+            for task in (runtime.controls.renew_leases, return_freed_memory):
+                tasks.start_soon(task)
             if monitored:
                 tasks.start_soon(self._monitor, monitored)
             await tasks.start(runtime.supervisor.run)

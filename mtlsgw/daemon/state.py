@@ -44,7 +44,7 @@ def as_owner(config: Config, work: Callable[[], T]) -> T:
         except (UserError, OSError) as error:
             sender.send((None, str(error)))
         except KeyboardInterrupt:
-            pass  # The parent has heard it too.
+            pass  # The parent gets the interrupt too.
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
     fork = multiprocessing.get_context("fork").Process(target=report)
@@ -63,7 +63,7 @@ def as_owner(config: Config, work: Callable[[], T]) -> T:
 
 
 def _become_owner(config: Config) -> None:
-    """Root would leave files that the gateway cannot open, and would run backends as root."""
+    """Drop root. It would leave files that the gateway cannot open, and run backends as root."""
     state_dir = config.settings.state_dir
     state = state_dir.stat()
     if os.geteuid() == 0 and state.st_uid != 0:
@@ -98,7 +98,7 @@ def _require_known_store(path: Path) -> None:
         with closing(sqlite3.connect(f"{path.as_uri()}?{query}", uri=True)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
     except sqlite3.Error:
-        return  # Opening it in earnest recovers it, or says what is wrong.
+        return  # Opening it for writing recovers it, or says what is wrong.
     if version > len(MIGRATIONS):
         raise UserError(f"{path} was written by a newer mtlsgw; upgrade, or restore a backup")
 

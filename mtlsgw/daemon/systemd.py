@@ -32,7 +32,7 @@ def reloading() -> None:
 
 
 def reloaded(status: str, error: str | None) -> None:
-    """The protocol has no word for a failed reload, so the unit's ExecReload waits for a file."""
+    """Report a reload's end. sd_notify cannot report a failure, so ExecReload waits for a file."""
     failure = f"; the last reload failed: {error}" if error else ""
     notify("READY=1", f"STATUS={status}{failure}")
     if outcome := os.environ.get("MTLSGW_RELOAD_OUTCOME"):
@@ -41,13 +41,13 @@ def reloaded(status: str, error: str | None) -> None:
 
 
 def stopping(drain: float) -> None:
-    """`limits.drain` may be longer than the unit's own patience."""
+    """Report the stop, and extend the unit's timeout to cover `limits.drain`."""
     microseconds = int((drain + ENDING_CHILDREN_SECONDS) * 1e6)
     notify("STOPPING=1", "STATUS=letting calls finish", f"EXTEND_TIMEOUT_USEC={microseconds}")
 
 
 def warn_if_overruled(listen: Address, sockets: list[socket.socket]) -> None:
-    """Someone who opens `listen` to the network would otherwise wonder why nobody gets in."""
+    """Warn if systemd's socket has another address than `listen`, which then has no effect."""
     bound = [Address(*each.getsockname()[:2]) for each in sockets]
     if "LISTEN_FDS" in os.environ and listen not in (DEFAULT_LISTEN, *bound):
         log.warning(
@@ -59,7 +59,7 @@ def warn_if_overruled(listen: Address, sockets: list[socket.socket]) -> None:
 
 
 async def feed_watchdog() -> None:
-    """Fed from the event loop, so that a stalled loop gets the gateway restarted."""
+    """Ping the watchdog from the event loop, so that a stalled loop gets the gateway restarted."""
     microseconds = int(os.environ.get("WATCHDOG_USEC", 0))
     while microseconds:
         notify("WATCHDOG=1")

@@ -1,7 +1,7 @@
 """The ASGI app: it authenticates each HTTP request, and hands it to its route's handler.
 
 An MCP request becomes a `Request` and goes to the pipeline. The few MCP messages that do not are
-answered by the gateway itself, and carry nothing to a backend: see `legacy` and `_modern`.
+answered by the gateway itself, and start nothing at a backend: see `legacy` and `_modern`.
 """
 
 import logging
@@ -34,7 +34,7 @@ class App:
     def __init__(
         self, runtime: Runtime, admin: Callable[[HttpExchange], Awaitable[None]], page: RefusalPage
     ) -> None:
-        self._runtime, self._admin, self._refusal_page = runtime, admin, page
+        self._runtime, self._admin, self._error_page = runtime, admin, page
         self.authenticator = Authenticator(runtime)
         self._pipeline = Pipeline(
             runtime.supervisor,
@@ -47,11 +47,11 @@ class App:
         self._open: set[HttpExchange] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = HttpExchange(
-            scope, receive, send, self._runtime.require_valid, self._refusal_page
-        )
+        peer, require_valid = scope["state"]["peer"], self._runtime.require_valid
+        route = routes.find(peer.listener, scope["method"], scope["path"])
+        exchange = HttpExchange(scope, receive, send, peer, route, require_valid, self._error_page)
         try:
-            if exchange.route.credential is routes.NONE:
+            if route.credential is routes.NONE:
                 await self.authenticator.serve_metadata(exchange)
             elif await self._authenticate(exchange):
                 await self._serve(exchange)
@@ -74,8 +74,9 @@ class App:
     async def _authenticate(self, exchange: HttpExchange) -> bool:
         """Set `exchange.caller` and return True, or answer with a refusal and return False."""
         try:
-            exchange.headers = client_side.fold(exchange.scope["headers"])
+            exchange.headers = client_side.combine_headers(exchange.scope["headers"])
             exchange.caller = await self.authenticator.authenticate(exchange)
+            exchange.mark_validated()
         except Refused as refusal:
             await self._peek(exchange)
             await self.authenticator.reject(exchange, refusal)
@@ -87,7 +88,7 @@ class App:
         anonymous = exchange.peer.listener is routes.TOKEN and not exchange.token_holder
         if hasattr(exchange, "headers") and not anonymous:
             with suppress(Refused, HungUp), trio.move_on_after(PEEK_SECONDS):
-                self._parse(exchange, await exchange.peek_body(PEEK_BYTES))
+                self._parse(exchange, await exchange.receive_body(PEEK_BYTES, lambda _: None))
 
     async def _serve(self, exchange: HttpExchange) -> None:
         """Run the route's handler, which the sweep or the client can interrupt."""

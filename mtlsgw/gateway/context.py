@@ -1,5 +1,7 @@
 """The state of one MCP request on its way through the pipeline."""
 
+from dataclasses import dataclass, field
+
 from mtlsgw.audit.records import AuditEntry
 from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.rpc import Call
@@ -13,39 +15,33 @@ from mtlsgw.protocol.refusals import Reason, Refused
 LONGEST_KEY = 255
 
 
+@dataclass(slots=True, eq=False)
 class RequestContext:
-    """One request. An exchange can carry several: a batch, later rounds, or a read-back.
+    """One request. An exchange can carry several: a batch, later rounds, or a read-back."""
 
-    The defaults are class attributes, since most requests leave them as they are.
-    """
-
-    # Given
-    listener: Listener | None = None  # The stream or legacy session that a subscription is for.
+    exchange: HttpExchange
+    request: Request
     parent: "RequestContext | None" = None  # Set if the gateway made it on that one's behalf.
-    is_read_back = False
-    counted = False  # It has been counted against the identity's limits.
+    counted: bool = False  # It has been counted against the identity's limits.
+    progress: int = 0  # How many progress notifications the gateway itself has sent.
+    listener: Listener | None = None  # The stream or legacy session that a subscription is for.
+    is_read_back: bool = False
 
     # Set by the steps
-    view: CallerView
+    view: CallerView = field(init=False)
     decision: Decision | None = None
     previous: Round | None = None  # The round that it continues.
     call: AuthorizedCall | None = None  # If it needs the controls.
-    entry: AuditEntry  # Once it is recorded as allowed.
-    started = 0.0
-    sent = False  # A backend may have seen it.
+    entry: AuditEntry = field(init=False)  # Once it is recorded as allowed,
+    started: float = 0  # and when that was.
+    sent: bool = False  # A backend may have seen it.
     parked: Call | None = None  # A legacy backend's call, if that now waits for the client.
     next_round: Round | None = None
-    outcome = "cancelled"  # For the audit log, should the request be cut short.
-    progress = 0  # How many progress notifications the gateway itself has sent.
-
-    def __init__(self, exchange: HttpExchange, request: Request) -> None:
-        self.exchange, self.request, self.caller = exchange, request, exchange.caller
+    outcome: str = "cancelled"  # For the audit log, should the request be cut short.
 
     def derive(self, request: Request, *, counted: bool = True) -> "RequestContext":
         """A further request that the gateway makes for this one, as the same caller."""
-        derived = RequestContext(self.exchange, request)
-        derived.parent, derived.counted, derived.progress = self, counted, self.progress
-        return derived
+        return RequestContext(self.exchange, request, self, counted, self.progress)
 
     @property
     def has_history(self) -> bool:

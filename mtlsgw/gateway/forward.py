@@ -110,7 +110,7 @@ async def _relay(context: RequestContext, message: Json, redact: Redact) -> None
 
 def _park(context: RequestContext, call: Call) -> Reply:
     key = secrets.token_hex(16)
-    context.parked, context.exchange.account.parked[key] = call, (context.caller, call)
+    context.parked, context.exchange.account.parked[key] = call, (context.exchange.caller, call)
     call.request = msgspec.structs.replace(context.request, params={})  # To free the arguments.
     return Reply(result=input_required({each.key: each.body for each in call.pending}, key))
 
@@ -158,4 +158,11 @@ def open_round(context: RequestContext, backend: str, sealer: Sealer) -> Round:
 
 def _binding(context: RequestContext, backend: str) -> list[object]:
     request, arguments = context.request, context.request.mapping("arguments")
-    return ["requestState", context.caller.key, backend, request.method, request.subject, arguments]
+    return [
+        "requestState",
+        context.exchange.caller.key,
+        backend,
+        request.method,
+        request.subject,
+        arguments,
+    ]

@@ -1,6 +1,7 @@
 """One HTTP request and its response: JSON, or an event stream once there is a notification."""
 
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import trio
@@ -67,13 +68,22 @@ class Peer:
         self.closed = True
 
 
+@dataclass(slots=True, eq=False)
 class HttpExchange:
     """Reads the request, writes the response, and holds the scope by which it is cancelled."""
 
+    scope: Scope
+    _receive: Receive
+    send: Send
+    peer: Peer
+    route: routes.Route
+    _require_valid: Callable[[Caller, bool], Awaitable[None]]
+    _refusal_page: RefusalPage
+
     # Set by authentication.
-    headers: dict[bytes, bytes]
-    caller: Caller
-    account: Account
+    headers: dict[bytes, bytes] = field(init=False)
+    caller: Caller = field(init=False)
+    account: Account = field(init=False)
     token_holder: Caller | None = None  # Whose verified token it has, valid or not.
     challenge: bytes | None = None  # WWW-Authenticate, should the answer be a refusal.
 
@@ -82,31 +92,26 @@ class HttpExchange:
     method: str | None = None
     subject: str | None = None
 
-    interruption: Refused | None = None  # Why the sweep ended it.
-    in_pipeline = False  # A request of this exchange has entered the pipeline.
-    held = 0  # Bytes counted against the account.
-    body_size = 0
-    streaming = False
-    answered = False
+    cancel_scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     _shield: trio.CancelScope | None = None
+    interruption: Refused | None = None  # Why the sweep ended it.
+    held: int = 0  # Bytes counted against the account.
+    body_size: int = 0
+    streaming: bool = False
+    answered: bool = False
 
-    def __init__(
-        self,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        require_valid: Callable[[Caller, bool], Awaitable[None]],
-        page: RefusalPage,
-    ) -> None:
-        self.scope, self._receive, self.send = scope, receive, send
-        self._require_valid, self._refusal_page = require_valid, page
-        self.peer: Peer = scope["state"]["peer"]
-        self.route = routes.find(self.peer.listener, scope["method"], scope["path"])
-        self.cancel_scope = trio.CancelScope()
+    async def revalidate(self) -> None:
+        """Refuse unless the caller is still valid: its dates, the CRLs as they are now, blocks.
 
-    def revalidate(self) -> Awaitable[None]:
-        """Refuse unless the caller is still valid: its dates, the CRLs as they are now, blocks."""
-        return self._require_valid(self.caller, self.route.credential is routes.PUBLISHER)
+        This costs nothing if the request has not waited since the last check.
+        """
+        if trio.lowlevel.current_task().custom_sleep_data is not self:
+            await self._require_valid(self.caller, self.route.credential is routes.PUBLISHER)
+            self.mark_validated()
+
+    def mark_validated(self) -> None:
+        """The mark lasts until this task next waits for anything, when trio clears it."""
+        trio.lowlevel.current_task().custom_sleep_data = self
 
     # Cancellation
 
@@ -161,22 +166,17 @@ class HttpExchange:
             raise Refused(Reason.OVERLOADED, message)
 
     async def read_body(self, limit: int) -> bytes:
-        """The whole body. If that took any waiting, the caller has been revalidated since."""
-        parts = await self._read(limit, self.reserve)
-        self.body_size = len(body := b"".join(parts))
-        if len(body) > LARGE_BODY:
+        """The whole body, counted against the caller, who is revalidated once it has arrived."""
+        body = await self.receive_body(limit, self.reserve)
+        self.body_size = len(body)
+        if self.body_size > LARGE_BODY:
             await self.account.take_turn()
             if self.hung_up:  # A legacy client's cancellation may have arrived before it.
                 raise HungUp
-        if len(parts) > 1 or len(body) > LARGE_BODY:
-            await self.revalidate()
+        await self.revalidate()
         return body
 
-    async def peek_body(self, limit: int) -> bytes:
-        """The body of a request that was refused, and so has no account."""
-        return b"".join(await self._read(limit, lambda _: None))
-
-    async def _read(self, limit: int, reserve: Callable[[int], None]) -> list[bytes]:
+    async def receive_body(self, limit: int, reserve: Callable[[int], None]) -> bytes:
         declared = self.headers.get(b"content-length", b"")
         size = int(declared) if declared.isdigit() and len(declared) < 20 else 0
         parts, received = [], 0
@@ -188,7 +188,7 @@ class HttpExchange:
             reserve(len(part))
             size = received = received + len(part)
             if not event.get("more_body") and size <= limit:
-                return parts
+                return b"".join(parts)
         raise Refused(Reason.TOO_LARGE, f"The request is larger than {limit} bytes.")
 
     # The response

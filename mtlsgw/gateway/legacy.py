@@ -79,7 +79,7 @@ class LegacySessions:
         self._unseal = lru_cache(maxsize=4096)(self._open)
 
     def begin(self, caller: Caller, capabilities: object) -> bytes:
-        content = [os.urandom(12), backend_side.essentials(capabilities)]
+        content = [os.urandom(12), backend_side.relayable_capabilities(capabilities)]
         return self._sealer.seal_text(content, ["session", caller.key]).encode()
 
     def of(self, exchange: HttpExchange) -> LegacySession | None:
@@ -353,7 +353,7 @@ class LegacyHandler:
         if parked:
             parked.on_change = on_change
         try:
-            await exchange.notify(client_side.legacy_question(id, question))
+            await exchange.notify(client_side.legacy_server_request(id, question))
             with trio.move_on_after(self._runtime.settings.limits.call):
                 if (answer := await box.get()) is not None:
                     return answer

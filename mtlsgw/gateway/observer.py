@@ -41,7 +41,7 @@ class Observer:
             entry.extra = (entry.extra or {}) | context.call.state.audit_fields
         self._audit.allowed(entry)  # Refuses if the log cannot be written.
         context.started = time.perf_counter()
-        return Permit(context.caller, context.request, decision.backend, decision.params)
+        return Permit(context.exchange.caller, context.request, decision.backend, decision.params)
 
     async def sync(self) -> None:
         """Wait until the records so far are on the disk, or refuse."""
@@ -83,7 +83,7 @@ class Observer:
 def _entry(context: RequestContext, decision: Decision) -> AuditEntry:
     tool, checked, arguments = decision.tool, decision.checked, decision.arguments
     entry = AuditEntry(
-        context.caller,
+        context.exchange.caller,
         context.exchange.peer.link.address,
         context.request.method,
         decision.subject,

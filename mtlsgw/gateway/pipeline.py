@@ -106,16 +106,13 @@ class Pipeline:
 
     async def _authorize(self, context: RequestContext) -> tuple[Decision, BackendSession | None]:
         """Repeat steps 2 to 6 until nothing has changed under them."""
-        exchange, backends = context.exchange, self._backends
-        # The first request of an exchange has just been validated. A later one has waited since.
-        if exchange.in_pipeline:
-            await exchange.revalidate()
-        exchange.in_pipeline = True
+        exchange, caller, backends = context.exchange, context.exchange.caller, self._backends
+        await exchange.revalidate()  # A batch's member, a later round or a read-back has waited.
         while True:
             # 2. Resolve, and 3. Decide.
             if backends.relisting:
-                await backends.await_relisting(context.caller)
-            view = context.view = backends.views.of(context.caller)
+                await backends.await_relisting(caller)
+            view = context.view = backends.views.of(caller)
             decision = context.decision = await resolve_and_decide(
                 view, context.request, exchange.held, exchange.body_size
             )
@@ -141,7 +138,7 @@ class Pipeline:
             context.call = _authorized_call(context.view, decision, state, self._controls)
             return await self._controls.admit(context.call)
         if decision.flow_tags and not tool:
-            await self._controls.admit_read(context.caller, decision.flow_tags, settings)
+            await self._controls.admit_read(context.exchange.caller, decision.flow_tags, settings)
         return True
 
     async def _await_backend(
@@ -150,7 +147,7 @@ class Pipeline:
         """The session that is to get the request. None if it needs none, or has a call open."""
         replayed = context.call and context.call.state.replay
         if decision.backend and not (replayed or (context.previous and context.previous.parked)):
-            return await self._backends.ready_session(decision.backend, context.caller)
+            return await self._backends.ready_session(decision.backend, context.exchange.caller)
         if context.request.method == "resources/list":
             await self._backends.start_resource_backends(context.view)
         return None
@@ -179,7 +176,9 @@ class Pipeline:
             reply = await self._send(context, decision, permit, session)
         if decision.flow_tags:
             settings = self._backends.settings
-            await self._controls.restart_flows(context.caller, decision.flow_tags, settings)
+            await self._controls.restart_flows(
+                context.exchange.caller, decision.flow_tags, settings
+            )
         if decision.tool and decision.tool.read_back and not context.is_read_back:
             await read_back(context, decision, reply, self.run, self._observer.digest)
         return reply

@@ -12,7 +12,7 @@ import trio
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.gateway.decide import Decision
 from mtlsgw.gateway.methods import Run
-from mtlsgw.policy.read_back import NothingThere, read_arguments
+from mtlsgw.policy.read_back import MissingValue, read_arguments
 from mtlsgw.protocol.messages import READ_BACK_KEY, Json, Reply, Request, decoded, encode
 from mtlsgw.settings.rules import ReadBack
 
@@ -68,7 +68,7 @@ async def _read(
         with trio.fail_after(rule.timeout):
             reply = await run(reading)
         return _state(reply)
-    except NothingThere as error:
+    except MissingValue as error:
         raise ReadBackFailed("nothing_to_read", str(error)) from None
     except trio.TooSlowError:
         raise ReadBackFailed("timeout", "It did not answer in time.") from None

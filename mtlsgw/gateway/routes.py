@@ -15,7 +15,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Role
 
 
-class ListenerKind(enum.Enum):
+class ListenerKind(enum.StrEnum):
     """The port on which a request arrives."""
 
     MTLS = "listen"  # The handshake demands a client certificate.
@@ -59,11 +59,11 @@ class Route:
         return re.compile(target.replace(r"\{id\}", "([0-9A-Za-z_-]{1,64})") + "/?")
 
     def require_role(self, caller: Caller) -> None:
-        if self.role is RouteRole.APPROVER:
+        if self.role is APPROVER:
             if not is_approver(caller):
                 message = "This needs a certificate issued with `--approves`."
                 raise Refused(Reason.CANNOT_APPROVE, message)
-        elif self.role is not RouteRole.ANY and not caller.has_role(Role[self.role.name]):
+        elif self.role is not ANY and not caller.has_role(Role[self.role.name]):
             message = f"This needs a certificate issued with `--role {self.role.name.lower()}`."
             raise Refused(Reason.ROLE_REQUIRED, message)
 
@@ -115,9 +115,12 @@ ROUTES = (
     Route(MONITOR, NONE, ANY, "GET /metrics", "metrics"),
 )
 NOT_FOUND = Route(MTLS, CERTIFICATE, ANY, "", "not_found")  # For any other request, on any port.
+_ANY_METHOD = {(r.listener, r.target[2:]): r for r in ROUTES if r.target[0] == "*"}  # For speed.
 
 
 def find(listener: ListenerKind, method: str, path: str) -> Route:
+    if route := _ANY_METHOD.get((listener, path)):
+        return route
     target = f"{method} {path}"
     for route in ROUTES:
         if route.listener is listener and route.pattern.fullmatch(target):

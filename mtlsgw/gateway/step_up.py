@@ -27,13 +27,13 @@ async def step_up(context: RequestContext, refusal: Refused, tokens: "Tokens | N
 
     So what no scope would allow still looks like something that does not exist.
     """
-    token = context.caller.token
+    token = context.exchange.caller.token
     if token is None or tokens is None or context.parent or refusal.reason not in UNGRANTED:
         return refusal
     own_view = context.view
 
     def view_with(scopes: list[str]) -> CallerView:
-        return CallerView(tokens.widened(context.caller, scopes), own_view.merged)
+        return CallerView(tokens.widened(context.exchange.caller, scopes), own_view.merged)
 
     needed = [scope for scope in tokens.settings.scopes if scope not in token.scopes]
     widest = view_with(needed)
@@ -43,7 +43,7 @@ async def step_up(context: RequestContext, refusal: Refused, tokens: "Tokens | N
     for scope in needed[::-1]:  # So the earliest in the configuration are the ones that stay.
         if allows(view_with(fewer := [each for each in needed if each != scope])):
             needed = fewer
-    resource = tokens.delegated if context.caller.delegate else tokens.alone
+    resource = tokens.delegated if context.exchange.caller.delegate else tokens.alone
     if not needed or resource is None:
         return refusal
     # The token's own scopes are named too, since not every client adds them itself.

@@ -36,9 +36,9 @@ from pki.names import (
     check_text,
     normalize_name,
     parse_serial,
-    spellings,
+    serial_prefixes,
 )
-from pki.verify import find_extension, moment
+from pki.verify import find_extension, format_time
 
 KIND = "block"  # The kind of a block's record in the store, and the lock for changing one.
 FORMAT = 1
@@ -144,7 +144,7 @@ class _ActiveBlocks:
 
     def on_certificate(self, caller: Caller) -> Block | None:
         """The block on this caller's serial or key, if any."""
-        serials = filter(None, map(self.by_serial.get, spellings(caller.serial or "")))
+        serials = filter(None, map(self.by_serial.get, serial_prefixes(caller.serial or "")))
         return next(serials, None) or self.by_key.get(caller.key_id)
 
 
@@ -234,7 +234,7 @@ def _refusal(name: str, credential: str, entry: Block) -> Refused:
     what = name if whole_name else f"This {credential} of {name}"
     return Refused(
         Reason.BLOCKED,
-        f"{what} has been blocked since {moment(entry['at'])}; "
+        f"{what} has been blocked since {format_time(entry['at'])}; "
         f"an administrator lifts that with `mtlsgw unblock {target}`.",
         detail=f"blocked by {entry['by']}: {entry['note'] or 'no note'}",
     )

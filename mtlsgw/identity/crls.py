@@ -39,7 +39,7 @@ from mtlsgw.store.store import Store
 from pki.chains import holder_id, title
 from pki.errors import UserError
 from pki.revocation import CLOCK_SKEW_SECONDS, REPLACE_CRL, Revocations
-from pki.verify import moment
+from pki.verify import format_time
 
 FETCH_SECONDS = 120
 
@@ -242,7 +242,7 @@ class Crls:
         store: Store,
         changed: Callable[[], None],
     ) -> None:
-        self.memory = CurrentCrls(store, map(holder_id, authorities), changed)
+        self.current = CurrentCrls(store, map(holder_id, authorities), changed)
         self.files = {location: CrlFile(location) for location in locations if not is_url(location)}
         self.urls = [CrlUrl(location) for location in locations if is_url(location)]
         self.authorities = authorities
@@ -253,16 +253,16 @@ class Crls:
         """Load from the store and the files. Wait for the URLs only if a CA lacks a current CRL."""
         if previous:
             self._inherit(previous)
-        await self.memory.sync()
+        await self.current.sync()
         await self.catch_up()
-        ends = [crl.next_update for crl in self.memory.newest.values()]
+        ends = [crl.next_update for crl in self.current.newest.values()]
         if sum(end > time.time() for end in ends) < len(set(map(holder_id, self.authorities))):
             async with trio.open_nursery() as fetches:
                 for url in self.urls:
                     fetches.start_soon(self._fetch, url, FIRST_FETCH_SECONDS)
 
     def _inherit(self, previous: "Crls") -> None:
-        self.memory.inherit(previous.memory)
+        self.current.inherit(previous.current)
         if previous.authorities == self.authorities:  # Other CAs may verify a file differently.
             for path in self.files.keys() & previous.files.keys():
                 file, before = self.files[path], previous.files[path]
@@ -273,7 +273,7 @@ class Crls:
         for file in self.files.values():
             if file.stamp() != file.seen:
                 return True
-        return self.memory.store_changed.is_set()
+        return self.current.store_changed.is_set()
 
     async def catch_up(self) -> None:
         """Read the files and the stored CRLs that have changed."""
@@ -282,8 +282,8 @@ class Crls:
             for file in self.files.values():
                 if file.stamp() != file.seen:
                     await self._read(file)
-            if self.memory.store_changed.is_set():
-                await self.memory.sync()
+            if self.current.store_changed.is_set():
+                await self.current.sync()
 
     async def retry(self) -> None:
         """Retry what can succeed with no change to a file: failed reads, early CRLs and saving."""
@@ -308,10 +308,10 @@ class Crls:
         fine if another source holds the same CRL.
         """
         issuer = holder_id(authority)
-        crl = self.memory.newest.get(issuer)
+        crl = self.current.newest.get(issuer)
         if not crl or any(crl.digest in status.digests for _, status in self._statuses()):
             return
-        for file in self._possible_files(self.memory.origins[issuer]):
+        for file in self._possible_files(self.current.origins[issuer]):
             if file.status and file.status.unreadable:
                 raise Refused(
                     Reason.CRL_MISSING,
@@ -337,11 +337,11 @@ class Crls:
                 remedy = "correct `trust.crl`, or remove it there and use `mtlsgw publish CA_DIR`"
                 yield f"cannot read the CRL at {name}: {status.unreadable}; {remedy}"
             yield from (f"{name}: {problem}" for problem in status.problems)
-        if self.memory.unsaved:
+        if self.current.unsaved:
             yield "the newest CRL is in force but not yet in the store; `mtlsgw check` tests it"
 
     def describe_older(self, crl: Revocations) -> str:
-        held = self.memory.newest[crl.issuer]
+        held = self.current.newest[crl.issuer]
         return (
             f"the CRL of {crl.issuer_label} ({_version(crl)}) is older than the one in force "
             f"({_version(held)}), and is ignored; {REPLACE_CRL}"
@@ -389,10 +389,10 @@ class Crls:
                 status.problems.append(str(error))
                 status.retry_at = min(status.retry_at, crl.this_update - CLOCK_SKEW_SECONDS)
                 continue
-            if await self.memory.update(crl, source.name):
+            if await self.current.update(crl, source.name):
                 status.digests.add(crl.digest)
             # If CRLs arrive by `publish`, the file is expected to be older when it is first read.
-            elif source.status or self.memory.origins[crl.issuer] != PUBLISHED:
+            elif source.status or self.current.origins[crl.issuer] != PUBLISHED:
                 status.problems.append(self.describe_older(crl))
         self._set_status(source, status)
         await self._save()
@@ -404,9 +404,9 @@ class Crls:
 
     async def _save(self) -> None:
         """Save new CRLs. If the store is down they stay in force, and `retry` saves them later."""
-        if self.memory.unsaved:
+        if self.current.unsaved:
             with suppress(Refused):
-                await self.memory.sync()
+                await self.current.sync()
 
 
 def _should_retry(status: SourceStatus | None, now: float) -> bool:
@@ -415,4 +415,4 @@ def _should_retry(status: SourceStatus | None, now: float) -> bool:
 
 def _version(crl: Revocations) -> str:
     number = "" if crl.number is None else f"number {crl.number}, "
-    return f"{number}dated {moment(crl.this_update)}"
+    return f"{number}dated {format_time(crl.this_update)}"

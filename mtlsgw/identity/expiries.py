@@ -9,7 +9,7 @@ from cryptography import x509
 from pki.chains import REPLACE_CA, holder_id, validity
 from pki.durations import DAY
 from pki.revocation import RENEW_CRL, Revocations
-from pki.verify import label, moment
+from pki.verify import format_time, label
 
 Kind = Literal["crl", "ca", "server"]
 NOUNS = {"crl": "the CRL of", "ca": "the CA", "server": "the gateway's certificate"}
@@ -35,7 +35,9 @@ class Expiry:
 
     def describe(self, now: float) -> str:
         verb = "expired" if now > self.not_after else "expires"
-        return f'{NOUNS[self.kind]} "{self.subject}" {verb} {moment(self.not_after)}; {self.mend}'
+        return (
+            f'{NOUNS[self.kind]} "{self.subject}" {verb} {format_time(self.not_after)}; {self.mend}'
+        )
 
 
 def of_certificate(kind: Kind, certificate: x509.Certificate) -> Expiry:

@@ -30,7 +30,7 @@ from mtlsgw.settings.oauth import OAuth
 from pki.errors import UserError
 from pki.grant import Grant, Kind, Selector
 from pki.names import check_text, normalize_name
-from pki.verify import moment
+from pki.verify import format_time
 
 Claims = dict[str, Any]
 
@@ -163,9 +163,9 @@ def _check_times(claims: Claims, now: float) -> None:
     if not all(type(each) in (int, float) and 0 <= each < MAX_TIME for each in times):
         raise _invalid("The token has no expiry, or one of its times is malformed.")
     if now >= claims["exp"]:
-        raise _invalid(f"The token expired {moment(claims['exp'])}.")
+        raise _invalid(f"The token expired {format_time(claims['exp'])}.")
     if (start := max(times[1:3])) > now + SKEW_SECONDS:
-        raise _invalid(f"The token is not valid before {moment(start)}; check the clocks.")
+        raise _invalid(f"The token is not valid before {format_time(start)}; check the clocks.")
 
 
 def _check_binding(confirmation: object, leaf: x509.Certificate | None) -> None:

@@ -82,14 +82,14 @@ async def publish_crls(data: bytes, crls: Crls, report: PublishReport) -> None:
         except UserError as error:
             report.errors.append(str(error))
             continue
-        if await crls.memory.update(crl, PUBLISHED):
+        if await crls.current.update(crl, PUBLISHED):
             report.add_crl(crl)
         else:
             older.append(crls.describe_older(crl))
     # An older CRL is an error only if none was accepted: beside its own CRL, an intermediate's
     # folder may hold an old copy of its parent's.
     (report.skipped if report.crls else report.errors).extend(older)
-    await crls.memory.sync()
+    await crls.current.sync()
 
 
 def read_leaves(data: bytes, report: PublishReport) -> list[x509.Certificate]:

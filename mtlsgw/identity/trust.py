@@ -27,7 +27,7 @@ from pki import chains, revocation
 from pki.durations import DAY
 from pki.errors import UserError
 from pki.pem import read_certificates
-from pki.verify import moment
+from pki.verify import format_time
 
 if TYPE_CHECKING:
     from mtlsgw.identity.oauth import Tokens
@@ -133,7 +133,7 @@ class Trust:
                 raise chains.unknown_issuer(caller.chain[0])
             chains.check_dates(caller.chain, now)
             if caller.chain:
-                revocation.check_not_revoked(caller.chain, self._crls.memory.newest)
+                revocation.check_not_revoked(caller.chain, self._crls.current.newest)
         _check_period(caller, now)
         for grant in caller.grants:
             check_gateway(grant, self._settings.name)
@@ -143,7 +143,7 @@ class Trust:
         for authority in chain[1:]:
             self._crls.check_present(authority)
         with refusing():
-            return revocation.check_crls_current(chain, self._crls.memory.newest, now)
+            return revocation.check_crls_current(chain, self._crls.current.newest, now)
 
     async def publish(self, crls: bytes, certificates: bytes) -> dict[str, Any]:
         """Verify and adopt uploaded CRLs and renewed certificates. Returns the report."""
@@ -187,7 +187,7 @@ class Trust:
         return renewal
 
     def expiries(self) -> list[expiries.Expiry]:
-        return [*map(expiries.of_crl, self._crls.memory.newest.values()), *self._expiries]
+        return [*map(expiries.of_crl, self._crls.current.newest.values()), *self._expiries]
 
     def lockout(self, now: float) -> str | None:
         """Why no caller at all could get in."""
@@ -202,10 +202,10 @@ class Trust:
         return "there is no current CRL"
 
     def warnings(self, now: float) -> list[str]:
-        known = self._crls.memory.newest
+        known = self._crls.current.newest
         return [
             *(
-                revocation.no_crl(ca)
+                revocation.missing_crl_message(ca)
                 for ca in self.authorities
                 if chains.holder_id(ca) not in known
             ),
@@ -253,9 +253,9 @@ class Trust:
 def _check_period(caller: Caller, now: float) -> None:
     """Check the caller's own dates. A token can end before its delegate's certificate does."""
     if now > caller.not_after and caller.token:
-        raise Refused(Reason.INVALID_TOKEN, f"The token expired {moment(caller.not_after)}.")
+        raise Refused(Reason.INVALID_TOKEN, f"The token expired {format_time(caller.not_after)}.")
     if now > caller.not_after:
-        raise Refused(Reason.EXPIRED, f"The credential expired {moment(caller.not_after)}.")
+        raise Refused(Reason.EXPIRED, f"The credential expired {format_time(caller.not_after)}.")
     if now < caller.not_before:
-        message = f"The credential is not valid before {moment(caller.not_before)}."
+        message = f"The credential is not valid before {format_time(caller.not_before)}."
         raise Refused(Reason.NOT_YET_VALID, message)

@@ -70,7 +70,7 @@ class Condition:
         elif self.location and self.validator.is_valid(arguments[self.name]):
             error = f"{name} must be {self.location.expected}"
         else:
-            error = self.validator.complaint(arguments[self.name], self.name)
+            error = self.validator.describe_error(arguments[self.name], self.name)
         message = f"The gateway's rules do not allow these arguments. {error}."
         return Refused(Reason.ARGUMENT_NOT_ALLOWED, message, detail=self.source)
 

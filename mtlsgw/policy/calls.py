@@ -93,6 +93,6 @@ def _undeclared(tool: Tool, arguments: Json) -> Refused:
 
 
 def _invalid(tool: Tool, arguments: Json) -> Refused:
-    error = tool.validator.complaint(arguments)
+    error = tool.validator.describe_error(arguments)
     message = f"The arguments do not fit the tool's input schema. {error}."
     return Refused(Reason.INVALID_ARGUMENTS, message, detail="the tool's own inputSchema")

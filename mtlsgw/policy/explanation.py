@@ -32,7 +32,7 @@ def about_tool(tool: Tool, flows: tuple[Flow, ...]) -> Iterator[Fact]:
             yield "Flow", f"flows[{index}]: {terms}"
 
 
-def about_verdict(sent: Json, verdict: CheckedCall) -> Iterator[Fact]:
+def about_checked_call(sent: Json, verdict: CheckedCall) -> Iterator[Fact]:
     """The access classes of an allowed call, and the defaults that were filled in."""
     yield "Class", spell_access(verdict.access)
     if filled := {name: value for name, value in verdict.arguments.items() if name not in sent}:

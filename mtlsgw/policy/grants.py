@@ -23,7 +23,7 @@ class Grants:
     def __init__(self, caller: Caller) -> None:
         self._grants = [(Selection(g.allow), Selection(g.deny)) for g in caller.grants]
 
-    def judge(self, tool: Tool) -> tuple[bool, str]:
+    def decide(self, tool: Tool) -> tuple[bool, str]:
         """Return whether the tool is granted, and the reason in words for the operator."""
         for_allow, for_deny = _allow_target(tool), _deny_target(tool)
         allowing = []

@@ -54,7 +54,7 @@ def check_token_rules(settings: Settings) -> Iterator[str]:
                 yield f"oauth.scopes.{name}: there is no backend {quoted(wanted)}; correct the name"
 
 
-def pooled_by_delegates(settings: Settings) -> Iterator[str]:
+def delegate_warnings(settings: Settings) -> Iterator[str]:
     """If there are delegates, warn of backends that tell callers apart only by `{{cert:name}}`.
 
     Everyone behind a delegate has the delegate's certificate, so that backend sees them as one.

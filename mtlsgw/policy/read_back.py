@@ -18,7 +18,7 @@ from mtlsgw.settings.templates import PLACEHOLDER, expand
 SOURCES = ("result", "argument")
 
 
-class NothingThere(Exception):
+class MissingValue(Exception):
     """A placeholder names a value that the call's result or arguments do not have."""
 
 
@@ -31,7 +31,7 @@ def check_placeholders(rule: ReadBack) -> Iterator[str]:
 
 
 def read_arguments(rule: ReadBack, arguments: Json, result: Json) -> Json:
-    """Fill in the rule's arguments from a call's arguments and result. Raises NothingThere.
+    """Fill in the rule's arguments from a call's arguments and result. Raises MissingValue.
 
     A placeholder that is a whole string keeps its value's type. Inside a longer one it is text.
     """
@@ -41,7 +41,7 @@ def read_arguments(rule: ReadBack, arguments: Json, result: Json) -> Json:
         try:
             return _at(data() if source == "result" else arguments, path)
         except LookupError:
-            raise NothingThere(f"The call's {source} has no {path}.") from None
+            raise MissingValue(f"The call's {source} has no {path}.") from None
 
     def fill(text: str) -> Any:
         if alone := PLACEHOLDER.fullmatch(text):

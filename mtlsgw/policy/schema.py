@@ -76,7 +76,7 @@ class Validator:
         except ValueError:
             return _compile(True, self._formats)
 
-    def complaint(self, value: Any, *path: str) -> str:
+    def describe_error(self, value: Any, *path: str) -> str:
         """Say which field of an invalid value is wrong, and how. `path` is where the value is."""
         steps: list[str | int] = [*path]
         problem = "the value has none of the allowed forms"

@@ -95,7 +95,7 @@ class Tool:
         return input_validator({word: part for word, part in parts if word in PER_ARGUMENT})[0]
 
     @cached_property
-    def fault(self) -> str | None:
+    def config_error(self) -> str | None:
         """Why the tool must be withheld from everyone, or None.
 
         Either its entries conflict, or a rule names an argument that the tool does not declare.
@@ -124,7 +124,7 @@ class Tool:
         choices = itertools.product(*([None, *range(len(rule.cases))] for rule in self.rules))
         return any(self.consequence(choice).hold for choice in choices)
 
-    def warning(self, choice: Choice) -> tuple[str | None, bool | None]:
+    def approval_notice(self, choice: Choice) -> tuple[str | None, bool | None]:
         """What an approver is told about a call: its `consequence` text, and `reversible`.
 
         Each is None if no entry states it. One entry that says "not reversible" overrides the rest.

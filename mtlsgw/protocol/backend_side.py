@@ -3,7 +3,7 @@
 It builds what a backend is sent, parses what it answers, and limits the input that it may request
 from a client during a call (elicitation, sampling and roots).
 
-The gateway's own `_meta` keys are removed from a client's request (`passed_on`) and from a
+The gateway's own `_meta` keys are removed from a client's request (`forwarded_meta`) and from a
 backend's result (`as_reply`), so that neither can forge them.
 """
 
@@ -30,9 +30,9 @@ from mtlsgw.protocol.messages import (
 )
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 
-CHILD_VERSIONS = (*LEGACY, "2024-11-05")
+BACKEND_VERSIONS = (*LEGACY, "2024-11-05")
 RESERVED = (MCP_PREFIX, OWN_PREFIX, "progressToken")  # In `_meta`, only the gateway sets these.
-MOST_VALUES = 10**6  # In the `params` and `error` of one message.
+MAX_VALUES = 10**6  # In the `params` and `error` of one message.
 LIST_CHANGES = {
     "notifications/tools/list_changed": "tools",
     "notifications/prompts/list_changed": "prompts",
@@ -47,14 +47,14 @@ CAPABILITY_FOR = {
 }
 FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
 # The client requests during which a server may ask for input.
-ASKING_METHODS = {"tools/call", "prompts/get", "resources/read"}
+INPUT_METHODS = {"tools/call", "prompts/get", "resources/read"}
 NO_ANSWER = {"code": INTERNAL_ERROR, "message": "The client did not answer."}
 
 
 # What a backend is sent
 
 
-def passed_on(meta: Json) -> Json:
+def forwarded_meta(meta: Json) -> Json:
     """The part of a client's `_meta` that a backend gets, such as trace context."""
     return {key: value for key, value in meta.items() if not key.startswith(RESERVED)}
 
@@ -181,10 +181,10 @@ def _decode_bounded(data: bytes) -> Line:
 
     Unlike a result they are parsed, which can take forty times the memory of their text.
     """
-    if len(data) > 2 * MOST_VALUES:
+    if len(data) > 2 * MAX_VALUES:
         parts = _decode_parsed_parts(data)
         text = bytes(parts.params) + bytes(parts.error)
-        if sum(map(text.count, (b",", b"[", b"{"))) > MOST_VALUES:
+        if sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
             raise ValueError("too many values")
     return _decode_line(data)
 
@@ -238,7 +238,7 @@ class Declined(msgspec.Struct):
     error: Json
 
 
-def essentials(capabilities: object) -> Json:
+def relayable_capabilities(capabilities: object) -> Json:
     """Reduce a client's capabilities to those that the gateway relays. The result is small."""
     if not isinstance(capabilities, dict):
         return {}
@@ -251,7 +251,11 @@ def essentials(capabilities: object) -> Json:
 
 def relayed(capabilities: Json, allowed: Json) -> Json:
     """The client's capabilities that are also in `allowed`, which is what the backend may use."""
-    return {name: value for name, value in essentials(capabilities).items() if name in allowed}
+    return {
+        name: value
+        for name, value in relayable_capabilities(capabilities).items()
+        if name in allowed
+    }
 
 
 def can_answer(capabilities: Json, request: Json) -> bool:
@@ -287,7 +291,7 @@ def unanswerable(methods: set[str]) -> Refused:
     return Refused(Reason.CAPABILITY_MISSING, message, data={"requiredCapabilities": needed})
 
 
-def admissible(answers: Json, offered: Json) -> Json:
+def allowed_answers(answers: Json, offered: Json) -> Json:
     """Filter a client's answers to input requests. A client can send some that nobody asked for.
 
     A backend that was offered no capability gets none. Roots pass only if roots were offered.

@@ -78,7 +78,7 @@ SERVER_META = Raw(encode({SERVER_INFO_KEY: GATEWAY_INFO}))  # Encoded once, for 
 # Headers
 
 
-def fold(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+def combine_headers(pairs: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     """Turn a request's header lines into one value for each name. No line hides another.
 
     Repeated lines of a list-valued header, such as Accept, are joined (RFC 9110, 5.3). Raises
@@ -276,7 +276,7 @@ def for_legacy(reply: Reply) -> int:
     return reply.refusal.status if reply.refusal else 200
 
 
-def legacy_question(id: str, input_request: Json) -> Json:
+def legacy_server_request(id: str, input_request: Json) -> Json:
     """Turn an input request into a server request for a legacy client."""
     request: Json = {
         key: input_request[key] for key in ("method", "params") if key in input_request

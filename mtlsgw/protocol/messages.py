@@ -210,6 +210,6 @@ def notification(method: str, params: Json) -> Json:
     return {"jsonrpc": "2.0", "method": method, "params": params}
 
 
-def hears(wanted: str | None, level: object) -> bool:
+def wants_log(wanted: str | None, level: object) -> bool:
     """Whether a client that set the log level `wanted` gets a log message of `level`."""
     return wanted is not None and level in LOG_LEVELS[LOG_LEVELS.index(wanted) :]

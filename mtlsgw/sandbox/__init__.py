@@ -2,5 +2,5 @@
 
 `plan` works out what to start, and with `paths`, what it may access. `rules` turns that into
 Landlock rules and a seccomp filter, through `kernel`. `launch` and `process` start the child, whose
-first program, `confine`, applies them. docs/sandbox.md is the operator's view.
+first program, `confine`, applies them. docs/reference/sandbox.md is the operator's view.
 """

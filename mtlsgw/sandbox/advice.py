@@ -55,11 +55,11 @@ def check_backend(config: Config, backend: str) -> list[Problem]:
     """Return the reason why a backend cannot start, or else any warnings about its sandbox."""
     try:
         plan = Planner(config, backend, None, {}).plan()
-        if plan.reach:
-            rules.require_enforceable(plan.reach, plan.command[0])
+        if plan.access:
+            rules.require_enforceable(plan.access, plan.command[0])
     except UserError as error:
         return [Problem(True, str(error))]
-    warnings = [*_path_warnings(plan, plan.reach)] if plan.reach else []
+    warnings = [*_path_warnings(plan, plan.access)] if plan.access else []
     return [Problem(False, text) for text in (*warnings, *_proposed(config, backend))]
 
 

@@ -1,4 +1,4 @@
-"""Starting children: all that the supervisor needs to know of it."""
+"""Starting a child: gathering its secrets, planning it, and launching it in its sandbox."""
 
 import os
 import shlex
@@ -12,7 +12,7 @@ import trio
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.sandbox import homes, paths
-from mtlsgw.sandbox.plan import Held, LaunchPlan, Planner
+from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
 from mtlsgw.sandbox.process import Process, SpawnSpec, spawn
 from mtlsgw.sandbox.rules import Rules, require_enforceable, system_call_filter
 from mtlsgw.secrets.broker import REVISION, Secrets
@@ -26,6 +26,8 @@ UNSEEN = object()
 
 
 class Launcher:
+    """The sandbox package's entry point. Each failure is a refusal that a caller may read."""
+
     def __init__(self, store: Store, keys: Keys) -> None:
         self._store, self._keys = store, keys
         self._fingerprint = UNSEEN
@@ -34,29 +36,31 @@ class Launcher:
         self._threads = trio.CapacityLimiter(8)
 
     async def plan(self, config: Config, backend: str, caller: Caller | None) -> LaunchPlan:
+        """Exactly what would be started for this caller, or for none. Starts nothing."""
         secrets = Secrets(config, self._store, self._keys)
         if self._fingerprint is UNSEEN:
             self._fingerprint = await secrets.fingerprint()
         with _unavailable(backend):
-            held = await _gather(secrets, config, backend, caller)
+            values = await _gather(secrets, config, backend, caller)
             watched = await secrets.files()
             return await trio.to_thread.run_sync(
-                lambda: Planner(config, backend, caller, held).plan(watched)
+                lambda: Planner(config, backend, caller, values).plan(watched)
             )
 
     @asynccontextmanager
     async def launch(self, plan: LaunchPlan) -> AsyncIterator[Process]:
+        """Leaving the block ends the child and all that it started."""
         async with AsyncExitStack() as stack:
             with _unavailable(plan.backend), ExitStack() as rules:
                 scratch = await self._make_scratch(plan, stack)
-                orders = await trio.to_thread.run_sync(
+                spec = await trio.to_thread.run_sync(
                     _prepare, plan, scratch, rules, limiter=self._threads
                 )
-                process = await stack.enter_async_context(spawn(orders))
+                process = await stack.enter_async_context(spawn(spec))
             yield process
 
     async def secrets_changed(self, config: Config) -> None:
-        """A change between two calls is not lost: the second returns at once."""
+        """Wait until a secret changes. If one has since the last call, return at once."""
         secrets = Secrets(config, self._store, self._keys)
         while True:
             changed = self._store.next_change(REVISION)
@@ -82,24 +86,24 @@ class Launcher:
 
 
 def _prepare(plan: LaunchPlan, scratch: homes.Scratch, cleanup: ExitStack) -> SpawnSpec:
-    if plan.reach:
-        require_enforceable(plan.reach, plan.command[0])
+    if plan.access:
+        require_enforceable(plan.access, plan.command[0])
     homes.make_home(plan.home, plan.seed, scratch.path)
     env = {"TMPDIR": str(scratch.path), **dict(plan.env)}
-    orders = SpawnSpec(command=plan.command, env=env, cwd=str(plan.cwd), mark=scratch.mark)
-    if plan.reach is None:
-        return orders
-    rules = Rules(plan.reach)
+    spec = SpawnSpec(command=plan.command, env=env, cwd=str(plan.cwd), mark=scratch.mark)
+    if plan.access is None:
+        return spec
+    rules = Rules(plan.access)
     cleanup.callback(rules.ruleset.close)
     rules.fill(Path(plan.command[0]), env, (plan.home, scratch.path))
     if paths.is_ours(Path(plan.command[0])) and not rules.can_list(paths.SOURCE_ROOT):
         env = env | {"PYTHONPATH": _link_own_packages(scratch.path, env.get("PYTHONPATH"))}
-    code = system_call_filter(plan.reach)
-    return replace(orders, env=env, ruleset=rules.ruleset.descriptor, filter=code)
+    code = system_call_filter(plan.access)
+    return replace(spec, env=env, ruleset=rules.ruleset.descriptor, filter=code)
 
 
 def _link_own_packages(scratch: Path, then: str | None) -> str:
-    """Python finds a package by listing its folder, and that of an editable install is hidden."""
+    """A PYTHONPATH with links to our packages, for when the sandbox hides their parent folder."""
     folder = scratch / ".packages"
     folder.mkdir()
     for package in paths.OWN_PACKAGES:
@@ -107,24 +111,26 @@ def _link_own_packages(scratch: Path, then: str | None) -> str:
     return os.pathsep.join(filter(None, [str(folder), then]))
 
 
-async def _gather(secrets: Secrets, config: Config, backend: str, caller: Caller | None) -> Held:
+async def _gather(
+    secrets: Secrets, config: Config, backend: str, caller: Caller | None
+) -> SecretValues:
     settings = config.settings.backends[backend]
-    held = {("secret", n): await secrets.value(n, backend) for n in settings.uses("secret")}
+    values = {("secret", n): await secrets.value(n, backend) for n in settings.uses("secret")}
     if caller is None:
-        return held
+        return values
     for name in settings.uses("user-secret"):
         value = await secrets.user_value(caller, name, backend)
         if value is None:
             login = f"mtlsgw login {shlex.quote(backend)}"
             message = f"The backend {backend} needs your own {name}. Run `{login}`, then try again."
             raise Refused(Reason.LOGIN_REQUIRED, message)
-        held["user-secret", name] = value
-    return held
+        values["user-secret", name] = value
+    return values
 
 
 @contextmanager
 def _unavailable(backend: str) -> Iterator[None]:
-    """The cause names paths and secrets on this host, so only the operator hears it."""
+    """Turn an error into a refusal. Its cause names paths and secrets, so it is only a detail."""
     try:
         yield
     except (UserError, OSError) as error:

@@ -22,7 +22,7 @@ from pki.errors import UserError
 # Stands in for a caller's values in the catalog child, which serves no caller.
 PLACEHOLDER = "_catalogue"
 
-Held = Mapping[tuple[str, str], str]  # Secrets, by source and name.
+SecretValues = Mapping[tuple[str, str], str]  # Secrets, by source and name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class LaunchPlan:
     state_dir: Path
     home: Path
     seed: Path | None  # The home whose package caches a new one starts with.
-    reach: SandboxAccess | None  # None: `sandbox: off`.
+    access: SandboxAccess | None  # None: `sandbox: off`.
 
 
 class Planner:
@@ -46,7 +46,9 @@ class Planner:
     It looks at the file system, so the daemon runs it in a thread.
     """
 
-    def __init__(self, config: Config, backend: str, caller: Caller | None, held: Held) -> None:
+    def __init__(
+        self, config: Config, backend: str, caller: Caller | None, held: SecretValues
+    ) -> None:
         self.config, self.backend, self.caller, self.held = config, backend, caller, held
         self.settings = config.settings.backends[backend]
         self.state_dir = config.settings.state_dir.resolve()
@@ -70,7 +72,7 @@ class Planner:
             state_dir=self.state_dir,
             home=self.home,
             seed=self.seed,
-            reach=self.access(box, watched) if isinstance(box, Sandbox) else None,
+            access=self.access(box, watched) if isinstance(box, Sandbox) else None,
         )
 
     def cwd(self) -> Path:

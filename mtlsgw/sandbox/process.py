@@ -1,4 +1,8 @@
-"""One child, from its start to the end of all that it started."""
+"""Spawning a child, and ending it with all that it started, also if the gateway is killed.
+
+A child first runs confine.py, which reads a `SpawnSpec`, confines itself and becomes the backend.
+It is ended by closing its input, then by SIGTERM and SIGKILL to its process group.
+"""
 
 import fcntl
 import marshal
@@ -16,7 +20,9 @@ import trio
 
 from pki.errors import UserError
 
-# Ending everything that a child started, also when the gateway itself is killed.
+CONFINE = str(Path(__file__).with_name("confine.py"))
+GRACE_SECONDS = 2.0  # After the end of input, and again after SIGTERM.
+POLL_SECONDS = 0.02
 
 # Linux has not enforced this limit since 2.4, yet hands it down through fork, exec and setsid.
 # A child gets a value of its own there, which finds descendants that have left its group.
@@ -25,7 +31,7 @@ SWEEPS = 20  # A process may fork between being found and being killed.
 
 
 @contextmanager
-def tether(group: int) -> Iterator[None]:
+def kill_group_on_exit(group: int) -> Iterator[None]:
     """Kill a process group when this block is left, or when this process dies, however it does."""
     with ExitStack() as stack:
         ends = os.pipe()
@@ -51,7 +57,7 @@ def watch(group: int, read_end: int) -> None:
 
 
 def signal_group(group: int, number: int) -> bool:
-    """False if nobody is left in it."""
+    """Signal a process group. Returns False if it is empty."""
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):
@@ -77,13 +83,6 @@ def _marked(mark: int) -> Iterator[int]:
             with suppress(OSError):
                 if resource.prlimit(pid, RLIMIT_LOCKS)[1] == mark:
                     yield pid
-
-
-# One child, from its start to the end of all that it started.
-
-CONFINE = str(Path(__file__).with_name("confine.py"))
-GRACE_SECONDS = 2.0  # After the end of input, and again after SIGTERM.
-POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +116,7 @@ class Process:
 
 
 @asynccontextmanager
-async def spawn(orders: SpawnSpec) -> AsyncIterator[Process]:
+async def spawn(spec: SpawnSpec) -> AsyncIterator[Process]:
     """Raises UserError or OSError if the program does not come to run."""
     async with AsyncExitStack() as stack:
         input_end = stack.enter_context(ExitStack())
@@ -132,16 +131,17 @@ async def spawn(orders: SpawnSpec) -> AsyncIterator[Process]:
                 stdin=child_in,
                 stdout=child_out,
                 stderr=child_err,
-                pass_fds=[fd for fd in (far_end.fileno(), orders.ruleset) if fd is not None],
+                pass_fds=[fd for fd in (far_end.fileno(), spec.ruleset) if fd is not None],
                 env={},
                 start_new_session=True,
             )
-        stack.push_async_callback(_kill, child, orders.mark)
-        stack.enter_context(tether(child.pid))  # Before its orders, so it never runs loose.
-        await _instruct(trio.SocketStream(channel), orders)
+        stack.push_async_callback(_kill, child, spec.mark)
+        # Before the child has its spec, so that a backend can never outlive the gateway.
+        stack.enter_context(kill_group_on_exit(child.pid))
+        await _send_spec(trio.SocketStream(channel), spec)
         for end in (stdin, stdout, stderr):
             os.set_blocking(end, False)
-        stack.push_async_callback(_ask_to_end, child, input_end)
+        stack.push_async_callback(_stop_gracefully, child, input_end)
         yield Process(stdin=stdin, stdout=stdout, stderr=stderr, pid=child.pid, child=child)
 
 
@@ -157,19 +157,19 @@ def _close(descriptor: int) -> None:
     os.close(descriptor)
 
 
-async def _instruct(channel: trio.SocketStream, orders: SpawnSpec) -> None:
+async def _send_spec(channel: trio.SocketStream, spec: SpawnSpec) -> None:
     async with channel:
         try:
-            await channel.send_all(orders.encode())
+            await channel.send_all(spec.encode())
             await channel.send_eof()
-            complaint = await channel.receive_some()
+            error = await channel.receive_some()
         except trio.BrokenResourceError:
             raise UserError(f"{sys.executable} ended before it could start the backend") from None
-    if complaint:
-        raise UserError(complaint.decode(errors="replace"))
+    if error:
+        raise UserError(error.decode(errors="replace"))
 
 
-async def _ask_to_end(child: trio.Process, input_end: ExitStack) -> None:
+async def _stop_gracefully(child: trio.Process, input_end: ExitStack) -> None:
     input_end.close()
     with trio.move_on_after(GRACE_SECONDS, shield=True):
         await child.wait()
@@ -181,7 +181,7 @@ async def _ask_to_end(child: trio.Process, input_end: ExitStack) -> None:
 
 
 async def _kill(child: trio.Process, mark: int) -> None:
-    """The tether has just killed the group. This takes those who left it."""
+    """Kill the descendants that have left the process group, which is itself already killed."""
     with suppress(OSError):
         child.kill()
     with trio.move_on_after(5 * GRACE_SECONDS, shield=True):

@@ -16,7 +16,8 @@ A child could try to widen the rules of a later child by planting a link. So no 
 a folder where children can write, each path is checked again once it is open, and another name for
 a denied file or folder gets no rule.
 
-What the kernel cannot enforce is an error (`require_enforceable`); docs/sandbox.md lists the gaps
+What the kernel cannot enforce is an error (`require_enforceable`); docs/reference/sandbox.md lists
+the gaps
 that remain on older kernels.
 """
 

@@ -29,7 +29,7 @@ from urllib.parse import unquote
 import msgspec
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
-from mtlsgw.secrets.values import SHORTEST
+from mtlsgw.secrets.values import MIN_LENGTH
 
 REPLACEMENT = "[redacted]"
 FILLER = "REDACTED"  # Replaces base64. It is valid base64 too, so the data around it still decodes.
@@ -44,7 +44,7 @@ ESCAPED_PLAIN = (re.compile(rb"\\u00" + PLAIN), re.compile(b"%" + PLAIN))
 ESCAPE_STARTS = [b"%b%d" % (mark, digit) for mark in (b"\\u00", b"%") for digit in range(3, 8)]
 ANCHOR = 24  # An anchor's length. Longer is faster, but two must fit in one line of wrapped base64.
 GROWTH = 32  # How many times longer all the layers of escapes can make a text.
-UNQUOTED = re.compile(b'[^"]{%d,}' % SHORTEST)  # A run without quotes that can hold a secret.
+UNQUOTED = re.compile(b'[^"]{%d,}' % MIN_LENGTH)  # A run without quotes that can hold a secret.
 NUMBER = re.compile(r"-?\d[\d.eE+-]*")
 
 STEP = 2**16  # Bytes per search. The library lists every match, so it gets a piece at a time.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pki.errors import UserError
 
-SHORTEST = 6  # Anything shorter occurs by chance, and scrubbing it would garble replies.
-LONGEST = 32 * 1024
+MIN_LENGTH = 6  # Anything shorter occurs by chance, and scrubbing it would garble replies.
+MAX_BYTES = 32 * 1024
 
 
 def clean_value(value: str, what: str) -> str:
@@ -18,13 +18,13 @@ def clean_value(value: str, what: str) -> str:
         raise UserError(f"{what} is not UTF-8 text; save it as UTF-8, or encode it as base64")
     if not value:
         raise UserError(f"{what} is empty; give it a value")
-    if len(value) < SHORTEST:
+    if len(value) < MIN_LENGTH:
         raise UserError(
             f"{what} is too short to be recognised and kept out of replies;"
-            f" use one of at least {SHORTEST} characters"
+            f" use one of at least {MIN_LENGTH} characters"
         )
-    if len(value.encode()) > LONGEST:
-        raise UserError(f"{what} is over {LONGEST // 1024} KiB; use a shorter one")
+    if len(value.encode()) > MAX_BYTES:
+        raise UserError(f"{what} is over {MAX_BYTES // 1024} KiB; use a shorter one")
     return value
 
 
@@ -37,8 +37,8 @@ def read_value(file: Path, name: str) -> str:
     try:
         if file.exists() and not file.is_file():  # Opening a pipe would wait for ever.
             raise UserError(f"cannot read {what}: it is not a regular file")
-        if file.stat().st_size > 2 * LONGEST:
-            raise UserError(f"{what} is over {LONGEST // 1024} KiB; use a shorter one")
+        if file.stat().st_size > 2 * MAX_BYTES:
+            raise UserError(f"{what} is over {MAX_BYTES // 1024} KiB; use a shorter one")
         return decode_value(file.read_bytes(), what)
     except OSError as error:
         raise UserError(f"cannot read {what}: {error.strerror}") from None

@@ -1,6 +1,6 @@
 """The configuration file, as types. Paths are absolute once it is loaded.
 
-A field's name is its key in the file; docs/configuration.md describes each.
+A field's name is its key in the file; docs/reference/configuration.md describes each.
 """
 
 import hashlib

@@ -100,7 +100,7 @@ def runs_container(command: list[str]) -> bool:
     return PurePath(command[0]).name in rules.ENGINES
 
 
-def contain(drafts: list[BackendDraft]) -> None:
+def choose_sandboxes(drafts: list[BackendDraft]) -> None:
     """Give each draft a sandbox, or turn it off with a note where none can work."""
     cause = rules.why_unavailable()
     for draft in (draft for draft in drafts if draft.command):

@@ -50,6 +50,7 @@ CONNECTION_WINDOW = 32 * STREAM_WINDOW  # So a few unread streams do not block t
 FLOOD_BURST = 1000
 FLOOD_RATE = 100  # Frames a second.
 MOST_EARNED = 10_000
+REMEMBERED_BLOCK = 256  # Bytes. A block of indexed fields is far shorter.
 USUAL_HEAD = 16 * 1024  # A larger header block is charged to the budget.
 
 TARGET = re.compile(rb"/[!-~]*|\*")
@@ -134,6 +135,7 @@ class FrameLayer(H2Connection):
         self.incoming_buffer = CoreFrameBuffer(server=True)
         self._handlers = handlers
         self._preface_complete = False
+        self._last_block = b""  # Already checked. A client often sends the same one again.
         self._hpack = Decoder(LARGEST_HEAD)
         self._hpack.max_allowed_table_size = self.local_settings.header_table_size
         self.max_inbound_frame_size = LARGEST_FRAME
@@ -161,8 +163,9 @@ class FrameLayer(H2Connection):
             raise
         except BaseException as error:  # A panic in the Rust decoder is not an Exception.
             raise CompressionError(str(error)) from None
-        if has_late_size_update(block):
+        if block != self._last_block and has_late_size_update(block):
             raise CompressionError("a table size update after a field")
+        self._last_block = block if len(block) <= REMEMBERED_BLOCK else b""
         return decoded
 
     def _receive_frame(self, frame: Frame) -> list[Event]:

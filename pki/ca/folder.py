@@ -15,12 +15,11 @@ from pathlib import Path
 from cryptography import x509
 
 from pki.ca.ledger import Holder, Ledger
-from pki.ca.signer import as_pem
 from pki.errors import UserError
 from pki.files import replace_file, sync_folder, write_new_key
 from pki.grant import DEFAULT_OID
 from pki.names import as_file_name, common_name
-from pki.pem import read_certificates, read_crls
+from pki.pem import as_pem, read_certificates, read_crls
 
 CHAIN_FILE = "ca.pem"  # This CA's certificate, then those above it.
 CRL_FILE = "crl.pem"

@@ -12,12 +12,12 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 
 from pki.ca.change import Change
 from pki.ca.delivery import Delivery, folder_key
+from pki.ca.grants import losses
 from pki.ca.keys import key_id, new_key
 from pki.ca.ledger import Entry, Holder, Ledger
 from pki.ca.reasons import SUPERSEDED
 from pki.ca.revoking import find_named, revoke_entries
 from pki.ca.signer import Profile, identity_profile, profile_of, subject_named
-from pki.ca.wording import losses
 from pki.errors import UserError
 from pki.extension import encode, read_grant
 from pki.grant import Grant

@@ -15,12 +15,12 @@ from pki import yaml_tree
 from pki.ca.addresses import check_url
 from pki.ca.change import Change
 from pki.ca.delivery import folder_key
+from pki.ca.grants import GRANT_WORDS, is_same, losses, parse_grant
 from pki.ca.issuing import Issued, Order, check_holder, grant_of, issue_identity, wider_than
 from pki.ca.keys import key_id, requested_key
 from pki.ca.ledger import Entry, Holder, Ledger
 from pki.ca.reasons import SUPERSEDED
 from pki.ca.revoking import revoke_entries
-from pki.ca.wording import GRANT_WORDS, is_same, losses, parse_grant
 from pki.durations import parse_lifetime
 from pki.errors import UserError
 from pki.grant import Grant, grant_as_text

@@ -61,7 +61,7 @@ def lifetime_options(default: str) -> Callable[[F], F]:
 
 
 def grant_options(function: F) -> F:
-    """Add one option for each of pki.ca.wording.GRANT_WORDS."""
+    """Add one option for each of pki.ca.grants.GRANT_WORDS."""
     decorate: Callable[[F], F] = _together(
         _list_option("tools", "LIST", "Tools to allow: web_search, files/read_* or */*."),
         _list_option("tags", "LIST", "Allow the tools that the gateway tags so."),

@@ -16,7 +16,7 @@ from pki.durations import describe_moment
 from pki.extension import read_grant
 from pki.grant import grant_as_lines
 from pki.names import printable
-from pki.verify import moment
+from pki.verify import format_time
 
 SHORT_SERIAL = 16
 
@@ -38,7 +38,7 @@ def time_left(not_after: float) -> str:
 
 
 def expiry(not_after: float) -> str:
-    return f"{moment(not_after)}, {time_left(not_after)}"
+    return f"{format_time(not_after)}, {time_left(not_after)}"
 
 
 def counted(count: int, noun: str) -> str:

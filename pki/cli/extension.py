@@ -25,7 +25,7 @@ def command(
     import base64
 
     from pki.ca.folder import LEDGER_FILE, CaFolder, parse_oid
-    from pki.ca.wording import parse_grant
+    from pki.ca.grants import parse_grant
     from pki.cli._output import print_json, print_rows
     from pki.extension import encode
     from pki.grant import DEFAULT_OID, grant_as_lines

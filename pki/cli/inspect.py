@@ -62,7 +62,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
     from pki.cli._output import expiry
     from pki.grant import grant_as_lines, grant_from_json
-    from pki.verify import moment
+    from pki.verify import format_time
 
     for key, label in LABELS.items():
         match key, facts.get(key):
@@ -77,7 +77,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             case "hosts", hosts:
                 yield label, ", ".join(hosts)
             case "not_before" | "not_after", date:
-                show = expiry if key == "not_after" else moment
+                show = expiry if key == "not_after" else format_time
                 yield label, show(datetime.fromisoformat(date).timestamp())
             case _, value:
                 yield label, str(value)

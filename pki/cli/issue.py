@@ -61,9 +61,9 @@ def command(
       mtlsgw-ca issue --from people.yaml
     """
     from pki.ca.folder import CaFolder
+    from pki.ca.grants import parse_grant
     from pki.ca.keys import requested_key
     from pki.ca.team import Person, read_team
-    from pki.ca.wording import parse_grant
     from pki.cli._issue_one import IssueOptions, issue_one
     from pki.cli._issue_team import issue_team
     from pki.cli._prompts import replace_or_keep

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pki.ca.wording import losses
+from pki.ca.grants import losses
 from pki.errors import UserError
 from pki.extension import MalformedGrant, decode, encode
 from pki.grant import Access, Grant, Kind, Role, Selector, grant_as_json, grant_from_json

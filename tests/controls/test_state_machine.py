@@ -18,7 +18,7 @@ from mtlsgw.protocol.messages import Reply, Request, decoded
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
-from tests.policy.parts import caller, catalogue, definition
+from tests.policy.parts import caller, definition, make_catalog
 
 ALICE, BOSS = caller(), caller(name="boss", approves=["*/*"])
 RULES = {
@@ -26,7 +26,9 @@ RULES = {
     "deduped": {"dedupe": "5m"},
     "rated": {"approval": "always", "rate": "1/h"},
 }
-CATALOG = catalogue(b={"offers": [definition(n, "n") for n in (*RULES, "plain")], "tools": RULES})
+CATALOG = make_catalog(
+    b={"offers": [definition(n, "n") for n in (*RULES, "plain")], "tools": RULES}
+)
 SETTINGS = CATALOG.settings
 WAIT, EXPIRE = SETTINGS.approvals.wait, SETTINGS.approvals.expire
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from mtlsgw.audit import format
-from mtlsgw.audit.fleet import trail
-from mtlsgw.audit.format import Totals, seconds_of
+from mtlsgw.audit.fleet import open_reader
+from mtlsgw.audit.format import Totals, parse_stamp
 from mtlsgw.audit.query import Filter, Joiner
 from mtlsgw.audit.reader import Reader
 from mtlsgw.audit.shipping import Shipper
@@ -50,7 +50,7 @@ async def ship(log, **options):
 
 
 def stored(store, log):
-    reader = trail(store, None)
+    reader = open_reader(store, None)
     return list(reader.every_line(reader.chains()[log.head.chain]))
 
 
@@ -94,10 +94,10 @@ async def test_the_fleets_rows_are_its_nodes_rows_in_the_order_of_time(
     new_log, store, clock, seed, monkeypatch
 ):
     monkeypatch.setattr(format, "BLOCK", 2048)
-    monkeypatch.setattr("mtlsgw.audit.fleet.MOST_PASSED", 25)
+    monkeypatch.setattr("mtlsgw.audit.fleet.MAX_SCANNED_BLOCKS", 25)
     logs, begun = [new_log(name) for name in "abc"], clock.now
     await fill(logs, clock, seed)
-    reader = trail(store, None)
+    reader = open_reader(store, None)
     span = {"since": begun + 300.25, "until": begun + 700}
     for wanted in (
         Filter(),
@@ -126,10 +126,10 @@ async def test_counts_and_the_summary_cover_every_node(new_log, store, clock):
     rows = expected(logs, Filter(only="calls")).values()
 
     def count(start, decision):
-        within = (r for r in rows if start <= seconds_of(r["time"]) < start + 33)
+        within = (r for r in rows if start <= parse_stamp(r["time"]) < start + 33)
         return sum(row["decision"] == decision for row in within)
 
-    reader = trail(store, None)
+    reader = open_reader(store, None)
     assert reader.counts(edges) == [
         Totals(count(e, "allowed"), count(e, "refused")) for e in edges[:-1]
     ]
@@ -188,7 +188,7 @@ async def test_nothing_is_pruned_unshipped_and_the_store_is_pruned_too(
     assert json.loads(lines(log)[0])["seq"] > 1
     assert stored(store, log) == lines(log)
     assert verify(stored(store, log), log.public_key).ok
-    summary = trail(store, None).summary()
+    summary = open_reader(store, None).summary()
     assert [chain.chain for chain in summary.nodes] == [log.head.chain]
     assert summary.size == Reader(log.folder).size()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mtlsgw.protocol.client_side import fold
+from mtlsgw.protocol.client_side import combine_headers
 from mtlsgw.protocol.refusals import Reason, Refused
 
 NEVER_REPEATED = [
@@ -20,13 +20,13 @@ SINGLE_VALUED = [b"content-length", b"content-type", b"host", b"sec-fetch-dest",
 
 def reason_for(pairs):
     with pytest.raises(Refused) as raised:
-        fold(pairs)
+        combine_headers(pairs)
     return raised.value.reason
 
 
 def test_headers_that_do_not_repeat_are_unchanged():
     pairs = [(name, b"a, b") for name in [b"accept", *NEVER_REPEATED, *SINGLE_VALUED]]
-    assert fold(pairs) == dict(pairs)
+    assert combine_headers(pairs) == dict(pairs)
 
 
 def test_accept_lines_are_combined_in_order():
@@ -35,20 +35,20 @@ def test_accept_lines_are_combined_in_order():
         (b"mcp-method", b"tools/list"),
         (b"accept", b"application/json"),
     ]
-    assert fold(pairs) == {
+    assert combine_headers(pairs) == {
         b"accept": b"text/event-stream, application/json",
         b"mcp-method": b"tools/list",
     }
 
 
 def test_an_unknown_header_is_taken_for_a_list():
-    assert fold([(b"via", b"1.1 a"), (b"via", b"1.1 a"), (b"via", b"2 b")]) == {
+    assert combine_headers([(b"via", b"1.1 a"), (b"via", b"1.1 a"), (b"via", b"2 b")]) == {
         b"via": b"1.1 a, 1.1 a, 2 b"
     }
 
 
 def test_cookie_lines_are_combined_with_semicolons():
-    assert fold([(b"cookie", b"a=1"), (b"cookie", b"b=2")]) == {b"cookie": b"a=1; b=2"}
+    assert combine_headers([(b"cookie", b"a=1"), (b"cookie", b"b=2")]) == {b"cookie": b"a=1; b=2"}
 
 
 @pytest.mark.parametrize("name", NEVER_REPEATED + SINGLE_VALUED)
@@ -59,7 +59,7 @@ def test_a_single_valued_header_with_two_values_is_refused(name, values):
 
 @pytest.mark.parametrize("name", SINGLE_VALUED)
 def test_equal_lines_of_a_single_valued_header_count_as_one(name):
-    assert fold([(name, b"1"), (name, b"1")]) == {name: b"1"}
+    assert combine_headers([(name, b"1"), (name, b"1")]) == {name: b"1"}
 
 
 @pytest.mark.parametrize("name", NEVER_REPEATED)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from mcp_types import ListPromptsResult, ListResourcesResult, ListResourceTemplatesResult
 
-from mtlsgw.protocol.backend_side import MOST_VALUES, parse_line
+from mtlsgw.protocol.backend_side import MAX_VALUES, parse_line
 from tests.gateway.helpers import pid_of
 from tests.support.gateway import LEGACY, META, PATIENCE, eventually
 
@@ -208,7 +208,7 @@ def test_a_call_does_not_wait_for_roots_that_its_client_lacks(gateway):
 
 
 def test_a_line_too_dense_to_parse_is_skipped_but_a_result_never_is():
-    values = b"[" + b"0," * (MOST_VALUES + 1) + b"0]"
+    values = b"[" + b"0," * (MAX_VALUES + 1) + b"0]"
     assert parse_line(b'{"jsonrpc":"2.0","method":"m","params":{"data":%b}}' % values) is None
     assert parse_line(b'{"jsonrpc":"2.0","id":1,"error":{"data":%b}}' % values) is None
     assert parse_line(b'{"jsonrpc":"2.0","id":1,"result":{"a":"\\ud800","b":%b}}' % values).result

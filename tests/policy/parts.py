@@ -59,7 +59,7 @@ class Catalog(MergedCatalog):
         return lint.problems(self)
 
 
-def catalogue(flows=(), **backends):
+def make_catalog(flows=(), **backends):
     """Each backend is its settings, plus `offers` (names or definitions), `prompts`, `locked`."""
     ours = ("offers", "prompts", "locked")
     own = {name: {k: v for k, v in b.items() if k not in ours} for name, b in backends.items()}
@@ -80,17 +80,19 @@ def _advertised(backend):
 
 
 def one_tool(rule, *arguments, **schemas):
-    return catalogue(b={"offers": [definition("t", *arguments, **schemas)], "tools": {"t": rule}})
+    return make_catalog(
+        b={"offers": [definition("t", *arguments, **schemas)], "tools": {"t": rule}}
+    )
 
 
-def names(catalogue, who):
-    return [tool["name"] for tool in catalogue.view(who).tools()]
+def names(catalog, who):
+    return [tool["name"] for tool in catalog.view(who).tools()]
 
 
-def call(catalogue, arguments, who=None, name="t"):
+def call(catalog, arguments, who=None, name="t"):
     """The verdict, in a file system without links."""
     who = who or caller()
-    tool = catalogue.view(who).tool(name)
+    tool = catalog.view(who).tool(name)
     return check_call(who, tool, arguments, {path: path for path in tool.paths(who, arguments)})
 
 

@@ -4,8 +4,8 @@ from pki.grant import Access
 from tests.policy.parts import (
     call,
     caller,
-    catalogue,
     definition,
+    make_catalog,
     names,
     one_tool,
     outcome,
@@ -19,7 +19,7 @@ RAW = {"access": ["write", "destructive"], "cases": [GET]}
 
 def entries(*rules, **backend):
     tools = dict(zip(("t", "t*", "*"), rules, strict=False))
-    return catalogue(b={"offers": [definition("t", "method")], "tools": tools, **backend})
+    return make_catalog(b={"offers": [definition("t", "method")], "tools": tools, **backend})
 
 
 def test_a_ceiling_must_hold_every_class_of_a_call():
@@ -60,7 +60,9 @@ def test_max_access_binds_everyone():
 )
 def test_hints_count_only_when_trusted_and_hold_nothing(hints, trusted, rule, expected):
     offered = {**definition("t"), "annotations": hints}
-    found = catalogue(b={"offers": [offered], "trust_annotations": trusted, "tools": {"t": rule}})
+    found = make_catalog(
+        b={"offers": [offered], "trust_annotations": trusted, "tools": {"t": rule}}
+    )
     verdict = call(found, {})
     assert (verdict.access, verdict.hold) == (expected, False)
 

@@ -5,8 +5,8 @@ from mtlsgw.policy.schema import Validator
 from tests.policy.parts import (
     call,
     caller,
-    catalogue,
     definition,
+    make_catalog,
     names,
     one_tool,
     outcome,
@@ -65,7 +65,7 @@ def test_a_default_is_filled_in_without_touching_what_was_sent():
 
 def test_every_matching_rule_holds():
     tools = {"t": {"arguments": {"x": {"minimum": 2}}}, "*": {"arguments": {"x": {"maximum": 3}}}}
-    found = catalogue(b={"offers": [definition("t", "x")], "tools": tools})
+    found = make_catalog(b={"offers": [definition("t", "x")], "tools": tools})
     assert [outcome(found, {"x": x}) == "allowed" for x in (1, 2, 3, 4)] == [0, 1, 1, 0]
 
 
@@ -77,7 +77,9 @@ def test_only_a_tool_with_rules_refuses_undeclared_arguments():
 def test_arguments_may_be_declared_behind_a_reference():
     schema = {"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"properties": {"x": {}}}}}
     offered = {"name": "t", "inputSchema": schema}
-    found = catalogue(b={"offers": [offered], "tools": {"t": {"arguments": {"x": {"const": 1}}}}})
+    found = make_catalog(
+        b={"offers": [offered], "tools": {"t": {"arguments": {"x": {"const": 1}}}}}
+    )
     assert outcome(found, {"x": 1}) == "allowed"
 
 
@@ -98,13 +100,13 @@ def test_a_misspelt_argument_withholds_the_tool(rule):
 )
 def test_only_an_entry_for_many_tools_may_name_an_argument_that_one_lacks(rule):
     assert outcome(one_tool(rule, "force"), {"force": True}) == "tool_not_allowed"
-    assert outcome(catalogue(b={"offers": ["t"], "tools": {"*": rule}}), {}) == "allowed"
+    assert outcome(make_catalog(b={"offers": ["t"], "tools": {"*": rule}}), {}) == "allowed"
 
 
 @pytest.mark.parametrize("pattern", ["b_write", "b_w*", "b/write"])
 def test_an_entry_under_the_clients_name_for_a_tool_withholds_it(pattern):
     tools = {pattern: {"approval": "always"}}
-    found = catalogue(b={"offers": ["read", "write"], "prefix": "b_", "tools": tools})
+    found = make_catalog(b={"offers": ["read", "write"], "prefix": "b_", "tools": tools})
     assert names(found, caller()) == ["b_read"]
     assert "own names" in found.problems()[0]
 
@@ -114,23 +116,25 @@ def test_an_entry_under_the_clients_name_for_a_tool_withholds_it(pattern):
 )
 def test_a_misspelt_entry_withholds_the_tool_that_it_would_have_held(entry):
     offers, tools = ["drop_table", "list_tables"], {entry: {"access": "destructive"}}
-    found = catalogue(b={"offers": offers, "tools": tools})
+    found = make_catalog(b={"offers": offers, "tools": tools})
     assert names(found, caller()) == ["list_tables"]
     assert f"tools.{entry} names no tool" in found.problems()[0]
-    ruled = catalogue(b={"offers": offers, "tools": tools | {"drop_table": {"access": "read"}}})
+    ruled = make_catalog(b={"offers": offers, "tools": tools | {"drop_table": {"access": "read"}}})
     assert names(ruled, caller()) == offers
 
 
 @pytest.mark.parametrize(("entry", "tool"), [("set_user", "get_user"), ("list_v1", "list_v2")])
 def test_an_entry_for_an_absent_tool_leaves_its_siblings_alone(entry, tool):
-    found = catalogue(b={"offers": [tool], "tools": {entry: {"access": "destructive"}}})
+    found = make_catalog(b={"offers": [tool], "tools": {entry: {"access": "destructive"}}})
     assert names(found, caller()) == [tool]
 
 
 def test_an_argument_that_the_schema_only_requires_is_declared():
     offered = definition("t", "x")
     offered["inputSchema"]["required"] = ["y"]
-    found = catalogue(b={"offers": [offered], "tools": {"t": {"arguments": {"x": {"const": 1}}}}})
+    found = make_catalog(
+        b={"offers": [offered], "tools": {"t": {"arguments": {"x": {"const": 1}}}}}
+    )
     assert outcome(found, {"x": 1, "y": 1}) == "allowed"
 
 
@@ -163,14 +167,16 @@ def test_a_case_for_the_wrong_type_is_reported():
 
 def test_defaults_that_conflict_on_an_offered_tool_withhold_it():
     tools = {p: {"arguments": {"x": {"default": d}}} for p, d in (("a*", 1), ("*b", True))}
-    found = catalogue(b={"offers": [definition("ab", "x"), definition("a", "x")], "tools": tools})
+    found = make_catalog(
+        b={"offers": [definition("ab", "x"), definition("a", "x")], "tools": tools}
+    )
     assert names(found, caller()) == ["a"]
     assert "different defaults" in found.problems()[0]
 
 
 def test_rules_that_match_nothing_are_reported():
     tools = {"gone": {}, "t": {"audit": ["y"]}}
-    problems = catalogue(b={"offers": ["t"], "tools": tools}).problems()
+    problems = make_catalog(b={"offers": ["t"], "tools": tools}).problems()
     assert "tools.gone matches no tool" in problems[0]
     assert 'names the argument "y"' in problems[1]
 
@@ -185,7 +191,7 @@ def test_a_value_is_bound_to_the_certificate():
 
 def test_tools_under_the_same_entries_share_their_compiled_rules():
     tools = {"*": {"arguments": {"x": {"const": "{{cert:v}}"}}}}
-    found = catalogue(b={"offers": [definition(name, "x") for name in "tu"], "tools": tools})
+    found = make_catalog(b={"offers": [definition(name, "x") for name in "tu"], "tools": tools})
     one, other = found.served()
     assert one.rules_for(holder("acme")) is other.rules_for(holder("acme"))
     assert one.rules_for(holder("acme")) is not other.rules_for(holder("rival"))
@@ -231,7 +237,7 @@ def test_the_listed_schema_shows_the_rules():
         "budget": {"maximum": 100, "minimum": 0},
         "report": {"under": "/srv/{{cert:v}}", "optional": True, "pattern": "csv"},
     }
-    found = catalogue(b={"offers": [offered], "tools": {"t": {"arguments": arguments}}})
+    found = make_catalog(b={"offers": [offered], "tools": {"t": {"arguments": arguments}}})
     found.view(holder("rival")).tools()
     assert found.view(holder("acme")).tools()[0]["inputSchema"] == {
         "type": "object",

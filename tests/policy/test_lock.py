@@ -2,23 +2,23 @@ import pytest
 
 from mtlsgw.catalog import lock
 from pki.errors import UserError
-from tests.policy.parts import caller, catalogue, definition, names, refusal
+from tests.policy.parts import caller, definition, make_catalog, names, refusal
 
 REVIEWED = {name: definition(name, x={"default": 1}) for name in ("same", "changed", "gone")}
 OFFERED = [REVIEWED["same"], definition("changed", x={"default": True}), definition("new")]
 
 
 def test_new_and_changed_tools_are_withheld():
-    found = catalogue(b={"offers": OFFERED, "locked": REVIEWED})
+    found = make_catalog(b={"offers": OFFERED, "locked": REVIEWED})
     assert names(found, caller()) == ["same"]
     assert "has changed since" in refusal(found, {}, name="changed").detail
     assert len(found.problems()) == 2
-    assert names(catalogue(b={"offers": OFFERED, "locked": {}}), caller()) == []
+    assert names(make_catalog(b={"offers": OFFERED, "locked": {}}), caller()) == []
 
 
 def test_a_lock_fixes_which_names_a_backend_holds():
     other = {"offers": ["changed", "new", "gone"]}
-    found = catalogue(a={"offers": OFFERED, "locked": REVIEWED}, b=other)
+    found = make_catalog(a={"offers": OFFERED, "locked": REVIEWED}, b=other)
     assert names(found, caller()) == ["same", "new", "b_changed", "b_gone"]
 
 

@@ -13,7 +13,7 @@ from mtlsgw.policy.schema import Validator
 from mtlsgw.protocol.refusals import Refused
 from pki.grant import Access, parse_flags
 from tests.policy import reference
-from tests.policy.parts import backend, catalogue, definition, grant, issue
+from tests.policy.parts import backend, definition, grant, issue, make_catalog
 
 
 def as_grant(plain):
@@ -39,7 +39,7 @@ def attempt(view, name, arguments):
 def test_decisions_and_lists_agree_with_the_model(seed):
     chance = random.Random(seed)
     world = reference.random_world(chance)
-    found = catalogue(**{name: {**each, "offers": offers(each)} for name, each in world.items()})
+    found = make_catalog(**{name: {**each, "offers": offers(each)} for name, each in world.items()})
     for person in (reference.random_person(chance, world) for _ in range(3)):
         grants = tuple(map(as_grant, person["grants"]))
         view = found.view(Caller(name="alice", grants=grants, attributes=person["attributes"]))

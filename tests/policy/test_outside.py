@@ -9,7 +9,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from tests.policy.parts import backend, caller, catalogue, outcome
+from tests.policy.parts import backend, caller, make_catalog, outcome
 
 pytestmark = pytest.mark.outside
 
@@ -87,7 +87,7 @@ def test_alice_cannot_leave_her_folder_by_any_tool_of_server_filesystem(gateway)
 @pytest.mark.skipif("DEFINITIONS" not in os.environ, reason="set it to a JSON list of real tools")
 def test_real_definitions_load_and_validate(gateway):
     offers = json.loads(Path(os.environ["DEFINITIONS"]).read_bytes())
-    found = catalogue(b={"offers": offers})
+    found = make_catalog(b={"offers": offers})
     assert found.problems() == []
     assert found.view(caller()).tools() == offers
     gateway.start(backends={"b": backend(gateway, offers)}, limits={"rate": "100000/s"})

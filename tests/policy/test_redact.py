@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.policy.parts import caller, catalogue, definition, one_tool
+from tests.policy.parts import caller, definition, make_catalog, one_tool
 
 BLANK = "[redacted]"
 CARD = r"\b\d{16}\b"
@@ -106,7 +106,7 @@ def test_audited_values_pass_through_the_same():
 
 def test_an_output_schema_that_blanks_could_break_is_not_listed():
     offered = {**definition("t"), "outputSchema": {"properties": {"pin": {"type": "integer"}}}}
-    found = catalogue(b={"offers": [offered], "tools": {"t": {"redact": ["pin"]}}})
+    found = make_catalog(b={"offers": [offered], "tools": {"t": {"redact": ["pin"]}}})
     assert found.view(caller()).tools() == [definition("t")]
 
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.policy.parts import caller, catalogue, definition, one_tool, outcome, refusal
+from tests.policy.parts import caller, definition, make_catalog, one_tool, outcome, refusal
 
 
 def offering(schema, **backend):
-    return catalogue(b={"offers": [{"name": "t", "inputSchema": schema}], **backend})
+    return make_catalog(b={"offers": [{"name": "t", "inputSchema": schema}], **backend})
 
 
 def nested(depth, leaf):
@@ -121,12 +121,12 @@ def test_no_sloppy_field_makes_a_client_reject_the_list(value):
     schema = {"properties": value, "required": value, "$schema": value}
     fields = ("title", "description", "annotations", "outputSchema", "icons", "_meta", "execution")
     offered = {"name": "t", "inputSchema": schema, **dict.fromkeys(fields, value)}
-    [listed] = catalogue(b={"offers": [offered]}).view(caller()).tools()
+    [listed] = make_catalog(b={"offers": [offered]}).view(caller()).tools()
     assert mcp_types.Tool.model_validate(listed).name == "t"
 
 
 def test_a_definition_too_deep_for_clients_is_withheld():
-    found = catalogue(b={"offers": [{**definition("t"), "x": nested(500, 1)}, "u"]})
+    found = make_catalog(b={"offers": [{**definition("t"), "x": nested(500, 1)}, "u"]})
     assert [tool["name"] for tool in found.view(caller()).tools()] == ["u"]
     assert "nests too deeply" in found.problems()[0]
 
@@ -152,7 +152,7 @@ def test_nothing_that_a_backend_sends_raises(schema, own, value):
     }
     beside = {**(schema if isinstance(schema, dict) else {}), "properties": {"a": own}}
     offers = [{"name": "t", "inputSchema": schema}, {**definition("u"), "inputSchema": beside}]
-    found = catalogue(b={"offers": offers, "tools": {"u": rule}})
+    found = make_catalog(b={"offers": offers, "tools": {"u": rule}})
     found.problems()
     listed = [tool["name"] for tool in found.view(caller()).tools()]
     assert listed == ["t", "u"] or (listed == ["t"] and not found.find("u").takes("a", 1))

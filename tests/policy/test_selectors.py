@@ -8,12 +8,12 @@ from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.grants import approves, may_reach
 from mtlsgw.policy.selectors import glob_matches
 from mtlsgw.protocol.refusals import Reason, Refused
-from tests.policy.parts import caller, catalogue, definition, grant, names, refusal
+from tests.policy.parts import caller, definition, grant, make_catalog, names, refusal
 
 
 @pytest.fixture
 def two():
-    return catalogue(
+    return make_catalog(
         files={
             "offers": ["read_a", "read_b", "write"],
             "prompts": ["tidy"],
@@ -27,7 +27,7 @@ def two():
 @pytest.fixture
 def colliding():
     each = {"offers": ["query"], "prompts": ["help"]}
-    return catalogue(a=each, b=each)
+    return make_catalog(a=each, b=each)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -62,7 +62,7 @@ def test_several_grants_are_intersected(two):
 
 def test_a_hidden_tool_is_refused_in_the_words_of_a_missing_one(two):
     hidden = refusal(two, {}, caller("files/*"), "search")
-    missing = refusal(catalogue(), {}, caller("files/*"), "search")
+    missing = refusal(make_catalog(), {}, caller("files/*"), "search")
     assert hidden.reason is Reason.TOOL_NOT_ALLOWED
     assert hidden.as_error() == missing.as_error()
 
@@ -105,23 +105,23 @@ def test_a_bare_grant_of_a_contested_name_matches_neither_and_a_deny_both(collid
 
 
 def test_a_deny_outlives_the_collision_that_named_the_tool():
-    assert names(catalogue(b={"offers": ["query"]}), caller(deny=["b_query"])) == []
+    assert names(make_catalog(b={"offers": ["query"]}), caller(deny=["b_query"])) == []
 
 
 def test_a_later_backend_cannot_capture_a_renamed_tool():
-    found = catalogue(a={"offers": ["q"]}, b={"offers": ["q"]}, c={"offers": ["b_q"]})
+    found = make_catalog(a={"offers": ["q"]}, b={"offers": ["q"]}, c={"offers": ["b_q"]})
     assert names(found, caller()) == ["q", "b_q", "c_b_q"]
     assert names(found, caller("b_q")) == []
 
 
 def test_definitions_pass_through_whole():
     whole = {**definition("t", "x"), "outputSchema": {"type": "object"}, "novel": [2**70]}
-    listed = catalogue(b={"offers": [whole], "prefix": "p_"}).view(caller()).tools()
+    listed = make_catalog(b={"offers": [whole], "prefix": "p_"}).view(caller()).tools()
     assert listed == [{**whole, "name": "p_t"}]
 
 
 def test_names_that_clients_drop_are_reported():
-    problems = catalogue(b={"offers": ["x" * 59, "a.b", "y" * 46]}).problems()
+    problems = make_catalog(b={"offers": ["x" * 59, "a.b", "y" * 46]}).problems()
     assert len(problems) == 2
     assert "59 characters" in problems[0]
     assert '"a.b"' in problems[1]

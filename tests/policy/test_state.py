@@ -14,7 +14,7 @@ from mtlsgw.protocol.refusals import Refused
 from mtlsgw.settings.rules import Flow
 from mtlsgw.settings.units import Duration
 from mtlsgw.store.store import Store
-from tests.policy.parts import caller, catalogue
+from tests.policy.parts import caller, make_catalog
 
 ALICE, BOB = caller(), caller(name="bob")
 DENY = Flow(after="sensitive", then="external", within=Duration(3600))
@@ -36,7 +36,7 @@ def store(tmp_path):
 
 def limited(*rates, name="t"):
     tools = {"*" * (n + 1): {"rate": rate} for n, rate in enumerate(rates)}
-    return catalogue(b={"offers": [name], "tools": tools}).view(ALICE).tool(name)
+    return make_catalog(b={"offers": [name], "tools": tools}).view(ALICE).tool(name)
 
 
 def spend(store, caller, tool):

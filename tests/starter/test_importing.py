@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from mtlsgw.config import parse_config
 from mtlsgw.sandbox import rules
-from mtlsgw.starter.draft import contain
+from mtlsgw.starter.draft import choose_sandboxes
+from mtlsgw.starter.folder import config_text, plan_gateway
 from mtlsgw.starter.importing import import_servers
-from mtlsgw.starter.site import config_text, plan_site
 from pki.errors import UserError
 
 TOKEN = "made-up-value"
@@ -31,7 +31,7 @@ def imported(tmp_path):
 
 
 def loaded(drafts, folder):
-    text = config_text(plan_site(folder / "site", None, None, [], drafts))
+    text = config_text(plan_gateway(folder / "site", None, None, [], drafts))
     return parse_config(folder / "gateway.yaml", text.encode()).settings.backends
 
 
@@ -154,7 +154,7 @@ def test_a_database_can_be_written_but_never_opens_the_whole_home(imported, tmp_
     (tmp_path / "settings.ini").touch()
     env = {"MEMORY_FILE_PATH": "~/graph/memory.jsonl", "SETTINGS": "~/settings.ini"}
     draft = imported(args=["--db-path", "~/test.db"], env=env)
-    contain([draft])
+    choose_sandboxes([draft])
     write = [f"{tmp_path}/test.db", f"{tmp_path}/graph"]
     assert draft.sandbox == {"read": [f"{tmp_path}/settings.ini"], "write": write}
 

@@ -145,7 +145,7 @@ def test_a_failure_halfway_leaves_nothing(tmp_path, monkeypatch):
     def full(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("mtlsgw.starter.site.replace_file", full)
+    monkeypatch.setattr("mtlsgw.starter.folder.replace_file", full)
     assert "No space" in init(tmp_path, "--no-passphrase").stderr
     assert list(tmp_path.iterdir()) == []
 

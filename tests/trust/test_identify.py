@@ -12,7 +12,7 @@ from mtlsgw.identity.trust import RECENT_CALLERS
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.errors import UserError
 from pki.grant import Grant, Kind, Selector
-from pki.verify import Fault
+from pki.verify import FailureReason
 from tests.support.certs import DAY, DEFECTS, SERVER, Issuer, unknown_extension
 
 
@@ -39,7 +39,7 @@ async def test_each_defect_has_its_reason(site, defect):
 
 
 def test_every_fault_is_a_reason():
-    assert {fault.value for fault in Fault} <= {reason.value for reason in Reason}
+    assert {fault.value for fault in FailureReason} <= {reason.value for reason in Reason}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pki.chains import Authorities
 from pki.errors import UserError
 from pki.pem import read_certificates, read_crls
 from pki.revocation import check_crls_current, check_not_revoked, verify_crl
-from pki.verify import Fault, Unverified
+from pki.verify import FailureReason, Unverified
 
 pytestmark = [pytest.mark.outside, pytest.mark.filterwarnings("ignore:Parsed a", "ignore:DSA")]
 
@@ -54,7 +54,7 @@ def judge(path, authorities, known):
     except Unverified as error:
         return error.fault
     except UserError:
-        return Fault.BAD_CERTIFICATE
+        return FailureReason.BAD_CERTIFICATE
     return None
 
 
@@ -72,16 +72,16 @@ def test_the_accepted_paths_are_pinned(faults):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("InvalidRevokedCATest2", Fault.REVOKED),
-        ("InvalidRevokedEETest3", Fault.REVOKED),
-        ("InvalidLongSerialNumberTest18", Fault.REVOKED),
-        ("InvalidMissingCRLTest1", Fault.CRL_MISSING),
-        ("InvalidBadCRLSignatureTest4", Fault.CRL_MISSING),
-        ("InvalidOldCRLnextUpdateTest11", Fault.CRL_STALE),
-        ("InvalidCAnotAfterDateTest5", Fault.EXPIRED),
-        ("InvalidEEnotBeforeDateTest2", Fault.NOT_YET_VALID),
-        ("InvalidEESignatureTest3", Fault.UNKNOWN_CA),
-        ("InvalidUnknownCriticalCertificateExtensionTest2", Fault.BAD_CERTIFICATE),
+        ("InvalidRevokedCATest2", FailureReason.REVOKED),
+        ("InvalidRevokedEETest3", FailureReason.REVOKED),
+        ("InvalidLongSerialNumberTest18", FailureReason.REVOKED),
+        ("InvalidMissingCRLTest1", FailureReason.CRL_MISSING),
+        ("InvalidBadCRLSignatureTest4", FailureReason.CRL_MISSING),
+        ("InvalidOldCRLnextUpdateTest11", FailureReason.CRL_STALE),
+        ("InvalidCAnotAfterDateTest5", FailureReason.EXPIRED),
+        ("InvalidEEnotBeforeDateTest2", FailureReason.NOT_YET_VALID),
+        ("InvalidEESignatureTest3", FailureReason.UNKNOWN_CA),
+        ("InvalidUnknownCriticalCertificateExtensionTest2", FailureReason.BAD_CERTIFICATE),
     ],
 )
 def test_refusals_are_for_the_right_cause(faults, name, fault):

@@ -12,6 +12,8 @@ LABELS = 4
 
 @dataclass(frozen=True)
 class Bar:
+    """One step of time, with its allowed and refused parts."""
+
     start: int
     end: int
     allowed: int
@@ -22,6 +24,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
+    """The bars, and the labels of both axes."""
+
     bars: list[Bar]
     top: int  # The count at full height.
     labels: list[int]  # Times, evenly spaced from the left edge.

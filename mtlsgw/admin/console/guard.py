@@ -1,5 +1,6 @@
-"""A browser shows its certificate for any site's page, so a certificate alone proves no intent.
+"""Guarding the console against cross-site requests.
 
+A browser shows its certificate for any site's page, so a certificate alone proves no intent.
 A change must pass two independent checks: the browser says that the request came from the console,
 and the form carries a token that only a page of the console could have given it.
 """
@@ -19,7 +20,7 @@ TOKEN_SECONDS = 12 * 3600
 
 
 def require_own_page(request: AdminRequest) -> None:
-    """Another site may link to a page, and do nothing else. Another port is another site."""
+    """Refuse all from another site but a link to a page. Another port counts as another site."""
     headers = request.exchange.headers
     own = b"https://" + headers.get(b"host", b"")
     foreign = headers.get(b"sec-fetch-site", b"none") not in (b"same-origin", b"none")

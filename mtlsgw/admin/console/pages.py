@@ -18,16 +18,22 @@ from pki.grant import Role, grant_as_lines, grant_from_json
 APPROVALS, AUDIT, STATUS = "/console/approvals", "/console/audit", "/console/status"
 
 
-class Watching(msgspec.Struct):
+class RefreshQuery(msgspec.Struct):
+    """Whether a page has stopped refreshing itself."""
+
     paused: bool = False
 
 
 class DecisionForm(msgspec.Struct, forbid_unknown_fields=True):
+    """An approver's decision, as the form sends it."""
+
     approve: bool
     note: str = ""
 
 
-class Done(msgspec.Struct):
+class DoneQuery(msgspec.Struct):
+    """The change that was just made, for the status page to confirm."""
+
     done: Literal["restart", "block", "unblock"] | None = None
 
 
@@ -54,17 +60,17 @@ async def me(request: AdminRequest) -> HtmlPage:
 async def queue(request: AdminRequest) -> HtmlPage:
     waiting = await approvals.pending(request)
     values = {"waiting": waiting, "most": approvals.MOST_LISTED}
-    return HtmlPage("queue", {**values, "paused": request.query(Watching).paused})
+    return HtmlPage("queue", {**values, "paused": request.query(RefreshQuery).paused})
 
 
 async def preview(request: AdminRequest, id: str) -> HtmlPage:
     call = await approvals.preview(request, id)
-    return HtmlPage("preview", {"call": call, "paused": request.query(Watching).paused})
+    return HtmlPage("preview", {"call": call, "paused": request.query(RefreshQuery).paused})
 
 
 async def decide(request: AdminRequest, id: str) -> Redirect:
-    ruling = await read_form(request, DecisionForm)
-    await approvals.decide(request, id, ruling.approve, " ".join(ruling.note.split()))
+    form = await read_form(request, DecisionForm)
+    await approvals.decide(request, id, form.approve, " ".join(form.note.split()))
     return Redirect(f"{APPROVALS}/{id}")
 
 
@@ -91,12 +97,12 @@ async def audit(request: AdminRequest) -> HtmlPage:
 
 async def status(request: AdminRequest) -> HtmlPage:
     return HtmlPage(
-        "status", {**await operations.status(request), "done": request.query(Done).done}
+        "status", {**await operations.status(request), "done": request.query(DoneQuery).done}
     )
 
 
 async def restart(request: AdminRequest) -> Redirect:
-    await operations.restart(request, await read_form(request, operations.Restart))
+    await operations.restart(request, await read_form(request, operations.RestartBody))
     return Redirect(f"{STATUS}?done=restart")
 
 

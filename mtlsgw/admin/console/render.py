@@ -1,4 +1,4 @@
-"""Pages as bytes, and the headers that fence them in."""
+"""Rendering the console's pages: the template filters, and the security headers."""
 
 import base64
 import hashlib
@@ -17,19 +17,19 @@ import msgspec
 import trio
 from markupsafe import Markup, escape
 
-from mtlsgw.audit.format import seconds_of
+from mtlsgw.audit.format import parse_stamp
 from mtlsgw.gateway.http import Headers, HttpExchange
 from mtlsgw.protocol.visible import CLOSE, OPEN, visible
 from pki.durations import describe_moment
 
-# Values as people read them. Times are in UTC, as in the audit log.
+# Template filters. Times are in UTC, as in the audit log.
 
 MARK = re.compile(rf"{OPEN}U\+[0-9A-F]+{CLOSE}")
 UNMARKED = re.compile(f"[^{OPEN}{CLOSE}]+")  # A preview comes with its marks already made.
 
 
 def as_text(value: object) -> str:
-    """With no character that hides, or that turns the text around it. Lines stay lines."""
+    """The text with invisible and right-to-left characters made visible. Lines are kept."""
     if not isinstance(value, str):
         value = "" if value is None else msgspec.json.encode(value).decode()
     if value.isascii() and value.isprintable():
@@ -65,7 +65,7 @@ def size(count: float) -> str:
 
 
 def _seconds(moment: float | str) -> float:
-    return seconds_of(moment) if isinstance(moment, str) else moment
+    return parse_stamp(moment) if isinstance(moment, str) else moment
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
@@ -78,7 +78,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
 }
 
 
-# Pages as bytes, and the headers that fence them in.
+# Pages
 
 # In the page itself, because a refused certificate could not fetch it.
 STYLE = resources.files(__package__).joinpath("style.css").read_text("utf-8")
@@ -105,6 +105,8 @@ _turn = trio.Lock()
 
 @dataclass(frozen=True)
 class HtmlPage:
+    """A template, with its values and the HTTP status."""
+
     template: str
     values: dict[str, Any] = field(default_factory=dict)
     status: int = 200
@@ -112,6 +114,8 @@ class HtmlPage:
 
 @dataclass(frozen=True)
 class Redirect:
+    """Sends the browser to another page, so that a reload does not repeat a change."""
+
     location: str
 
 
@@ -124,7 +128,7 @@ async def show(exchange: HttpExchange, page: HtmlPage | Redirect, **shared: Any)
 
 
 async def _render(name: str, values: dict[str, Any]) -> bytes:
-    """A little at a time. In a thread, it would keep calls waiting for the interpreter."""
+    """Render a piece at a time. In a thread, it would keep calls waiting for the interpreter."""
     template = _environment().get_template(f"{name}.html")
     pieces, done = template.generate(values, now=time.time()), []
     while some := list(islice(pieces, PIECES_PER_TURN)):

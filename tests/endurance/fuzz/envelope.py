@@ -66,7 +66,7 @@ def check(data):
     head, _, body = data.partition(b"\n\n")
     pairs = [line.partition(b":")[::2] for line in head.split(b"\n")]
     try:
-        sent = client_side.fold(pairs)
+        sent = client_side.combine_headers(pairs)
         assert all(sent[name] == value for name, value in pairs if name.startswith(b"mcp-"))
         parsed = parse_body(body, NESTING)
         if isinstance(parsed, Message):

@@ -67,7 +67,7 @@ class GatewayPlan:
         return [draft.name for draft in self.drafts if draft.enabled]
 
 
-def plan_site(
+def plan_gateway(
     folder: Path,
     name: str | None,
     listen: str | None,
@@ -115,7 +115,7 @@ def config_text(plan: GatewayPlan) -> str:
     return text + "".join(f"\n{draft.as_yaml()}" for draft in plan.drafts if draft.command)
 
 
-def create_site(plan: GatewayPlan, passphrase: str | None) -> None:
+def create_gateway(plan: GatewayPlan, passphrase: str | None) -> None:
     """Write the CA, the server's and the admin's certificates, the secrets and gateway.yaml."""
     config = parse_config(plan.folder / CONFIG_FILE, config_text(plan).encode())
     plan.folder.mkdir(parents=True, exist_ok=True)
@@ -155,7 +155,7 @@ async def _store_secrets(config: Config, drafts: list[BackendDraft]) -> None:
 # The report
 
 
-def site_as_json(plan: GatewayPlan) -> dict[str, Any]:
+def gateway_as_json(plan: GatewayPlan) -> dict[str, Any]:
     backends = {
         draft.name: {
             "enabled": draft.enabled,
@@ -170,7 +170,7 @@ def site_as_json(plan: GatewayPlan) -> dict[str, Any]:
     return {"folder": folder, "url": plan.url, "backends": backends, "next": next_commands(plan)}
 
 
-def describe_site(plan: GatewayPlan) -> str:
+def describe_gateway(plan: GatewayPlan) -> str:
     lines = [f"Set up a gateway in {plan.folder.absolute()}:"]
     lines += CONTENTS.format(hosts=", ".join(plan.hosts)).splitlines()
     lines += ["", "Backends, each tagged with its name:"]
