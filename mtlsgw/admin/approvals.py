@@ -6,7 +6,7 @@ import msgspec
 import trio
 
 from mtlsgw.admin.request import AdminRequest
-from mtlsgw.controls.approvals import Approval, ApproverDecision, covers, is_own, may_decide
+from mtlsgw.controls.approvals import Approval, objection
 from mtlsgw.controls.idempotency import ExecutionTable
 from mtlsgw.controls.records import lock_of
 from mtlsgw.protocol.messages import Json, encode
@@ -14,7 +14,6 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.visible import visible, visible_value
 from mtlsgw.store.records import Transaction
 
-ID = re.compile("[0-9a-f]{12}")
 WORD = re.compile('[^ "]+')
 MOST_LISTED = 1000
 LISTED_ARGUMENTS = 4096  # In a list, arguments of more bytes than this are null: never cut short.
@@ -41,7 +40,7 @@ async def pending(request: AdminRequest) -> list[Json]:
 
     def read(records: Transaction) -> list[_Facts]:
         waiting = _table(request, records).approvals.pending()
-        theirs = [a for a in waiting if may_decide(settings, caller, a)]
+        theirs = [a for a in waiting if not objection(settings, caller, a)]
         return [
             _facts(request, records, a, a.size <= LISTED_ARGUMENTS) for a in theirs[:MOST_LISTED]
         ]
@@ -50,33 +49,32 @@ async def pending(request: AdminRequest) -> list[Json]:
 
 
 async def preview(request: AdminRequest, id: str) -> Json:
-    facts = await request.runtime.store.transact(
-        lambda t: _facts(request, t, _find(request, t, id))
-    )
-    return (await _previews(request, [facts]))[0]
+    def read(records: Transaction) -> _Facts:
+        table, settings = _table(request, records).approvals, request.runtime.settings
+        return _facts(
+            request, records, table.find_for(settings, request.caller, id.strip().lower())
+        )
+
+    return (await _previews(request, [await request.runtime.store.transact(read)]))[0]
 
 
 async def decide(request: AdminRequest, id: str, approve: bool, note: str = "") -> Json:
     """Approve or deny a request, for good. Returns its preview."""
     if len(note) > LONGEST_NOTE:
         raise Refused(Reason.BAD_REQUEST, f"A note may have {LONGEST_NOTE} characters at most.")
-    store, certificate = request.runtime.store, request.exchange.peer.link.certificate
+    runtime, id, note = request.runtime, id.strip().lower(), note.strip()
+
+    def find(records: Transaction) -> Approval:
+        return _table(request, records).approvals.undecided(runtime.settings, request.caller, id)
 
     def record(records: Transaction) -> None:
-        assert certificate is not None
-        approval = _undecided(request, records, id)
-        approval.state = "approved" if approve else "denied"
-        approval.decision = ApproverDecision(
-            request.caller.name, certificate, records.now, note.strip()
+        _table(request, records).approvals.decide(
+            runtime.settings, request.caller, id, approve, note
         )
-        _table(request, records).approvals.save(approval)
 
-    found = await store.transact(lambda records: _undecided(request, records, id))
-    subject, act = found.subject, "approve" if approve else "deny"
-    async with request.change(
-        act, subject.tool, approval=found.id, caller=subject.identity, note=note.strip()
-    ):
-        await store.transact(record, lock=lock_of(subject.identity))
+    subject, act = (await runtime.store.transact(find)).subject, "approve" if approve else "deny"
+    async with request.change(act, subject.tool, approval=id, caller=subject.identity, note=note):
+        await runtime.store.transact(record, lock=lock_of(subject.identity))
     return await preview(request, id)
 
 
@@ -92,32 +90,6 @@ def _table(request: AdminRequest, records: Transaction) -> ExecutionTable:
     return ExecutionTable(
         request.runtime.controls.encrypted, records, request.runtime.settings.idempotency
     )
-
-
-def _find(request: AdminRequest, records: Transaction, id: str) -> Approval:
-    id = id.strip().lower()
-    approval = _table(request, records).approvals.get(id) if ID.fullmatch(id) else None
-    if approval is None:
-        message = f"There is no request {id[:40]!r}; `mtlsgw approvals list` shows what waits."
-        raise Refused(Reason.NOT_FOUND, message)
-    if is_own(request.caller, approval):
-        raise Refused(Reason.CANNOT_APPROVE, "This call is your own; someone else must decide it.")
-    if not covers(request.runtime.settings, request.caller, approval):
-        message = "Your certificate's `--approves` does not cover this call's tool."
-        raise Refused(Reason.CANNOT_APPROVE, message)
-    return approval
-
-
-def _undecided(request: AdminRequest, records: Transaction, id: str) -> Approval:
-    approval = _find(request, records, id)
-    if approval.decision:
-        verb = "denied" if approval.state == "denied" else "approved"
-        message = f"{approval.decision.by} has {verb} request {approval.id} already."
-        raise Refused(Reason.CANNOT_APPROVE, message)
-    if approval.expires <= records.now:
-        message = f"Request {approval.id} has expired; the caller must make the call again."
-        raise Refused(Reason.CANNOT_APPROVE, message)
-    return approval
 
 
 class _Facts(msgspec.Struct):

@@ -2,8 +2,9 @@
 
 Two guarantees hold here for every kind of connection:
 
-- A caller's request is sent only with a `Permit`, and only as the permit states it. Without one,
-  the gateway can send only `OWN_METHODS`, none of which runs a tool or reads a caller's data.
+- A caller's request, or its answer to a server request, is sent only with a `Permit`. The backend
+  gets the permit's params, the caller's answers, and `_meta` without the gateway's own keys. With
+  no permit the gateway sends only `OWN_METHODS`, and the protocol's own notifications and errors.
 - Secrets are scrubbed from every message and log line before anything else reads it.
 
 Request ids and progress tokens are the gateway's own, so two clients' can never collide.
@@ -101,6 +102,7 @@ class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
 
     def resume(self, permit: Permit) -> None:
         """Pass on the client's answers to the pending server requests."""
+        assert permit.backend == self.rpc.backend
         answers = permit.request.mapping("inputResponses")
         for pending in list(self.pending):
             answer = answers.get(pending.key)
@@ -362,7 +364,11 @@ class RpcClient:
         return bool(late)
 
     def close(self, why: str) -> None:
-        """End every open call, and tell each whether it can have run."""
+        """End every open call, and tell each whether it can have run.
+
+        A call has certainly not run if its last byte was never written. A connection counts what
+        it writes at once, and writes no more after this.
+        """
         calls, self.calls, self._closed = self.calls, {}, why
         for call in calls.values():
             unread = call.last_byte > self._connection.written

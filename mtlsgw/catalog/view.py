@@ -27,7 +27,7 @@ MAX_LISTING_BYTES = 64 * 2**20
 class CallerView:
     """Answers what one caller may use, by its grants. Each lookup returns or raises Refused.
 
-    A tool is listed if and only if it can be called, because `_admit` decides both.
+    A tool is listed if and only if it can be called, because `_require_usable` decides both.
     """
 
     def __init__(self, caller: Caller, merged: MergedCatalog) -> None:
@@ -41,21 +41,21 @@ class CallerView:
                 )
         self.caller, self.merged, self.grants = caller, merged, Grants(caller)
         self.encoded_tools: dict[bool, Raw] = {}  # Filled by `ViewCache.encoded_tools`.
-        self._admitted: dict[str, tuple[Tool, str]] = {}
+        self._usable: dict[str, tuple[Tool, str]] = {}
 
     def tool(self, name: str) -> Tool:
         return self.granted(name)[0]
 
     def granted(self, name: str) -> tuple[Tool, str]:
         """The tool that the caller may call under this name, and the grant that allows it."""
-        if admitted := self._admitted.get(name):
-            return admitted
+        if usable := self._usable.get(name):
+            return usable
         if isinstance(found := self.merged.find(name), str):
             raise _not_allowed(name, found)
-        admitted = self._admitted[name] = found, self._admit(found)
-        return admitted
+        usable = self._usable[name] = found, self._require_usable(found)
+        return usable
 
-    def _admit(self, tool: Tool) -> str:
+    def _require_usable(self, tool: Tool) -> str:
         """Refuse unless the tool is granted and some call to it could pass. Returns the grant."""
         granted, rule = self.grants.decide(tool)
         if not granted:
@@ -95,11 +95,11 @@ class CallerView:
 
     @cached_property
     def usable(self) -> list[Tool]:
-        return [tool for tool in self.merged.served() if self._admits(tool)]
+        return [tool for tool in self.merged.served() if self._is_usable(tool)]
 
-    def _admits(self, tool: Tool) -> bool:
+    def _is_usable(self, tool: Tool) -> bool:
         try:
-            self._admit(tool)
+            self._require_usable(tool)
         except Refused:
             return False
         return True

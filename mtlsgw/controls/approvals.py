@@ -3,17 +3,19 @@
     From      To                When
     pending   approved, denied  an approver decides it
     approved  used              the caller's same call passes the gate, and gets an execution
-    approved  pending           its approver has lost the right to approve it
+    approved  pending           its approver is not valid, or may no longer decide it
     used      approved          that call was never sent
 
 A request that is still pending or approved at `expires` has expired, which is not stored. Every
 change is made under the lock of the caller's name.
 """
 
+import re
 from contextlib import suppress
 from typing import Literal
 
 import msgspec
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw.controls.records import EncryptedRecords
 from mtlsgw.identity.caller import Caller
@@ -27,10 +29,12 @@ from mtlsgw.store.records import Transaction
 # The kinds of record.
 KIND = "approval"  # By id.
 ARGUMENTS = "approval-arguments"  # By id. Kept apart, since only approvers read them.
-# An id, by a call's fingerprint: as shown, its newest request; as sent, the one that it last used.
+# An id, under two fingerprints of a call. `as_shown` leads to the call's newest request, and
+# `as_sent` to the request that the call last used.
 LATEST = "approval-latest"
 QUEUE = "approval-queue"  # By identity and id, while it is pending.
 
+ID = re.compile("[0-9a-f]{12}")
 HISTORY_SECONDS = 24 * 3600  # How long after it expires a request can be looked at.
 
 
@@ -123,6 +127,34 @@ class ApprovalTable:
         self._encrypted.put(self._records, LATEST, as_shown, approval.id, approval.kept_until)
         self.save(approval)
 
+    def find_for(self, settings: Settings, approver: Caller, id: str) -> Approval:
+        """A request that this approver may see and decide, or refuse."""
+        if (approval := self.get(id) if ID.fullmatch(id) else None) is None:
+            message = f"There is no request {id[:40]!r}; `mtlsgw approvals list` shows what waits."
+            raise Refused(Reason.NOT_FOUND, message)
+        if why := objection(settings, approver, approval):
+            raise Refused(Reason.CANNOT_APPROVE, why)
+        return approval
+
+    def undecided(self, settings: Settings, approver: Caller, id: str) -> Approval:
+        approval = self.find_for(settings, approver, id)
+        if approval.decision:
+            verb = "denied" if approval.state == "denied" else "approved"
+            message = f"{approval.decision.by} has {verb} request {approval.id} already."
+            raise Refused(Reason.CANNOT_APPROVE, message)
+        if approval.expires <= self._records.now:
+            message = f"Request {approval.id} has expired; the caller must make the call again."
+            raise Refused(Reason.CANNOT_APPROVE, message)
+        return approval
+
+    def decide(self, settings: Settings, approver: Caller, id: str, yes: bool, note: str) -> None:
+        """The only way from pending to approved or denied. The API and the console call it."""
+        approval = self.undecided(settings, approver, id)
+        certificate = approver.chain[0].public_bytes(Encoding.DER)
+        approval.state = "approved" if yes else "denied"
+        approval.decision = ApproverDecision(approver.name, certificate, self._records.now, note)
+        self.save(approval)
+
     def use(self, approval: Approval, as_sent: str, execution: str) -> None:
         approval.state, approval.execution = "used", execution
         self._encrypted.put(self._records, LATEST, as_sent, approval.id, approval.kept_until)
@@ -140,28 +172,19 @@ class ApprovalTable:
         return self._encrypted.fingerprint(approval.subject.identity) + "/"
 
 
-# Who may decide. This is checked when they do, and again just before the call is sent.
-
-
-def may_decide(settings: Settings, approver: Caller, approval: Approval) -> bool:
-    entitled = is_approver(approver) and covers(settings, approver, approval)
-    return entitled and not is_own(approver, approval)
-
-
 def is_approver(caller: Caller) -> bool:
     """Only a certificate's own holder can approve: never a token, and never a delegate."""
     certified = caller.token is None and not caller.needs_token
     return certified and all(grant.approves for grant in caller.grants)
 
 
-def is_own(approver: Caller, approval: Approval) -> bool:
-    return not approver.names.isdisjoint(approval.names)
-
-
-def covers(settings: Settings, approver: Caller, approval: Approval) -> bool:
-    """Whether the approver's `approves` selectors match the tool, by the tags that it has now."""
-    backend, own_name = approval.subject.backend, approval.own_name
-    if backend not in settings.backends:
-        return False
-    tags = Tool(backend, settings.backends[backend], {"name": own_name}).tags
-    return approves(approver, backend, own_name, approval.subject.tool, tags, approval.contested)
+def objection(settings: Settings, approver: Caller, approval: Approval) -> str | None:
+    """Why this caller may not decide this request. Asked again before each round is sent."""
+    if not approver.names.isdisjoint(approval.names):
+        return "This call is your own; someone else must decide it."
+    backend, own_name, name = approval.subject.backend, approval.own_name, approval.subject.tool
+    if is_approver(approver) and backend in settings.backends:
+        tags = Tool(backend, settings.backends[backend], {"name": own_name}).tags  # As of now.
+        if approves(approver, backend, own_name, name, tags, approval.contested):
+            return None
+    return "Your certificate's `--approves` does not cover this call's tool."

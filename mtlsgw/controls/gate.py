@@ -5,7 +5,8 @@ records the call as made. So of any number of duplicates, at any number of gatew
 A refusal rolls back all that the transaction wrote. The first row that fits applies:
 
     The call...                                          Result
-    1. is a later round of an execution                  Go, or Duplicate if already answered
+    1. is a later round of an execution                  Go, or Duplicate if already answered;
+                                                         Held until its approver is verified
     2. has a key that leads to an execution              Duplicate; refused if it is another call
     3. is a later round of any other call                Go; refused if it now needs approval
     4. has a request for approval that is
@@ -20,17 +21,145 @@ approval. `approvals` and `idempotency` describe the states of their records.
 """
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import msgspec
+
+from mtlsgw.catalog.backend import program_digest
 from mtlsgw.controls import flows, rates
-from mtlsgw.controls.approvals import Approval
-from mtlsgw.controls.call import AuthorizedCall, Round, start_again
-from mtlsgw.controls.idempotency import UNKNOWN, Execution, ExecutionTable, StoredResult
-from mtlsgw.protocol.messages import encode
+from mtlsgw.controls.approvals import Approval, Subject
+from mtlsgw.controls.idempotency import (
+    UNKNOWN,
+    Execution,
+    ExecutionKey,
+    ExecutionTable,
+    StoredResult,
+)
+from mtlsgw.controls.records import EncryptedRecords
+from mtlsgw.identity.caller import Caller
+from mtlsgw.policy.calls import CheckedCall
+from mtlsgw.policy.tool import Tool
+from mtlsgw.protocol.messages import Json, Reply, Request, encode
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.settings.model import Settings
 from mtlsgw.store.records import Transaction
+from pki.grant import flag_names
 
+LONGEST_DESCRIPTION = 4000
 SHORTEST_KEEP = 60  # So that a waiting duplicate finds the result, however short the `dedupe`.
+
+
+class Round(msgspec.Struct, omit_defaults=True):
+    """What a sealed `requestState` carries from one round of a call to the next.
+
+    A call has several rounds when its backend asks the client for input.
+    """
+
+    expires: float
+    state: str | None = None  # A modern backend's own `requestState`,
+    parked: str | None = None  # or the key of a legacy backend's open call.
+    execution: str | None = msgspec.field(default=None, name="run")  # If it runs at most once,
+    number: int = 0  # and which of its questions this is.
+    ticket: str | None = None  # Otherwise: good for one round that is not counted or signed again.
+
+
+def start_again(why: str) -> Refused:
+    return Refused(Reason.BAD_STATE, f"{why} Start the call again.")
+
+
+@dataclass
+class ControlState:
+    """One request's progress through the controls. It lasts when the request is decided again."""
+
+    request: Request
+    idempotency_key: str | None = None
+    previous: Round | None = None  # The round that this request continues.
+    is_read_back: bool = False
+    parked: Container[str] = ()  # The keys of this identity's parked calls.
+    report_progress: Callable[[str], Awaitable[None]] | None = None
+
+    # The outcome
+    execution: Execution | None = None  # Begun, and not yet ended or released.
+    replay: Reply | None = None  # A stored reply, to be returned in place of a call.
+    approval: str | None = None  # For the audit log: the request for approval,
+    audit_fields: Json = field(default_factory=dict)  # and any signature or replayed request.
+
+    # Kept between passes
+    continues: bool | None = None  # An earlier round was counted and signed. None: not yet known.
+    rate_counted: bool = False
+    joined: dict[str, str] = field(default_factory=dict)  # Approvals' ids, by call as shown.
+    wait_until: float | None = None  # When it stops waiting for an approver, on trio's clock.
+    verified: Approval | None = None  # The approval whose approver was just found to be valid.
+    awaited: str | None = None  # The execution of a duplicate, for which it has waited.
+
+
+@dataclass
+class AuthorizedCall:
+    """A tool call that policy allows, under the settings that allowed it."""
+
+    caller: Caller
+    tool: Tool
+    arguments: Json  # As the client sent them.
+    checked: CheckedCall
+    settings: Settings
+    state: ControlState
+    encrypted: EncryptedRecords
+
+    @cached_property
+    def as_sent(self) -> str:
+        """Identifies the call without defaults, so that a retry matches even after a reload."""
+        return self._fingerprint(self.arguments)
+
+    @cached_property
+    def as_forwarded(self) -> str:
+        """Identifies the call with defaults, as the backend gets it."""
+        return self._fingerprint(self.checked.arguments)
+
+    @cached_property
+    def as_shown(self) -> str:
+        """Identifies what an approval covers: all that the approver sees, and the program."""
+        return self._fingerprint(self.as_forwarded, self.program, msgspec.to_builtins(self.subject))
+
+    @cached_property
+    def program(self) -> str:
+        return program_digest(self.tool.settings)
+
+    @property
+    def defaults(self) -> Json:
+        return {k: v for k, v in self.checked.arguments.items() if k not in self.arguments}
+
+    @cached_property
+    def subject(self) -> Subject:
+        tool, access = self.tool, self.checked.access
+        description = tool.definition.get("description")
+        consequence, reversible = tool.approval_notice(self.checked.choice)
+        return Subject(
+            identity=self.caller.name,
+            attributes=dict(self.caller.attributes),
+            backend=tool.backend,
+            tool=tool.name,
+            description=description[:LONGEST_DESCRIPTION] if isinstance(description, str) else "",
+            classes=list(flag_names(access)) if access else [],
+            consequence=consequence,
+            reversible=reversible,
+        )
+
+    @cached_property
+    def key(self) -> ExecutionKey | None:
+        """An idempotency key belongs to the caller's name, so it outlasts a new certificate."""
+        if self.state.is_read_back:
+            return None
+        if (key := self.state.idempotency_key) is not None:
+            name = self.encrypted.fingerprint(self.caller.name, key)
+            return ExecutionKey(f"key {name}", float(self.settings.idempotency.keep))
+        dedupe = self.tool.dedupe
+        return ExecutionKey(f"call {self.as_sent}", float(dedupe)) if dedupe else None
+
+    def _fingerprint(self, *parts: object) -> str:
+        tool = self.tool
+        return self.encrypted.fingerprint(self.caller.key, tool.backend, tool.own_name, *parts)
 
 
 @dataclass(frozen=True)
@@ -67,6 +196,7 @@ class Gate:
 
     def evaluate(self) -> Go | Held | Duplicate:
         call, previous = self._call, self._state.previous
+        self._state.approval = None  # Until this pass finds one.
         if previous and previous.execution:  # 1
             return self._next_round(previous)
         if call.key and (  # 2
@@ -88,14 +218,16 @@ class Gate:
         call, state = self._call, self._state
         if state.is_read_back or not (call.checked.hold or call.tool.in_flow or state.joined):
             return None
-        # This call waited under that request, and a duplicate of it went first.
+        # If this call waited under a request that a duplicate has since used, share its result.
         joined = self._approvals.get(state.joined.get(call.as_shown))
         if joined and self._executions.get(joined.execution):
             return joined
+        # If it is a retry, find the earlier result. `as_sent` matches it even after a reload.
         latest = self._approvals.latest(call.as_shown)
-        for used in filter(None, [self._approvals.latest(call.as_sent), latest]):
-            if self._is_undelivered(used):
-                return used
+        for candidate in filter(None, [self._approvals.latest(call.as_sent), latest]):
+            if self._is_undelivered(candidate):
+                return candidate
+        # Otherwise, join the newest request for this very call, if that is still open.
         is_open = latest and latest.state != "used" and latest.expires > self._records.now
         return latest if is_open else None
 
@@ -116,11 +248,14 @@ class Gate:
             if call.key:
                 self._executions.add_key(execution, call.key)
             return self._duplicate(execution)
-        self._held_by_flow()  # No approval lifts a flow that denies.
-        verified = state.verified and state.verified.decision
-        if approval.state == "approved" and approval.decision == verified:
-            return self._go(approval)
-        return Held(approval)
+        may_use = self._may_use(approval)
+        return self._go(approval) if may_use and approval.state == "approved" else Held(approval)
+
+    def _may_use(self, approval: Approval) -> bool:
+        """Whether its approver has just been verified. Refuses if a flow denies the call anyway."""
+        self._held_by_flow()
+        verified = self._state.verified
+        return verified is not None and verified.decision == approval.decision
 
     def _request_approval(self) -> Approval:
         call, now, limits = self._call, self._records.now, self._settings.approvals
@@ -169,7 +304,7 @@ class Gate:
             self._approvals.use(approval, call.as_sent, execution.id)
         return self._begin(execution)
 
-    def _next_round(self, previous: Round) -> Go | Duplicate:
+    def _next_round(self, previous: Round) -> Go | Held | Duplicate:
         """Each question is answered once. The same `requestState` sent again is a duplicate."""
         if (execution := self._executions.get(previous.execution)) is None:
             raise start_again("The call that this continues is no longer on record.")
@@ -177,10 +312,12 @@ class Gate:
         is_open = execution.state == "asking" and execution.round == previous.number
         if not is_open or self._is_lost(execution):
             return self._duplicate(execution)
-        if execution.approval:
-            self._held_by_flow()  # No approval lifts a flow that denies.
-        else:
+        if not execution.approval:
             self._refuse_if_held()
+        elif (approval := self._approvals.get(execution.approval)) is None:
+            raise start_again("The approval of this call is no longer on record.")
+        elif not self._may_use(approval):
+            return Held(approval)
         flows.mark(self._records, self._settings.flows, self._call.caller, self._call.tool.tags)
         return self._begin(execution)
 

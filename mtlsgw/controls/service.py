@@ -13,8 +13,7 @@ import trio
 from mtlsgw import symlinks
 from mtlsgw.controls import approvals, flows, idempotency
 from mtlsgw.controls.approvals import Approval
-from mtlsgw.controls.call import AuthorizedCall, Round
-from mtlsgw.controls.gate import Duplicate, Gate, Go, Held
+from mtlsgw.controls.gate import AuthorizedCall, Duplicate, Gate, Go, Held, Round
 from mtlsgw.controls.idempotency import UNKNOWN, Execution, ExecutionTable, StoredResult
 from mtlsgw.controls.rates import RefusalCache
 from mtlsgw.controls.records import EncryptedRecords, lock_of
@@ -92,7 +91,7 @@ class Controls:
         match await self._evaluate(call):
             case Held(approval) if approval.state == "denied":
                 raise _denied(approval)
-            case Held(approval) if not self.is_approved(approval, call.settings):
+            case Held(approval) if not self.approver_is_valid(approval, call.settings):
                 return "held"
             case Duplicate(execution, result):
                 if result:
@@ -114,9 +113,9 @@ class Controls:
         if any(flow.after in tags or flow.then in tags for flow in settings.flows):
             await self._store.transact(apply, lock=lock_of(caller.name))
 
-    def is_approved(self, approval: Approval, settings: Settings) -> bool:
-        """Whether it was approved by someone who is still valid, and still may decide it."""
-        if approval.state != "approved" or approval.decision is None:
+    def approver_is_valid(self, approval: Approval, settings: Settings) -> bool:
+        """Whether someone has decided it who is still valid, and still may decide it."""
+        if approval.decision is None:
             return False
         trust, now = self._trust(), time.time()
         try:
@@ -124,7 +123,7 @@ class Controls:
             trust.check(approver, now)
         except Refused:
             return False
-        return approvals.may_decide(settings, approver, approval)
+        return approvals.objection(settings, approver, approval) is None
 
     async def _continues(self, previous: Round | None) -> bool:
         """Whether this round belongs to a call that was counted and signed. Uses up its ticket."""
@@ -169,10 +168,15 @@ class Controls:
             self._announce("approval_requested", approval)
         if approval.state == "denied":
             raise _denied(approval)
-        if approval.state == "approved":
+        if approval.state != "pending":  # Approved, or used by an earlier round of this call.
             await self._trust().refresh()
-            if self.is_approved(approval, call.settings):
+            if self.approver_is_valid(approval, call.settings):
                 state.verified = approval
+            elif approval.state == "used":
+                why = (
+                    f"The approver of request {approval.id} is no longer valid, so this call stops."
+                )
+                raise Refused(Reason.APPROVAL_DENIED, why, data={"approval": approval.id})
             elif await self._change(call, lambda table: _reopen(table, approval)):
                 self._announce("approval_reopened", approval)
             return
@@ -232,15 +236,15 @@ class Controls:
         await self._settle(call, lambda table: table.end(execution, result, outcome), END_PAUSES)
 
     async def release(self, call: AuthorizedCall) -> None:
-        """Undo `admit` for a call that was certainly never sent. Does nothing after `finish`."""
+        """Give back the execution and approval of a call that was never sent, but not its rate."""
         call.state.replay = None
         call.state.audit_fields.pop("replay_of", None)
         call.state.verified = None
         if execution := call.state.execution:
             await self._settle(call, lambda table: table.release(execution))
 
-    async def restart_flows(self, caller: Caller, tags: frozenset[str], settings: Settings) -> None:
-        """Count flows from the result too. Else a slow call's result could outlast its own flow."""
+    async def mark_flows(self, caller: Caller, tags: frozenset[str], settings: Settings) -> None:
+        """Start the flows' time again when the result arrives, since a call can outlast a flow."""
         if any(flow.after in tags for flow in settings.flows):
             try:
                 await self._store.transact(

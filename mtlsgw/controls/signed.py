@@ -6,7 +6,7 @@ import msgspec
 import trio
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from mtlsgw.controls.call import AuthorizedCall, start_again
+from mtlsgw.controls.gate import AuthorizedCall, start_again
 from mtlsgw.protocol.messages import SIGNATURE_KEY, Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import Proof, Signature, arguments_digest, signature_matches

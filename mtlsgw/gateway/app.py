@@ -1,7 +1,8 @@
 """The ASGI app: it authenticates each HTTP request, and hands it to its route's handler.
 
 An MCP request becomes a `Request` and goes to the pipeline. The few MCP messages that do not are
-answered by the gateway itself, and start nothing at a backend: see `legacy` and `_modern`.
+answered by the gateway itself, and start nothing at a backend: see `legacy` and `_modern`. `routes`
+says who may use each route.
 """
 
 import logging
@@ -47,11 +48,11 @@ class App:
         self._open: set[HttpExchange] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        peer, require_valid = scope["state"]["peer"], self._runtime.require_valid
+        peer, validate = scope["state"]["peer"], self.authenticator.validate
         route = routes.find(peer.listener, scope["method"], scope["path"])
-        exchange = HttpExchange(scope, receive, send, peer, route, require_valid, self._error_page)
+        exchange = HttpExchange(scope, receive, send, peer, route, validate, self._error_page)
         try:
-            if route.credential is routes.NONE:
+            if route.credential is routes.NONE:  # On these two ports, only OAuth's metadata.
                 await self.authenticator.serve_metadata(exchange)
             elif await self._authenticate(exchange):
                 await self._serve(exchange)
@@ -68,15 +69,14 @@ class App:
             if not exchange.answered:
                 await exchange.refuse(Refused(Reason.INTERNAL_ERROR, "The gateway failed."))
         finally:
-            if exchange.held:
-                exchange.account.release(exchange.held)
+            if exchange.buffered:
+                exchange.account.release(exchange.buffered)
 
     async def _authenticate(self, exchange: HttpExchange) -> bool:
         """Set `exchange.caller` and return True, or answer with a refusal and return False."""
         try:
             exchange.headers = client_side.combine_headers(exchange.scope["headers"])
-            exchange.caller = await self.authenticator.authenticate(exchange)
-            exchange.mark_validated()
+            await self.authenticator.validate(exchange)
         except Refused as refusal:
             await self._peek(exchange)
             await self.authenticator.reject(exchange, refusal)
@@ -101,6 +101,7 @@ class App:
         finally:
             self._open.discard(exchange)
             account.in_flight -= 1
+        # Reached only if the handler was cancelled: by the sweep, or else by the client.
         if exchange.interruption:
             raise exchange.interruption
         if not exchange.answered:
@@ -108,8 +109,8 @@ class App:
 
     def _dispatch(self, exchange: HttpExchange) -> Awaitable[None]:
         route = exchange.route
-        if route.handler != "mcp":  # MCP counts each message, since a batch holds several.
-            exchange.account.admit()
+        if route.handler != "mcp":  # MCP counts each request, since a batch holds several.
+            exchange.account.count_request()
         route.require_role(exchange.caller)
         if route.handler == "mcp":
             return self._mcp(exchange)

@@ -10,6 +10,7 @@ import ssl
 import time
 from collections import Counter
 
+import trio
 from msgspec.structs import replace
 
 from mtlsgw.audit.records import AuditEntry
@@ -35,7 +36,9 @@ LOGGED_PER_SECOND = 10
 HANDSHAKES_PER_SECOND = 200
 REQUESTS_PER_SECOND = 500
 RECORDS_PER_MINUTE = 20
-PROOF_SECONDS = 2  # Longer than a sweep, so a connection with an open request stays authenticated.
+# A connection counts as authenticated for this long after its last good token. The sweep sees the
+# token of an open request more often than that.
+AUTHENTICATED_SECONDS = 2
 
 
 def acting_caller(
@@ -47,9 +50,9 @@ def acting_caller(
             return holder
         message = "Only a certificate issued with `--attr delegate=true` may present a token."
         raise Refused(Reason.TOKEN_NOT_ACCEPTED, message)
-    if credential in (routes.CERTIFICATE, routes.PUBLISHER):
+    if credential in (routes.HOLDER, routes.PUBLISHER):
         raise Refused(Reason.ROLE_REQUIRED, "A delegate can neither administer nor approve.")
-    if credential is routes.ANY_CERTIFICATE or (
+    if credential is routes.HOLDER_OR_DELEGATE or (
         credential is routes.CALLER_OR_DELEGATE and authorization is None
     ):
         return holder
@@ -70,16 +73,30 @@ class Authenticator:
         self.mtls_port = MtlsPort(runtime)
         self.token_port = TokenPort(runtime)
 
-    async def authenticate(self, exchange: HttpExchange) -> Caller:
-        """`check`, with the CRLs and blocks as they are now."""
-        await self._runtime.snapshot.trust.refresh()
+    async def validate(self, exchange: HttpExchange) -> None:
+        """Set `exchange.caller` by the configuration, CRLs and blocks as they are now, or refuse.
+
+        This authenticates a request, and is also `exchange.revalidate`. It does nothing if the
+        request has not waited since the last time: trio clears the mark at a task's every wait.
+        """
+        task = trio.lowlevel.current_task()
+        if task.custom_sleep_data is exchange:
+            return
+        await self._refresh()
         try:
-            return self.check(exchange)
+            exchange.caller = self.check(exchange)
         except UnknownKey:  # The token's issuer may have rotated its keys.
             if tokens := self._runtime.snapshot.trust.tokens:
                 await tokens.issuer.catch_up()
-            await self._runtime.snapshot.trust.refresh()
-            return self.check(exchange)
+            await self._refresh()
+            exchange.caller = self.check(exchange)
+        task.custom_sleep_data = exchange
+
+    async def _refresh(self) -> None:
+        refreshed = None
+        while refreshed is not self._runtime.snapshot.trust:  # A reload may come meanwhile.
+            refreshed = self._runtime.snapshot.trust
+            await refreshed.refresh()
 
     def check(self, exchange: HttpExchange) -> Caller:
         """Return the caller, or refuse. The sweep repeats this while the request is open."""
@@ -100,7 +117,7 @@ class Authenticator:
             raise routes.not_found(peer.listener)
         exchange.token_holder, now = caller, time.time()
         trust.check(caller, now)
-        if not caller.grants[-1].allow:
+        if not caller.grants[-1].allow:  # The last grant is the token's.
             raise Refused(Reason.INSUFFICIENT_SCOPE, "The token has no scope of this gateway.")
         if peer.listener is routes.TOKEN:
             self.token_port.authenticated(peer, caller, now)
@@ -156,7 +173,7 @@ class MtlsPort:
                 peer.caller = trust.identify(peer.link.certificate, now)
                 self._runtime.supervisor.views.of(peer.caller)  # Refuses an undefined tag.
                 peer.trust = trust
-            (trust.check_publisher if allow_stale_crl else trust.check)(peer.caller, now)
+            (trust.check_as_known if allow_stale_crl else trust.check)(peer.caller, now)
             if peer.account is None:
                 peer.count(self._runtime.accounts, peer.caller)
                 self._closing.pop(peer, None)
@@ -260,7 +277,7 @@ class TokenPort:
         if peer.account is None:
             if not self._requests.allow():
                 self._drop(peer)
-        elif time.time() - peer.last_token > PROOF_SECONDS:
+        elif time.time() - peer.last_token > AUTHENTICATED_SECONDS:
             peer.uncount()
             self._mark_unauthenticated(peer)
 

@@ -6,7 +6,7 @@ from mtlsgw.audit.records import AuditEntry
 from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.rpc import Call
 from mtlsgw.catalog.view import CallerView
-from mtlsgw.controls.call import AuthorizedCall, ControlState, Round
+from mtlsgw.controls.gate import AuthorizedCall, ControlState, Round
 from mtlsgw.gateway.decide import Decision
 from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.protocol.messages import IDEMPOTENCY_KEY, KEY_HEADER, Request, notification

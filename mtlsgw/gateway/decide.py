@@ -1,7 +1,7 @@
 """Deciding an MCP request: a pure function from a caller's view and a request to a `Decision`.
 
-Nothing here reads the clock, the store, a file or a socket, and nothing is changed. So the same
-function can judge a live request, answer `mtlsgw explain`, or try a draft configuration.
+Nothing here reads the clock, the store, a file or a socket, or changes more than a cache. So the
+same function can judge a live request, answer `mtlsgw explain`, or try a draft configuration.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,7 +34,7 @@ class Decision(msgspec.Struct, frozen=True):
     refusal: Refused | None = None  # None: allowed.
     rule: str | None = None  # What allows or refuses it, in words for the operator.
     backend: str | None = None  # None: the gateway answers it itself.
-    params: Json = {}  # What was checked. Nothing else of the client's params is forwarded.
+    params: Json = {}  # What was checked. The backend gets these in place of the client's.
     arguments: Json | None = None  # Of a tool or prompt, as the client sent them.
     tool: Tool | None = None  # The tool that the subject stands for, allowed or not.
     checked: CheckedCall | None = None  # Of an allowed tool call: its class, and any hold.
@@ -51,7 +51,7 @@ class SubscribeRequest(Request, kw_only=True):
 
 
 def decide(view: CallerView, request: Request, links: Links) -> Decision:
-    """Allow or refuse. A method that has no entry in `DECIDERS` cannot be allowed."""
+    """Allow or refuse. Parsing has already refused each method that is not in `DECIDERS`."""
     try:
         return DECIDERS[request.method](view, request, links)
     except Refused as refusal:
@@ -81,15 +81,24 @@ def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
     try:
         tool, rule = view.granted(name)
         if request.headers is not None and tool.mirrors:
+            # A modern request repeats some arguments in headers, which must agree with them.
             check_mirrors(request.headers, tool.mirrors, arguments)
         checked = check_call(view.caller, tool, arguments, links)
     except Refused as refusal:
         if isinstance(found := view.merged.find(name), Tool):
-            return Decision(name, None, None, found.backend, {}, arguments, found).refused(refusal)
+            known = Decision(name, backend=found.backend, arguments=arguments, tool=found)
+            return known.refused(refusal)
         return Decision(name, arguments=arguments).refused(_not_started(view, name) or refusal)
-    params = {"name": tool.own_name, "arguments": checked.arguments}
-    tags = tool.tags if tool.in_flow else frozenset()
-    return Decision(name, None, rule, tool.backend, params, arguments, tool, checked, tags)
+    return Decision(
+        subject=name,
+        rule=rule,
+        backend=tool.backend,
+        params={"name": tool.own_name, "arguments": checked.arguments},
+        arguments=arguments,
+        tool=tool,
+        checked=checked,
+        flow_tags=tool.tags if tool.in_flow else frozenset(),
+    )
 
 
 def _not_started(view: CallerView, name: str) -> Refused | None:

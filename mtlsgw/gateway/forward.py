@@ -14,7 +14,7 @@ import trio
 
 from mtlsgw.backends.rpc import Call, NeverSent, Permit, ServerRequest
 from mtlsgw.backends.session import BackendSession
-from mtlsgw.controls.call import Round, start_again
+from mtlsgw.controls.gate import Round, start_again
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.protocol.backend_side import input_required, require_answerable
 from mtlsgw.protocol.messages import Json, Reply, decoded, encode
@@ -24,7 +24,7 @@ from mtlsgw.protocol.sealing import BrokenSeal, Sealer
 Redact = Callable[[Json], Json] | None
 
 FORWARDED = {"tools/call", "prompts/get", "resources/read", "completion/complete"}
-REDACTED_ON_THE_LOOP = 2**16  # Bytes. A larger reply would hold up other calls.
+MAX_REDACTED_ON_LOOP = 2**16  # Bytes. A larger reply would hold up other calls.
 SHORTEST_ROUND = 600  # Seconds for which a `requestState` is good. A person may fill in a form.
 
 
@@ -63,12 +63,12 @@ async def send(
     return _park(context, call)
 
 
-async def hold_and_redact(context: RequestContext, reply: Reply, redact: Redact) -> Reply:
+async def redact_reply(context: RequestContext, reply: Reply, redact: Redact) -> Reply:
     """Count the reply against the caller's memory, and apply the tool's `redact` rules."""
-    if not context.exchange.hold(reply.size):
+    if not context.exchange.try_reserve(reply.size):
         message = "The call ran, but too much data is in flight to hold its result."
         raise Refused(Reason.REPLY_TOO_LARGE, message)
-    if redact and reply.size > REDACTED_ON_THE_LOOP:
+    if redact and reply.size > MAX_REDACTED_ON_LOOP:
         return await trio.to_thread.run_sync(_redacted, reply, redact)
     return _redacted(reply, redact) if redact else reply
 
@@ -89,7 +89,7 @@ def _redacted(reply: Reply, redact: Callable[[Json], Json]) -> Reply:
 
 async def _relay(context: RequestContext, message: Json, redact: Redact) -> None:
     """Pass on a progress or log notification, redacted, under the client's own progress token."""
-    if redact and len(encode(message)) > REDACTED_ON_THE_LOOP:
+    if redact and len(encode(message)) > MAX_REDACTED_ON_LOOP:
         message["params"] = await trio.to_thread.run_sync(redact, message["params"])
     elif redact:
         message["params"] = redact(message["params"])

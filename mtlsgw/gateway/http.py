@@ -77,7 +77,7 @@ class HttpExchange:
     send: Send
     peer: Peer
     route: routes.Route
-    _require_valid: Callable[[Caller, bool], Awaitable[None]]
+    _validate: Callable[["HttpExchange"], Awaitable[None]]
     _refusal_page: RefusalPage
 
     # Set by authentication.
@@ -95,23 +95,14 @@ class HttpExchange:
     cancel_scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     _shield: trio.CancelScope | None = None
     interruption: Refused | None = None  # Why the sweep ended it.
-    held: int = 0  # Bytes counted against the account.
+    buffered: int = 0  # Bytes counted against the account.
     body_size: int = 0
     streaming: bool = False
     answered: bool = False
 
-    async def revalidate(self) -> None:
-        """Refuse unless the caller is still valid: its dates, the CRLs as they are now, blocks.
-
-        This costs nothing if the request has not waited since the last check.
-        """
-        if trio.lowlevel.current_task().custom_sleep_data is not self:
-            await self._require_valid(self.caller, self.route.credential is routes.PUBLISHER)
-            self.mark_validated()
-
-    def mark_validated(self) -> None:
-        """The mark lasts until this task next waits for anything, when trio clears it."""
-        trio.lowlevel.current_task().custom_sleep_data = self
+    def revalidate(self) -> Awaitable[None]:
+        """`Authenticator.validate`: refuse unless the caller is still valid."""
+        return self._validate(self)
 
     # Cancellation
 
@@ -152,16 +143,16 @@ class HttpExchange:
         if not self.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
             raise Refused(Reason.WRONG_CONTENT_TYPE, "Send Content-Type: application/json.")
 
-    def hold(self, size: int) -> bool:
+    def try_reserve(self, size: int) -> bool:
         """Count memory against the caller until the exchange ends, if its limits allow."""
-        if not self.account.hold(size):
+        if not self.account.try_reserve(size):
             return False
-        self.held += size
+        self.buffered += size
         return True
 
     def reserve(self, size: int) -> None:
-        """`hold`, or refuse."""
-        if not self.hold(size):
+        """`try_reserve`, or refuse."""
+        if not self.try_reserve(size):
             message = "Too much data is in flight; try again soon, or send less."
             raise Refused(Reason.OVERLOADED, message)
 

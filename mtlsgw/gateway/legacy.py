@@ -185,14 +185,14 @@ class LegacyHandler:
             raise Refused(Reason.WRONG_HTTP_METHOD, "POST MCP messages here.")
 
     async def _initialize(self, exchange: HttpExchange, id: RequestId, params: Json) -> None:
-        exchange.account.admit()
+        exchange.account.count_request()
         instructions = self._backends.views.of(exchange.caller).instructions()
         result = client_side.initialize_result(params, instructions)
         sealed = self.sessions.begin(exchange.caller, params.get("capabilities"))
         await exchange.answer(200, response(id, Reply(result)), [(b"mcp-session-id", sealed)])
 
     async def _stream(self, exchange: HttpExchange, session: LegacySession) -> None:
-        exchange.account.admit()
+        exchange.account.count_request()
         state = self.sessions.state(exchange.caller, session)
         while state.stream:  # A notification goes on one stream only: the newest.
             state.stream.interrupt()
@@ -249,7 +249,7 @@ class LegacyHandler:
             if isinstance(id, int | str) and (cancel := self._cancels.get((session.key, id))):
                 cancel()
         elif message.method == ROOTS_CHANGED:
-            exchange.account.admit()
+            exchange.account.count_request()
             for backend in self._backends.holding_roots(exchange.caller):
                 request = Request(0, ROOTS_CHANGED, {"backend": backend}, {}, {}, None)
                 await self._pipeline.run(RequestContext(exchange, request).derive(request))
@@ -277,7 +277,7 @@ class LegacyHandler:
         level = self.sessions.log_level(caller, session) if session else None
         try:
             if method in ("ping", "logging/setLevel"):
-                exchange.account.admit()
+                exchange.account.count_request()
                 if method == "logging/setLevel" and session:
                     level = client_side.log_level(params.get("level"))
                     self.sessions.state(caller, session).listener.log_level = level

@@ -27,7 +27,7 @@ class Account:
         self._turn = trio.Lock()
         self._turn_began = -math.inf
 
-    def admit(self, resumes: bool = False) -> None:
+    def count_request(self, resumes: bool = False) -> None:
         """Count one request, or refuse. One that `resumes` a parked call takes its place."""
         limits, now = self._all.limits, time.monotonic()
         if self.in_flight + len(self.parked) - resumes > limits.in_flight:
@@ -51,7 +51,7 @@ class Account:
                 await trio.sleep(min(trio.current_time() - self._turn_began, LONGEST_REST))
             self._turn_began = trio.current_time()
 
-    def hold(self, size: int) -> bool:
+    def try_reserve(self, size: int) -> bool:
         """Count bytes as buffered, unless that would pass a limit."""
         everyone, limits = self._all, self._all.limits
         if (

@@ -5,17 +5,18 @@
     3. Decide       by grants and rules: a pure function, which returns a `Decision`
     4. Controls     the checks that need the store: signature, idempotency, approval, flow, rate
     5. Wait         for the backend to be ready
-    6. Revalidate   the caller, the configuration, the backend and any approver
+    6. Revalidate   the caller, its view, the backend and any approver
     7. Record       the decision in the audit log, which returns a `Permit`
     8. Send         to the backend, which demands that permit
     9. Redact       the result
    10. Record       the result
 
-Any step up to 7 can refuse. The refusal is then recorded, and the backend gets nothing.
+Any step up to 7 can refuse. The refusal is then recorded, and the request is not sent.
 
-Steps 2 to 5 can wait, and anything can change meanwhile. So step 6 comes after them, and nothing
-waits between it and step 8. If the caller is no longer valid, step 6 refuses. If anything else that
-the decision rested on has changed, the request goes back to step 2.
+Steps 2 to 5 can wait, and much can change meanwhile. So step 6 comes after them. If the caller is
+no longer valid, it refuses. If the caller's view has changed, or the backend or the approver has
+gone, the request goes back to step 2. Nothing waits between steps 6 and 8, with one exception: an
+approved call waits for its record to reach the disk, and then repeats step 6.
 """
 
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from mtlsgw.backends.rpc import NeverSent, Permit
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.view import CallerView
-from mtlsgw.controls.call import AuthorizedCall, ControlState
+from mtlsgw.controls.gate import AuthorizedCall, ControlState
 from mtlsgw.controls.service import Controls
 from mtlsgw.gateway import forward
 from mtlsgw.gateway.context import RequestContext
@@ -45,7 +46,9 @@ from mtlsgw.protocol.sealing import Sealer
 if TYPE_CHECKING:
     from mtlsgw.identity.oauth import Tokens  # Only a gateway with `oauth` loads it.
 
-DECIDED_ON_THE_LOOP = 2**16  # Bytes. Deciding a larger request could hold up other calls.
+MAX_DECIDED_ON_LOOP = 2**16  # Bytes. Deciding a larger request could hold up other calls.
+MAX_CHANGES = 10  # How often a request goes back to step 2 because of a change.
+CHANGED = "The gateway or the backend changed while the call waited. It did not run; repeat it."
 _in_thread = partial(
     trio.to_thread.run_sync, limiter=trio.CapacityLimiter(2), abandon_on_cancel=True
 )
@@ -71,7 +74,7 @@ class Pipeline:
         try:
             try:
                 return await self._attempt(context)
-            except NeverSent:  # The backend had just gone. No other request is ever sent again.
+            except NeverSent:  # No backend can have read it. Nothing else is ever tried again.
                 return await self._attempt(context)
         except Refused as refusal:
             return refusal_reply(context.request.method, refusal)
@@ -81,7 +84,8 @@ class Pipeline:
             try:
                 # 1. Limit.
                 if not context.counted:
-                    context.exchange.account.admit("requestState" in context.request.params)
+                    resumes = context.request.params.get("requestState") is not None
+                    context.exchange.account.count_request(resumes)
                     context.counted = True
                 # 2 to 6.
                 decision, session = await self._authorize(context)
@@ -101,38 +105,44 @@ class Pipeline:
             self._observer.finished(context, reply.outcome)
             return reply
         finally:
-            if context.call:  # If it was never sent, its key and its approval stay usable.
+            if context.call:  # Give back the key and the approval of a call that was not sent.
                 await self._controls.release(context.call)
 
     async def _authorize(self, context: RequestContext) -> tuple[Decision, BackendSession | None]:
         """Repeat steps 2 to 6 until nothing has changed under them."""
-        exchange, caller, backends = context.exchange, context.exchange.caller, self._backends
-        await exchange.revalidate()  # A batch's member, a later round or a read-back has waited.
-        while True:
+        exchange, backends, changes = context.exchange, self._backends, 0
+        # A request can have waited before it came here: behind others in a batch, for example.
+        await exchange.revalidate()
+        while changes < MAX_CHANGES:
             # 2. Resolve, and 3. Decide.
             if backends.relisting:
-                await backends.await_relisting(caller)
-            view = context.view = backends.views.of(caller)
+                await backends.await_relisting(exchange.caller)
+            view = context.view = backends.views.of(exchange.caller)
             decision = context.decision = await resolve_and_decide(
-                view, context.request, exchange.held, exchange.body_size
+                view, context.request, exchange.buffered, exchange.body_size
             )
             if decision.refusal:
                 raise decision.refusal
             # 4. Controls.
-            admitted = await self._apply_controls(context, decision)
+            may_go = await self._apply_controls(context, decision)
             # 5. Wait for the backend.
-            session = await self._await_backend(context, decision) if admitted else None
+            session = await self._await_backend(context, decision) if may_go else None
             # 6. Revalidate.
-            if await self._revalidate(context, session) and admitted:
+            unchanged = await self._revalidate(context, session)
+            if may_go and unchanged:
                 return decision, session
-            if context.call and admitted:
-                await self._controls.release(context.call)
+            if may_go:
+                changes += 1
+                if context.call:
+                    await self._controls.release(context.call)
+        raise Refused(Reason.BACKEND_UNAVAILABLE, CHANGED)
 
     async def _apply_controls(self, context: RequestContext, decision: Decision) -> bool:
-        """Whether the request may go on. False: it has waited, so it must be decided again."""
+        """True: the request may go on. False: it has waited, and must be decided again."""
         tool, checked, settings = decision.tool, decision.checked, context.view.merged.settings
         if decision.backend and context.request.params.get("requestState") is not None:
             context.previous = forward.open_round(context, decision.backend, self._sealer)
+        # A stateful tool has a rate, a flow, `dedupe` or `signed`. History is a key or a round.
         if tool and checked and (checked.hold or tool.stateful or context.has_history):
             state = context.control_state()
             context.call = _authorized_call(context.view, decision, state, self._controls)
@@ -144,7 +154,7 @@ class Pipeline:
     async def _await_backend(
         self, context: RequestContext, decision: Decision
     ) -> BackendSession | None:
-        """The session that is to get the request. None if it needs none, or has a call open."""
+        """The session to send to. None for a local answer, a stored result or a parked call."""
         replayed = context.call and context.call.state.replay
         if decision.backend and not (replayed or (context.previous and context.previous.parked)):
             return await self._backends.ready_session(decision.backend, context.exchange.caller)
@@ -155,11 +165,12 @@ class Pipeline:
     async def _revalidate(self, context: RequestContext, session: BackendSession | None) -> bool:
         """Refuse a caller who is no longer valid. Return whether the decision still holds."""
         await context.exchange.revalidate()
-        settings, approval = self._backends.settings, context.call and context.call.state.verified
+        view, approval = context.view, context.call and context.call.state.verified
         return (
-            context.view.merged.settings is settings
+            # A reload, or a change to a backend's lists, gives the caller a new view.
+            view is self._backends.views.of(context.exchange.caller)
             and (session is None or session.takes_calls)
-            and (not approval or self._controls.is_approved(approval, settings))
+            and (not approval or self._controls.approver_is_valid(approval, view.merged.settings))
         )
 
     async def _execute(
@@ -176,9 +187,7 @@ class Pipeline:
             reply = await self._send(context, decision, permit, session)
         if decision.flow_tags:
             settings = self._backends.settings
-            await self._controls.restart_flows(
-                context.exchange.caller, decision.flow_tags, settings
-            )
+            await self._controls.mark_flows(context.exchange.caller, decision.flow_tags, settings)
         if decision.tool and decision.tool.read_back and not context.is_read_back:
             await read_back(context, decision, reply, self.run, self._observer.digest)
         return reply
@@ -197,7 +206,7 @@ class Pipeline:
         replay = context.call.state.replay if context.call else None
         reply = replay or await forward.send(context, permit, session, redact)
         # 9. Redact. A stored result too, since the rules may have become stricter.
-        reply = await forward.hold_and_redact(context, reply, redact)
+        reply = await forward.redact_reply(context, reply, redact)
         if replay and reply.result is not None:
             reply.result["_meta"] = {**reply.result.get("_meta", {}), REPLAYED_KEY: True}
         elif reply.needs_input:
@@ -221,15 +230,10 @@ class Pipeline:
         end: Reply | Refused | None = None
         try:
             with exchange.shielded_from_client():
-                if call.state.approval:
-                    # An approved call's record must survive a power cut. That is the only wait
-                    # after step 6, so step 6 is repeated.
+                if call.state.approval:  # Its record must survive a power cut.
                     await self._observer.sync()
                     if not await self._revalidate(context, session):
-                        message = (
-                            "Something changed as the call was sent. It did not run; repeat it."
-                        )
-                        raise NeverSent(Reason.BACKEND_UNAVAILABLE, message)
+                        raise NeverSent(Reason.BACKEND_UNAVAILABLE, CHANGED)
                 end = reply = await self._send(context, decision, permit, session)
         except Refused as refusal:
             end = refusal
@@ -248,8 +252,8 @@ async def resolve_and_decide(
 ) -> Decision:
     """Steps 2 and 3. `memory` is what the body and its parsed values take, in bytes."""
     tool = requested_tool(view, request)
-    # Without rules only the number of values counts, since the schema checks text natively.
-    if tool and memory - (0 if tool.has_rules else body_size) > DECIDED_ON_THE_LOOP:
+    # Long strings are slow only under argument rules, so without rules the body is not counted.
+    if tool and memory - (0 if tool.has_rules else body_size) > MAX_DECIDED_ON_LOOP:
         links = await symlinks.resolve(await _in_thread(paths_in, view, tool, request))
         return await _in_thread(decide, view, request, links)
     links = await symlinks.resolve(paths_in(view, tool, request)) if tool and tool.has_paths else {}

@@ -1,6 +1,7 @@
 """The route table: every HTTP route, with the listener, credential and role that it requires.
 
-`App` enforces a route's row before its handler runs, so no handler checks these itself.
+`App` enforces a route's row before its handler runs, so no handler checks these itself. The
+monitor has an app of its own, which serves only the monitor's rows.
 """
 
 import enum
@@ -29,9 +30,9 @@ class Credential(enum.Enum):
     NONE = enum.auto()
     CALLER = enum.auto()  # A certificate; a delegate with a token; on the token port, a token.
     CALLER_OR_DELEGATE = enum.auto()  # The same, or a delegate with no token.
-    ANY_CERTIFICATE = enum.auto()  # A certificate or a delegate, as itself. No token is read.
-    CERTIFICATE = enum.auto()  # A certificate that is no delegate.
-    PUBLISHER = enum.auto()  # The same, even if a CRL is stale: it may be bringing a fresh one.
+    HOLDER = enum.auto()  # A certificate that is no delegate.
+    HOLDER_OR_DELEGATE = enum.auto()  # The same, or a delegate as itself. No token is read.
+    PUBLISHER = enum.auto()  # A holder, even if a CRL is stale: it may be bringing a fresh one.
 
 
 class RouteRole(enum.Enum):
@@ -68,53 +69,60 @@ class Route:
             raise Refused(Reason.ROLE_REQUIRED, message)
 
 
-MTLS, TOKEN, MONITOR = ListenerKind
-NONE, CALLER, CALLER_OR_DELEGATE, ANY_CERTIFICATE, CERTIFICATE, PUBLISHER = Credential
-ANY, ADMIN, AUDITOR, APPROVER = RouteRole
+MTLS, TOKEN, MONITOR = ListenerKind.MTLS, ListenerKind.TOKEN, ListenerKind.MONITOR
+NONE, CALLER, CALLER_OR_DELEGATE = Credential.NONE, Credential.CALLER, Credential.CALLER_OR_DELEGATE
+HOLDER, HOLDER_OR_DELEGATE = Credential.HOLDER, Credential.HOLDER_OR_DELEGATE
+PUBLISHER = Credential.PUBLISHER
+ANY, ADMIN, AUDITOR, APPROVER = (
+    RouteRole.ANY,
+    RouteRole.ADMIN,
+    RouteRole.AUDITOR,
+    RouteRole.APPROVER,
+)
 
 ROUTES = (
     Route(MTLS, CALLER, ANY, "* /mcp", "mcp"),
     Route(TOKEN, CALLER, ANY, "* /mcp", "mcp"),
-    Route(MTLS, ANY_CERTIFICATE, ANY, f"GET {WELL_KNOWN}", "metadata"),
-    Route(MTLS, ANY_CERTIFICATE, ANY, f"GET {WELL_KNOWN}/mcp", "metadata"),
+    Route(MTLS, HOLDER_OR_DELEGATE, ANY, f"GET {WELL_KNOWN}", "metadata"),
+    Route(MTLS, HOLDER_OR_DELEGATE, ANY, f"GET {WELL_KNOWN}/mcp", "metadata"),
     Route(TOKEN, NONE, ANY, f"GET {WELL_KNOWN}", "metadata"),
     Route(TOKEN, NONE, ANY, f"GET {WELL_KNOWN}/mcp", "metadata"),
     # The API
     Route(MTLS, CALLER_OR_DELEGATE, ANY, "GET /api/v1/whoami", "whoami"),
-    Route(MTLS, ANY_CERTIFICATE, ANY, "GET /api/v1/renewal", "renewal"),
+    Route(MTLS, HOLDER_OR_DELEGATE, ANY, "GET /api/v1/renewal", "renewal"),
     Route(MTLS, CALLER, ANY, "POST /api/v1/login/needs", "login_needs"),
     Route(MTLS, CALLER, ANY, "POST /api/v1/login", "login"),
     Route(MTLS, CALLER, ANY, "POST /api/v1/logout", "logout"),
-    Route(MTLS, CERTIFICATE, APPROVER, "GET /api/v1/approvals", "approvals"),
-    Route(MTLS, CERTIFICATE, APPROVER, "POST /api/v1/approvals/show", "approvals_show"),
-    Route(MTLS, CERTIFICATE, APPROVER, "POST /api/v1/approvals/decide", "approvals_decide"),
-    Route(MTLS, CERTIFICATE, ADMIN, "GET /api/v1/status", "status"),
-    Route(MTLS, CERTIFICATE, ADMIN, "GET /api/v1/blocks", "blocks"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /api/v1/block", "block"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /api/v1/unblock", "unblock"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /api/v1/forget", "forget"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /api/v1/restart", "restart"),
+    Route(MTLS, HOLDER, APPROVER, "GET /api/v1/approvals", "approvals"),
+    Route(MTLS, HOLDER, APPROVER, "POST /api/v1/approvals/show", "approvals_show"),
+    Route(MTLS, HOLDER, APPROVER, "POST /api/v1/approvals/decide", "approvals_decide"),
+    Route(MTLS, HOLDER, ADMIN, "GET /api/v1/status", "status"),
+    Route(MTLS, HOLDER, ADMIN, "GET /api/v1/blocks", "blocks"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/block", "block"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/unblock", "unblock"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/forget", "forget"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/restart", "restart"),
     Route(MTLS, PUBLISHER, ADMIN, "POST /api/v1/publish", "publish"),
-    Route(MTLS, CERTIFICATE, AUDITOR, "GET /api/v1/audit", "audit"),
-    Route(MTLS, CERTIFICATE, AUDITOR, "GET /api/v1/audit/counts", "audit_counts"),
-    Route(MTLS, CERTIFICATE, AUDITOR, "GET /api/v1/audit/chain", "audit_chain"),
+    Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit", "audit"),
+    Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit/counts", "audit_counts"),
+    Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit/chain", "audit_chain"),
     # The console
-    Route(MTLS, CERTIFICATE, ANY, "GET /console", "console_home"),
-    Route(MTLS, CERTIFICATE, ANY, "GET /console/me", "console_me"),
-    Route(MTLS, CERTIFICATE, APPROVER, "GET /console/approvals", "console_queue"),
-    Route(MTLS, CERTIFICATE, APPROVER, "GET /console/approvals/{id}", "console_preview"),
-    Route(MTLS, CERTIFICATE, APPROVER, "POST /console/approvals/{id}", "console_decide"),
-    Route(MTLS, CERTIFICATE, AUDITOR, "GET /console/audit", "console_audit"),
-    Route(MTLS, CERTIFICATE, ADMIN, "GET /console/status", "console_status"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /console/status/restart", "console_restart"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /console/status/block", "console_block"),
-    Route(MTLS, CERTIFICATE, ADMIN, "POST /console/status/unblock", "console_unblock"),
+    Route(MTLS, HOLDER, ANY, "GET /console", "console_home"),
+    Route(MTLS, HOLDER, ANY, "GET /console/me", "console_me"),
+    Route(MTLS, HOLDER, APPROVER, "GET /console/approvals", "console_queue"),
+    Route(MTLS, HOLDER, APPROVER, "GET /console/approvals/{id}", "console_preview"),
+    Route(MTLS, HOLDER, APPROVER, "POST /console/approvals/{id}", "console_decide"),
+    Route(MTLS, HOLDER, AUDITOR, "GET /console/audit", "console_audit"),
+    Route(MTLS, HOLDER, ADMIN, "GET /console/status", "console_status"),
+    Route(MTLS, HOLDER, ADMIN, "POST /console/status/restart", "console_restart"),
+    Route(MTLS, HOLDER, ADMIN, "POST /console/status/block", "console_block"),
+    Route(MTLS, HOLDER, ADMIN, "POST /console/status/unblock", "console_unblock"),
     # The monitor. HEAD is served as GET.
     Route(MONITOR, NONE, ANY, "GET /healthz", "healthz"),
     Route(MONITOR, NONE, ANY, "GET /readyz", "readyz"),
     Route(MONITOR, NONE, ANY, "GET /metrics", "metrics"),
 )
-NOT_FOUND = Route(MTLS, CERTIFICATE, ANY, "", "not_found")  # For any other request, on any port.
+NOT_FOUND = Route(MTLS, HOLDER, ANY, "", "not_found")  # For any other request, on any port.
 _ANY_METHOD = {(r.listener, r.target[2:]): r for r in ROUTES if r.target[0] == "*"}  # For speed.
 
 

@@ -65,14 +65,6 @@ class Runtime:
         self.stopping = self.controls.stopping = True
         self.supervisor.listeners.close()
 
-    async def require_valid(self, caller: Caller, allow_stale_crl: bool = False) -> None:
-        """Refuse unless the caller is valid now: its dates, the CRLs as on disk, and blocks."""
-        trust = self.snapshot.trust
-        await trust.refresh()
-        if trust is not self.snapshot.trust:  # A reload came meanwhile.
-            return await self.require_valid(caller, allow_stale_crl)
-        (trust.check_publisher if allow_stale_crl else trust.check)(caller, time.time())
-
     def is_valid(self, caller: Caller) -> bool:
         try:
             self.snapshot.trust.check(caller, time.time())

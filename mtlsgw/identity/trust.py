@@ -50,9 +50,9 @@ class Trust:
         self._callers: WeakValueDictionary[bytes, Caller] = WeakValueDictionary()
         self._recent: deque[Caller] = deque(maxlen=RECENT_CALLERS)
         # Until when each caller is valid, if nothing changes. Any change empties it.
-        self._cleared: WeakKeyDictionary[Caller, float] = WeakKeyDictionary()
-        self._crls = Crls(settings.trust.crl, self.authorities, store, self._cleared.clear)
-        self._blocklist = Blocklist(store, self._cleared.clear)
+        self._valid_until: WeakKeyDictionary[Caller, float] = WeakKeyDictionary()
+        self._crls = Crls(settings.trust.crl, self.authorities, store, self._valid_until.clear)
+        self._blocklist = Blocklist(store, self._valid_until.clear)
         self._expiries = expiries.of_authorities(self.authorities)
         with suppress(UserError):  # The TLS context reports this file, once.
             server = read_certificates(settings.tls.cert)[0]
@@ -104,16 +104,16 @@ class Trust:
                 await self._blocklist.catch_up()
         except Refused:
             self._behind_since = min(self._behind_since, time.time())
-            self._cleared.clear()
+            self._valid_until.clear()
             raise
         self._behind_since = math.inf
 
     def check(self, caller: Caller, now: float) -> None:
         """Refuse a caller who is expired, revoked or blocked, or if that cannot be known."""
-        if not caller.not_before <= now <= self._cleared.get(caller, -math.inf):
-            self.check_publisher(caller, now)
+        if not caller.not_before <= now <= self._valid_until.get(caller, -math.inf):
+            self.check_as_known(caller, now)
             informed = self._informed_until(now)
-            self._cleared[caller] = min(
+            self._valid_until[caller] = min(
                 caller.not_after, self._check_crls(caller.chain, now), informed
             )
 
@@ -126,8 +126,11 @@ class Trust:
             raise Refused(Reason.STORE_UNAVAILABLE, message)
         return until
 
-    def check_publisher(self, caller: Caller, now: float) -> None:
-        """All of `check`, but a CRL may be stale or missing, since `publish` must fix that."""
+    def check_as_known(self, caller: Caller, now: float) -> None:
+        """Check dates, revocations and blocks as far as they are known, however stale that is.
+
+        Alone, this serves only `publish`, which is what brings a fresh CRL.
+        """
         with refusing():
             if not set(caller.chain[1:]) <= set(self.authorities):  # From before a reload.
                 raise chains.unknown_issuer(caller.chain[0])
@@ -183,7 +186,7 @@ class Trust:
     def _verify_renewal(self, der: bytes) -> Caller:
         now = time.time()
         renewal = read_caller(der, self._authorities, self._settings, now)
-        self.check_publisher(renewal, now)
+        self.check_as_known(renewal, now)
         return renewal
 
     def expiries(self) -> list[expiries.Expiry]:
@@ -228,7 +231,7 @@ class Trust:
                 await trio.sleep(RETRY_SECONDS)
                 await self._crls.retry()
 
-    # Two tasks, so that no block waits for a large CRL. A store that is down refuses in `refresh`.
+    # Two tasks, so that reading blocks is not held up by a large CRL. Errors show in `refresh`.
     async def _follow_blocks(self) -> None:
         while True:
             await trio.sleep(FOLLOW_SECONDS)

@@ -1,4 +1,6 @@
-"""Decides which tools, resources and prompts a caller is granted, by their names and tags.
+"""Decides which tools, resources and prompts a caller is granted.
+
+Tools are granted by name or by tag. Resources and prompts are granted by backend, never by tag.
 
 A caller has at least one grant: a certificate's, a token's, or both. Something is granted only if
 every grant allows it and none denies it.

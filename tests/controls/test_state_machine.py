@@ -10,7 +10,7 @@ import trio
 
 from mtlsgw.controls import approvals, idempotency
 from mtlsgw.controls.approvals import Approval, ApprovalTable, ApproverDecision
-from mtlsgw.controls.call import AuthorizedCall, ControlState, Round
+from mtlsgw.controls.gate import AuthorizedCall, ControlState, Round
 from mtlsgw.controls.idempotency import LEASE_SECONDS, Execution
 from mtlsgw.controls.service import Controls
 from mtlsgw.policy.calls import check_call
@@ -25,10 +25,12 @@ RULES = {
     "held": {"approval": "always"},
     "deduped": {"dedupe": "5m"},
     "rated": {"approval": "always", "rate": "1/h"},
+    "source": {"tags": ["in"]},
+    "sink": {"tags": ["out"]},
 }
-CATALOG = make_catalog(
-    b={"offers": [definition(n, "n") for n in (*RULES, "plain")], "tools": RULES}
-)
+FLOW = {"after": "in", "then": "out", "within": "5m", "action": "hold"}
+TOOLS = [definition(name, "n") for name in (*RULES, "plain")]
+CATALOG = make_catalog([FLOW], b={"offers": TOOLS, "tools": RULES})
 SETTINGS = CATALOG.settings
 WAIT, EXPIRE = SETTINGS.approvals.wait, SETTINGS.approvals.expire
 
@@ -268,8 +270,8 @@ async def test_a_store_that_cannot_take_the_end_leaves_the_outcome_unknown(clock
         assert await node.outcome("plain", "k") == "outcome_unknown"
 
 
-async def asking(node):
-    call = await node.admit("plain", "k")
+async def asking(node, name="plain"):
+    call = await node.admit(name, "k")
     round = Round(time.time() + 600, execution=call.state.execution.id, number=1)
     await node.finish(call, "question", next_round=round)
     return round
@@ -286,6 +288,21 @@ async def test_a_question_that_nobody_answers_is_lost(clock, node):
     round = await asking(node)
     await trio.sleep(601)
     assert await node.outcome("plain", "k", round) == "outcome_unknown"
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+async def test_a_later_round_needs_its_approver_to_be_valid_still(clock, node, approvers, blocked):
+    id = await node.approved()
+    round, approvers.blocked = await asking(node, "held"), blocked
+    assert await node.outcome("held", "k", round) == ("approval_denied" if blocked else "go")
+    assert await node.state(id) == "used"
+
+
+async def test_a_call_that_goes_with_no_approval_names_none(clock, node):
+    assert await node.outcome("source") == "go"
+    await node.request("sink")
+    await trio.sleep(EXPIRE - WAIT - 10)  # The flow has ended, and the request expires in the wait.
+    assert (await node.admit("sink")).state.approval is None
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -56,5 +56,5 @@ def test_a_role_opens_its_own_routes_and_no_other_roles(gateway, role):
 def test_a_delegate_has_no_route_that_needs_a_certificates_own_holder(gateway):
     delegate = gateway.client("bot", tools=["*/*"], attributes={"delegate": "true"})
     for route in MTLS_ROUTES:
-        own = route.credential in (routes.CERTIFICATE, routes.PUBLISHER)
+        own = route.credential in (routes.HOLDER, routes.PUBLISHER)
         assert refused(delegate, route) == own, route

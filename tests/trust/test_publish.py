@@ -25,14 +25,14 @@ async def test_publishing_alone_is_enough_and_replaces_a_stale_crl(site):
     admin = site.ca.issue("admin")
     trust = await site.start(crl=[])
     assert await site.request(admin) is Reason.CRL_MISSING
-    trust.check_publisher(site.caller(admin), time.time())
+    trust.check_as_known(site.caller(admin), time.time())
     await trust.publish(site.ca.crl(ends=HOUR), b"")
     assert await site.request(admin) is None
     assert await site.request(admin, later=DAY) is Reason.CRL_STALE
-    trust.check_publisher(site.caller(admin), time.time() + DAY)
+    trust.check_as_known(site.caller(admin), time.time() + DAY)
     await trust.publish(site.ca.crl(admin, ends=HOUR), b"")
     with pytest.raises(Refused, match="revoked"):
-        trust.check_publisher(site.caller(admin), time.time() + DAY)
+        trust.check_as_known(site.caller(admin), time.time() + DAY)
 
 
 async def test_publishing_stands_in_for_a_file_that_has_gone(site):
