@@ -83,11 +83,17 @@ class Supervisor:
         return pool.slot(caller)
 
     async def subscribe(self, permit: Permit, session: BackendSession, listener: Listener) -> Reply:
-        """Subscribe to each of the permit's URIs. Returns the last error, if there was one."""
-        slot, outcome = self._slot(session.backend.name, permit.caller), Reply(result={})
+        """Subscribe to each of the permit's URIs. If any fails, so does this, after the rest."""
+        slot = self._slot(session.backend.name, permit.caller)
+        outcome: Reply | Refused = Reply(result={})
         for uri in permit.params["uris"]:
-            reply = await slot.subscribe(session, uri, listener)
-            outcome = reply if reply.error else outcome
+            try:
+                if (reply := await slot.subscribe(session, uri, listener)).error:
+                    outcome = reply
+            except Refused as refusal:
+                outcome = refusal
+        if isinstance(outcome, Refused):
+            raise outcome
         return outcome
 
     async def start_resource_backends(self, view: CallerView) -> None:

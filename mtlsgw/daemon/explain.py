@@ -1,6 +1,7 @@
 """`mtlsgw explain`: a dry run of the gateway's own authentication and pipeline, put into words.
 
-Nothing here decides anything, so the answer cannot differ from the gateway's.
+Nothing here decides anything. It cannot know the running gateway's load, or whether a child that
+is properly configured would really start.
 """
 
 import difflib
@@ -22,13 +23,13 @@ from mtlsgw.daemon.loading import list_backends, load_lock, open_dry_store, read
 from mtlsgw.daemon.state import enter_state
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.authentication import acting_caller
-from mtlsgw.gateway.decide import paths_in
+from mtlsgw.gateway.decide import granted_tool, paths_in
 from mtlsgw.gateway.pipeline import dry_run
 from mtlsgw.identity.trust import Trust
 from mtlsgw.policy.explanation import Fact, about_call, about_checked_call, about_tool
 from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
-from mtlsgw.protocol.messages import Json, Request
+from mtlsgw.protocol.messages import Json, Request, encode, parse_body
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.secrets.storage import load_keys
 from mtlsgw.settings.model import Config
@@ -44,6 +45,7 @@ class Explanation:
 
     decision: str = "listed"  # Or allowed, held, refused.
     refusal: Refused | None = None
+    rule: str | None = None  # That allows it.
     forwarded: Json | None = None
     facts: list[Fact] = field(default_factory=list)
 
@@ -60,7 +62,7 @@ class Explanation:
             "decision": self.decision,
             "reason": refusal and refusal.reason,
             "message": refusal and refusal.message,
-            "rule": refusal and refusal.detail,
+            "rule": refusal.detail if refusal else self.rule,
             "arguments": self.forwarded,
             "facts": [{"about": label.lower(), "text": text} for label, text in self.facts],
         }
@@ -100,10 +102,13 @@ async def _run(
     view = backends.views.of(caller)
     answer.facts += _about_name(view, name)
     if arguments is None:
-        view.tool(name)
+        answer.rule = granted_tool(view, name)[1]
         return
 
-    request = Request(0, "tools/call", {"name": name, "arguments": arguments}, {}, {}, None)
+    params = {"name": name, "arguments": arguments}
+    message = {"jsonrpc": "2.0", "id": 0, "method": "tools/call", "params": params}
+    parse_body(encode(message), config.settings.limits.nesting)
+    request = Request(0, "tools/call", params, {}, {}, None)
     controls = Controls(store, load_keys(config), lambda: trust, lambda *_: None)
     decision, outcome = await dry_run(view, request, backends, controls)
     if (tool := decision.tool) and tool in view.usable:
@@ -120,7 +125,7 @@ async def _run(
     elif outcome == "duplicate":
         answer.facts.append(("Duplicate", "the same call has been made; this would get its result"))
     answer.decision = "held" if outcome == "held" else "allowed"
-    answer.forwarded = decision.checked.arguments
+    answer.rule, answer.forwarded = decision.rule, decision.checked.arguments
 
 
 def _about_name(view: CallerView, name: str) -> Iterator[Fact]:

@@ -19,6 +19,7 @@ from mtlsgw.gateway.http import HttpExchange, HungUp, Receive, RefusalPage, Scop
 from mtlsgw.gateway.legacy import LegacyHandler
 from mtlsgw.gateway.pipeline import Pipeline
 from mtlsgw.gateway.runtime import Runtime
+from mtlsgw.gateway.step_up import step_up
 from mtlsgw.protocol import client_side
 from mtlsgw.protocol.messages import Message, Reserve, parse_body, response, subject_of
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -42,7 +43,7 @@ class App:
             runtime.controls,
             runtime.observer,
             runtime.sealer,
-            lambda: runtime.snapshot.trust.tokens,
+            lambda context, refusal: step_up(context, refusal, runtime.snapshot.trust.tokens),
         )
         self._legacy = LegacyHandler(runtime, self._pipeline)
         self._open: set[HttpExchange] = set()

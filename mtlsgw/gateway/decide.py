@@ -68,6 +68,13 @@ def requested_tool(view: CallerView, request: Request) -> Tool | None:
     return None
 
 
+def decides_alike(new: CallerView, old: CallerView, request: Request) -> bool:
+    """Whether two views differ only in parts of the catalog that this request does not use."""
+    tools = requested_tool(new, request), requested_tool(old, request)
+    now, before = ((tool.backend, tool.definition) if tool else None for tool in tools)
+    return new.caller is old.caller and new.merged.settings is old.merged.settings and now == before
+
+
 def paths_in(view: CallerView, tool: Tool, request: Request) -> list[str]:
     """The paths whose links `decide` must be given. A path that is not given is refused."""
     with suppress(Refused):  # `decide` meets the same refusal.
@@ -79,7 +86,7 @@ def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
     """The grant, then the schema, the argument rules and the access class."""
     arguments, name = request.mapping("arguments"), request.text("name")
     try:
-        tool, rule = view.granted(name)
+        tool, rule = granted_tool(view, name)
         if request.headers is not None and tool.mirrors:
             # A modern request repeats some arguments in headers, which must agree with them.
             check_mirrors(request.headers, tool.mirrors, arguments)
@@ -88,7 +95,7 @@ def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
         if isinstance(found := view.merged.find(name), Tool):
             known = Decision(name, backend=found.backend, arguments=arguments, tool=found)
             return known.refused(refusal)
-        return Decision(name, arguments=arguments).refused(_not_started(view, name) or refusal)
+        return Decision(name, arguments=arguments).refused(refusal)
     return Decision(
         subject=name,
         rule=rule,
@@ -101,18 +108,32 @@ def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
     )
 
 
-def _not_started(view: CallerView, name: str) -> Refused | None:
-    """A clearer refusal, if a backend that has not listed its tools would be allowed this one."""
+def granted_tool(view: CallerView, name: str) -> tuple[Tool, str]:
+    """`view.granted`, with a clearer refusal if the tool may be of a backend that has not listed.
+
+    That refusal is the same whether or not another backend has a hidden tool of this name.
+    """
+    try:
+        return view.granted(name)
+    except Refused as refusal:
+        if refusal.reason is Reason.TOOL_NOT_ALLOWED and (backend := _not_listed(view, name)):
+            message = f"Backend {backend}, which may offer {name}, has not started yet."
+            detail = f"{backend} has not listed its tools; `mtlsgw status` says why"
+            raise Refused(Reason.BACKEND_UNAVAILABLE, message, detail=detail) from None
+        raise
+
+
+def _not_listed(view: CallerView, name: str) -> str | None:
+    """A backend with no catalog yet, from which the caller would be allowed a tool of this name."""
     settings = view.merged.settings
     for backend, its in settings.backends.items():
         if backend not in view.merged.backends and name.startswith(its.prefix):
             tool = {"name": name.removeprefix(its.prefix), "inputSchema": {}}
             supposed = BackendCatalog(backend, its, AdvertisedLists(tools=[tool]))
             with suppress(Refused):
-                CallerView(view.caller, MergedCatalog(settings, [supposed])).tool(name)
-                message = f"Backend {backend}, which may offer {name}, has not started yet."
-                detail = f"{backend} has not listed its tools; `mtlsgw status` says why"
-                return Refused(Reason.BACKEND_UNAVAILABLE, message, detail=detail)
+                return (
+                    CallerView(view.caller, MergedCatalog(settings, [supposed])).tool(name).backend
+                )
     return None
 
 

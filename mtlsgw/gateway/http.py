@@ -93,7 +93,7 @@ class HttpExchange:
     subject: str | None = None
 
     cancel_scope: trio.CancelScope = field(default_factory=trio.CancelScope)
-    _shield: trio.CancelScope | None = None
+    _shields: tuple[trio.CancelScope, ...] = ()
     interruption: Refused | None = None  # Why the sweep ended it.
     buffered: int = 0  # Bytes counted against the account.
     body_size: int = 0
@@ -110,13 +110,13 @@ class HttpExchange:
         """Cancel the request: with a refusal for the sweep, and with none for the client."""
         self.interruption = self.interruption or refusal
         self.cancel_scope.cancel()
-        if refusal and self._shield:
-            self._shield.shield = False
+        for scope in self._shields if refusal else ():
+            scope.shield = False
 
     def shielded_from_client(self) -> trio.CancelScope:
         """A scope that the client cannot cancel. The sweep still can."""
-        self._shield = trio.CancelScope(shield=self.interruption is None)
-        return self._shield
+        self._shields += (trio.CancelScope(shield=self.interruption is None),)
+        return self._shields[-1]
 
     def on_hangup(self, callback: Callable[[], None] | None) -> None:
         """Call this when the client leaves, or now if it has left."""

@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import partial
 
 from mtlsgw.audit.records import AuditEntry, digest
@@ -70,6 +71,13 @@ class Observer:
             return self.finished(context, "failed", reason)
         cause = context.exchange.interruption
         self.finished(context, context.outcome, cause.reason if cause else None)
+
+    def cancelled_unsent(self, context: RequestContext, decision: Decision) -> None:
+        """Record an allowed request whose client gave up while its backend was starting."""
+        if context.exchange.interruption is None:  # Else the app records the sweep's refusal.
+            with suppress(Refused):
+                self.allowed(context, decision)
+                self.finished(context, "cancelled")
 
     def rejected(self, entry: AuditEntry, refusal: Refused) -> None:
         """Record a refusal outside the pipeline: of a connection, a caller or a message."""

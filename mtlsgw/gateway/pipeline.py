@@ -5,7 +5,7 @@
     3. Decide       by grants and rules: a pure function, which returns a `Decision`
     4. Controls     the checks that need the store: signature, idempotency, approval, flow, rate
     5. Wait         for the backend to be ready
-    6. Revalidate   the caller, its view, the backend and any approver
+    6. Revalidate   the caller, the configuration, the tool, the backend and any approver
     7. Record       the decision in the audit log, which returns a `Permit`
     8. Send         to the backend, which demands that permit
     9. Redact       the result
@@ -14,14 +14,15 @@
 Any step up to 7 can refuse. The refusal is then recorded, and the request is not sent.
 
 Steps 2 to 5 can wait, and much can change meanwhile. So step 6 comes after them. If the caller is
-no longer valid, it refuses. If the caller's view has changed, or the backend or the approver has
-gone, the request goes back to step 2. Nothing waits between steps 6 and 8, with one exception: an
-approved call waits for its record to reach the disk, and then repeats step 6.
+no longer valid, it refuses. If the configuration or the tool has changed, or the backend or the
+approver has gone, the request goes back to step 2. Nothing else is looked at again.
+
+Only two things wait between steps 6 and 8, and each repeats step 6: an approved call waits for its
+record to reach the disk, and a request whose backend died before reading it waits for a new one.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -34,21 +35,16 @@ from mtlsgw.controls.gate import AuthorizedCall, ControlState
 from mtlsgw.controls.service import Controls
 from mtlsgw.gateway import forward
 from mtlsgw.gateway.context import RequestContext
-from mtlsgw.gateway.decide import Decision, decide, paths_in, requested_tool
+from mtlsgw.gateway.decide import Decision, decide, decides_alike, paths_in, requested_tool
 from mtlsgw.gateway.methods import LocalMethods
 from mtlsgw.gateway.observer import Observer
 from mtlsgw.gateway.read_back import read_back
-from mtlsgw.gateway.step_up import step_up
 from mtlsgw.protocol.messages import REPLAYED_KEY, Reply, Request, refusal_reply
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import Sealer
 
-if TYPE_CHECKING:
-    from mtlsgw.identity.oauth import Tokens  # Only a gateway with `oauth` loads it.
-
 MAX_DECIDED_ON_LOOP = 2**16  # Bytes. Deciding a larger request could hold up other calls.
 MAX_CHANGES = 10  # How often a request goes back to step 2 because of a change.
-CHANGED = "The gateway or the backend changed while the call waited. It did not run; repeat it."
 _in_thread = partial(
     trio.to_thread.run_sync, limiter=trio.CapacityLimiter(2), abandon_on_cancel=True
 )
@@ -63,46 +59,39 @@ class Pipeline:
         controls: Controls,
         observer: Observer,
         sealer: Sealer,
-        tokens: Callable[[], "Tokens | None"],
+        step_up: Callable[[RequestContext, Refused], Awaitable[Refused]],
     ) -> None:
         self._backends, self._controls, self._observer = backends, controls, observer
-        self._sealer, self._tokens = sealer, tokens
+        self._sealer, self._step_up = sealer, step_up
         self._local = LocalMethods(backends, self.run)
 
     async def run(self, context: RequestContext) -> Reply:
         """The reply to a request. A refusal is returned as a reply, not raised."""
-        try:
-            try:
-                return await self._attempt(context)
-            except NeverSent:  # No backend can have read it. Nothing else is ever tried again.
-                return await self._attempt(context)
-        except Refused as refusal:
-            return refusal_reply(context.request.method, refusal)
-
-    async def _attempt(self, context: RequestContext) -> Reply:
+        request, observer = context.request, self._observer
         try:
             try:
                 # 1. Limit.
                 if not context.counted:
-                    resumes = context.request.params.get("requestState") is not None
+                    resumes = request.params.get("requestState") is not None
                     context.exchange.account.count_request(resumes)
-                    context.counted = True
                 # 2 to 6.
                 decision, session = await self._authorize(context)
                 # 7. Record the decision.
-                permit = self._observer.allowed(context, decision)
+                permit = observer.allowed(context, decision)
             except Refused as refusal:
-                refusal = await step_up(context, refusal, self._tokens())
-                self._observer.refused(context, refusal)
-                raise refusal from None
+                refusal = await self._step_up(context, refusal)  # Rewords it for a token.
+                observer.refused(context, refusal)
+                return refusal_reply(request.method, refusal)
             try:
                 # 8 and 9.
                 reply = await self._execute(context, decision, permit, session)
             except BaseException as error:
-                self._observer.failed(context, error)
+                observer.failed(context, error)
+                if isinstance(error, Refused):
+                    return refusal_reply(request.method, error)
                 raise
             # 10. Record the result.
-            self._observer.finished(context, reply.outcome)
+            observer.finished(context, reply.outcome)
             return reply
         finally:
             if context.call:  # Give back the key and the approval of a call that was not sent.
@@ -126,7 +115,11 @@ class Pipeline:
             # 4. Controls.
             may_go = await self._apply_controls(context, decision)
             # 5. Wait for the backend.
-            session = await self._await_backend(context, decision) if may_go else None
+            try:
+                session = await self._await_backend(context, decision) if may_go else None
+            except trio.Cancelled:
+                self._observer.cancelled_unsent(context, decision)
+                raise
             # 6. Revalidate.
             unchanged = await self._revalidate(context, session)
             if may_go and unchanged:
@@ -135,7 +128,7 @@ class Pipeline:
                 changes += 1
                 if context.call:
                     await self._controls.release(context.call)
-        raise Refused(Reason.BACKEND_UNAVAILABLE, CHANGED)
+        raise _changed()
 
     async def _apply_controls(self, context: RequestContext, decision: Decision) -> bool:
         """True: the request may go on. False: it has waited, and must be decided again."""
@@ -157,7 +150,11 @@ class Pipeline:
         """The session to send to. None for a local answer, a stored result or a parked call."""
         replayed = context.call and context.call.state.replay
         if decision.backend and not (replayed or (context.previous and context.previous.parked)):
-            return await self._backends.ready_session(decision.backend, context.exchange.caller)
+            ready = self._backends.ready_session(decision.backend, context.exchange.caller)
+            if context.call and context.call.state.execution:  # As in `_send_once`.
+                with context.exchange.shielded_from_client():
+                    return await ready
+            return await ready
         if context.request.method == "resources/list":
             await self._backends.start_resource_backends(context.view)
         return None
@@ -165,10 +162,10 @@ class Pipeline:
     async def _revalidate(self, context: RequestContext, session: BackendSession | None) -> bool:
         """Refuse a caller who is no longer valid. Return whether the decision still holds."""
         await context.exchange.revalidate()
-        view, approval = context.view, context.call and context.call.state.verified
+        view = self._backends.views.of(context.exchange.caller)
+        approval = context.call and context.call.state.verified
         return (
-            # A reload, or a change to a backend's lists, gives the caller a new view.
-            view is self._backends.views.of(context.exchange.caller)
+            (view is context.view or decides_alike(view, context.view, context.request))
             and (session is None or session.takes_calls)
             and (not approval or self._controls.approver_is_valid(approval, view.merged.settings))
         )
@@ -204,7 +201,13 @@ class Pipeline:
             return await self._local.answer(context, permit, session)
         redact = decision.tool.redact if decision.tool else None
         replay = context.call.state.replay if context.call else None
-        reply = replay or await forward.send(context, permit, session, redact)
+        try:
+            reply = replay or await forward.send(context, permit, session, redact)
+        except NeverSent:  # No backend can have read it. Nothing else is ever sent again.
+            session = await self._await_backend(context, decision)
+            if not await self._revalidate(context, session):
+                raise _changed() from None
+            reply = await forward.send(context, permit, session, redact)
         # 9. Redact. A stored result too, since the rules may have become stricter.
         reply = await forward.redact_reply(context, reply, redact)
         if replay and reply.result is not None:
@@ -232,8 +235,8 @@ class Pipeline:
             with exchange.shielded_from_client():
                 if call.state.approval:  # Its record must survive a power cut.
                     await self._observer.sync()
-                    if not await self._revalidate(context, session):
-                        raise NeverSent(Reason.BACKEND_UNAVAILABLE, CHANGED)
+                    if not await self._revalidate(context, None):
+                        raise _changed()
                 end = reply = await self._send(context, decision, permit, session)
         except Refused as refusal:
             end = refusal
@@ -245,6 +248,11 @@ class Pipeline:
                     call, end, context.entry.id, delivered, context.next_round
                 )
         return reply
+
+
+def _changed() -> Refused:
+    message = "The gateway or the backend changed while the call waited. It did not run; repeat it."
+    return Refused(Reason.BACKEND_UNAVAILABLE, message)
 
 
 async def resolve_and_decide(

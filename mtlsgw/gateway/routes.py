@@ -56,8 +56,9 @@ class Route:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
+        slash = "/?" if self.handler.startswith(("mcp", "console")) else ""  # People type these.
         target = re.escape(self.target).replace(r"\*", "[^ ]+")
-        return re.compile(target.replace(r"\{id\}", "([0-9A-Za-z_-]{1,64})") + "/?")
+        return re.compile(target.replace(r"\{id\}", "([0-9A-Za-z_-]{1,64})") + slash)
 
     def require_role(self, caller: Caller) -> None:
         if self.role is APPROVER:
