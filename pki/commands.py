@@ -1,12 +1,15 @@
-"""The command group that both programs use."""
+"""What the commands of both programs share: their group, and a way to combine options."""
 
 import importlib
 import pkgutil
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from pki.errors import UserError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ModuleCommands(click.Group):
@@ -41,3 +44,14 @@ class ModuleCommands(click.Group):
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             raise click.ClickException(f"{where}{error.strerror or error}") from None
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    """One decorator that adds all of these options, in this order."""
+
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate

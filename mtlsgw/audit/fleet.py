@@ -10,7 +10,7 @@ import heapq
 import hmac
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from mtlsgw.audit.format import END, Head, Totals, audit_folder, position_of, st
 from mtlsgw.audit.query import MAX_DECODED, WINDOW, Filter, Joiner, Page, Row
 from mtlsgw.audit.reader import Reader, Summary, differences
 from mtlsgw.audit.shipping import COLUMNS, KEY_PURPOSE, MINUTE, Block, Chain
-from mtlsgw.audit.verify import Finding, VerifyReport
+from mtlsgw.audit.verify import Finding, Verify, VerifyReport
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
@@ -40,9 +40,6 @@ LAST_ID = END - 1
 UNKNOWN_NODE = "an unknown node"
 
 SortKey = tuple[str, int, int]  # A row's time, its block's id, and its slot.
-
-# Verifies one chain, given its lines, its key, the heads that it must hold, and its size in bytes.
-Verify = Callable[[Iterator[bytes], Ed25519PublicKey, list[Head], int], VerifyReport]
 
 
 def open_reader(store: Store, state_dir: Path) -> "Reader | FleetReader":

@@ -10,7 +10,7 @@ calls that are recorded as signed.
 
 import hashlib
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -72,6 +72,10 @@ class VerifyReport(msgspec.Struct):
     @property
     def ok(self) -> bool:
         return not self.problems
+
+
+# Verifies one chain, given its lines, its key, the heads that it must hold, and its size in bytes.
+Verify = Callable[[Iterator[bytes], Ed25519PublicKey, list[Head], int | None], VerifyReport]
 
 
 def verify(

@@ -2,15 +2,11 @@
 
 import shutil
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from mtlsgw.cli._client import can_prompt, client_options, echo_columns, echo_json
-from mtlsgw.cli._options import json_option
-
-if TYPE_CHECKING:
-    from mtlsgw.client.target import Target
+from mtlsgw.cli._shared import Api, api_options, can_prompt, echo_columns, echo_json, json_option
 
 Preview = dict[str, Any]
 REVERSIBLE = {True: "yes", False: "NO", None: "not stated"}
@@ -29,13 +25,11 @@ def command() -> None:
 
 
 @command.command("list")
-@client_options
+@api_options
 @json_option
-def list_(target: "Target", as_json: bool) -> None:
+def list_(api: Api, as_json: bool) -> None:
     """List the requests that you may decide, oldest first."""
-    from mtlsgw.client.api import request
-
-    waiting = request(target, "GET", "approvals")
+    waiting = api("GET", "approvals")
     if as_json:
         return echo_json(waiting)
     if not waiting:
@@ -45,51 +39,43 @@ def list_(target: "Target", as_json: bool) -> None:
 
 @command.command()
 @click.argument("id")
-@client_options
+@api_options
 @json_option
-def show(target: "Target", id: str, as_json: bool) -> None:
+def show(api: Api, id: str, as_json: bool) -> None:
     """Show who asks for what, with every argument."""
-    (echo_json if as_json else _describe)(_fetch(target, id))
+    (echo_json if as_json else _describe)(api("POST", "approvals/show", {"id": id}))
 
 
 @command.command()
 @click.argument("id")
 @note_option
 @click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation at a terminal.")
-@client_options
+@api_options
 @json_option
-def approve(target: "Target", id: str, note: str, yes: bool, as_json: bool) -> None:
+def approve(api: Api, id: str, note: str, yes: bool, as_json: bool) -> None:
     """Let the call with this ID run once."""
     if can_prompt() and not (yes or as_json):
-        _describe(preview := _fetch(target, id))
+        _describe(preview := api("POST", "approvals/show", {"id": id}))
         if preview["state"] == "pending":
             click.confirm("\nApprove this call?", abort=True)
-    _decide(target, id, True, note, as_json)
+    _decide(api, id, True, note, as_json)
 
 
 @command.command()
 @click.argument("id")
 @note_option
-@client_options
+@api_options
 @json_option
-def deny(target: "Target", id: str, note: str, as_json: bool) -> None:
+def deny(api: Api, id: str, note: str, as_json: bool) -> None:
     """Refuse the call with this ID, and any repeat of it until the request expires."""
-    _decide(target, id, False, note, as_json)
+    _decide(api, id, False, note, as_json)
 
 
-def _fetch(target: "Target", id: str) -> Preview:
-    from mtlsgw.client.api import request
-
-    preview: Preview = request(target, "POST", "approvals/show", {"id": id})
-    return preview
-
-
-def _decide(target: "Target", id: str, approve: bool, note: str, as_json: bool) -> None:
-    from mtlsgw.client.api import request
+def _decide(api: Api, id: str, approve: bool, note: str, as_json: bool) -> None:
     from pki.names import printable
 
     decision = {"id": id, "approve": approve, "note": note}
-    preview = request(target, "POST", "approvals/decide", decision)
+    preview = api("POST", "approvals/decide", decision)
     if as_json:
         return echo_json(preview)
     who, what = preview["identity"], preview["tool"]

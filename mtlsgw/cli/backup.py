@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._options import bare_config_option
+from mtlsgw.cli._shared import bare_config_option
 from pki.errors import UserError
 
 

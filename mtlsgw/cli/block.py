@@ -1,15 +1,11 @@
 """mtlsgw block"""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from mtlsgw.cli._client import client_options, echo_json
-from mtlsgw.cli._options import json_option
-
-if TYPE_CHECKING:
-    from mtlsgw.client.target import Target
+from mtlsgw.cli._shared import Api, api_options, echo_json, json_option
 
 
 @click.command()
@@ -21,10 +17,10 @@ if TYPE_CHECKING:
     help="`now`, or a time in UTC. Certificates issued later, such as a replacement, still work.",
 )
 @click.option("--note", default="", help="Why, for `mtlsgw status` and the audit log.")
-@client_options
+@api_options
 @json_option
 def command(
-    target: "Target",
+    api: Api,
     name: str | None,
     serial: str | None,
     issued_before: str | None,
@@ -36,11 +32,10 @@ def command(
     This needs no CA. Revoke the certificate as well, when you can.
     """
     from mtlsgw.audit.reader import parse_time
-    from mtlsgw.client.api import request
 
     before = issued_before if issued_before in (None, "now") else parse_time(issued_before or "")
     body = {"name": name, "serial": serial, "issued_before": before, "note": note}
-    block = request(target, "POST", "block", body)
+    block = api("POST", "block", body)
     if as_json:
         return echo_json(block)
     exception = " Later certificates still work." if block["issued_before"] else ""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._options import json_option
+from mtlsgw.cli._shared import echo_json, json_option
 
 
 @click.command()
@@ -20,7 +20,6 @@ def command(file: Path, only_list: bool, as_json: bool) -> None:
     """
     from mtlsgw.bridge.load import load_bridge
     from mtlsgw.bridge.report import describe, lines, needing_approval
-    from mtlsgw.cli._client import echo_json
     from pki.names import printable
 
     bridge = load_bridge(file)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from mtlsgw.cli._client import client_options, echo_json
-from mtlsgw.cli._options import json_option
+from mtlsgw.cli._shared import client_options, echo_json, json_option
 from pki.errors import UserError
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mtlsgw.cli._client import can_prompt, client_options, log_to_stderr
+from mtlsgw.cli._shared import can_prompt, client_options, log_to_stderr
 
 if TYPE_CHECKING:
     from mtlsgw.client.target import Target

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._client import echo_columns, echo_json
-from mtlsgw.cli._options import bare_config_option, json_option
+from mtlsgw.cli._shared import bare_config_option, echo_columns, echo_json, json_option
 
 
 @click.command()

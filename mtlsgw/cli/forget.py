@@ -1,28 +1,20 @@
 """mtlsgw forget"""
 
-from typing import TYPE_CHECKING
-
 import click
 
-from mtlsgw.cli._client import client_options, echo_json
-from mtlsgw.cli._options import json_option
-
-if TYPE_CHECKING:
-    from mtlsgw.client.target import Target
+from mtlsgw.cli._shared import Api, api_options, echo_json, json_option
 
 
 @click.command()
 @click.argument("name")
-@client_options
+@api_options
 @json_option
-def command(target: "Target", name: str, as_json: bool) -> None:
+def command(api: Api, name: str, as_json: bool) -> None:
     """Delete a blocked identity's secrets and home folders permanently (role admin).
 
     Its backend processes are stopped first. Its audit records and its block stay.
     """
-    from mtlsgw.client.api import request
-
-    removed = request(target, "POST", "forget", {"name": name})
+    removed = api("POST", "forget", {"name": name})
     if as_json:
         return echo_json(removed)
     click.echo("Removed from {name}: secrets {secrets}, homes {homes}.".format(**removed))

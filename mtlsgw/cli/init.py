@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._client import echo_json
-from mtlsgw.cli._options import json_option
+from mtlsgw.cli._shared import echo_json, json_option
 from pki.cli._options import ANY_PATH, EXISTING_FILE, passphrase_option
 
 
@@ -48,21 +47,16 @@ def command(
     Writes a CA, the gateway's certificate, an admin identity and a commented gateway.yaml into
     FOLDER (by default, this one). Without --import, the one backend is the demo's.
     """
+    from mtlsgw.starter import folder as starter
     from mtlsgw.starter.draft import choose_sandboxes, sample_draft
-    from mtlsgw.starter.folder import (
-        create_gateway,
-        describe_gateway,
-        gateway_as_json,
-        plan_gateway,
-    )
     from mtlsgw.starter.importing import import_servers
     from pki.cli._prompts import new_passphrase
 
     drafts = import_servers(client_file) if client_file else [sample_draft()]
-    site = plan_gateway(folder, name, listen, hosts, drafts)
+    site = starter.plan_gateway(folder, name, listen, hosts, drafts)
     choose_sandboxes(drafts)
-    create_gateway(site, new_passphrase(passphrase_file, no_passphrase))
+    starter.create_gateway(site, new_passphrase(passphrase_file, no_passphrase))
     if as_json:
-        echo_json(gateway_as_json(site))
+        echo_json(starter.gateway_as_json(site))
     else:
-        click.echo(describe_gateway(site))
+        click.echo(starter.describe_gateway(site))

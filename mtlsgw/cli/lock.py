@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mtlsgw.cli._client import echo_json
-from mtlsgw.cli._options import bare_config_option, json_option
+from mtlsgw.cli._shared import bare_config_option, echo_json, json_option
 from pki.errors import UserError
 
 if TYPE_CHECKING:
@@ -30,6 +29,8 @@ def command(
     From then on the gateway withholds each tool that is new or has changed, until it is locked
     again. Without BACKEND, all backends are locked, or all locked ones are checked.
     """
+    from msgspec import to_builtins
+
     from mtlsgw.catalog.lock import differences, read_lock, render
     from mtlsgw.config import load_config
     from pki.files import replace_file
@@ -53,7 +54,7 @@ def command(
     if not check:
         replace_file(path, render(new))
     if as_json:
-        _echo_json(path, changes, written=not check)
+        echo_json({"file": str(path), "written": not check, "backends": to_builtins(changes)})
     else:
         _echo_changes(changes, old)
     if check and any(changes.values()):
@@ -94,12 +95,6 @@ def _advertised(config: "Config", names: tuple[str, ...]) -> "Locked":
 
     _require_known(names, list(config.settings.backends), f"a backend in {config.path}")
     return as_owner(config, lambda: trio.run(ask))
-
-
-def _echo_json(path: Path, changes: "dict[str, list[Difference]]", written: bool) -> None:
-    import msgspec
-
-    echo_json({"file": str(path), "written": written, "backends": msgspec.to_builtins(changes)})
 
 
 def _echo_changes(changes: "dict[str, list[Difference]]", old: "Locked") -> None:

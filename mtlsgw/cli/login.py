@@ -1,36 +1,31 @@
 """mtlsgw login"""
 
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
-from mtlsgw.cli._client import can_prompt, client_options
-
-if TYPE_CHECKING:
-    from mtlsgw.client.target import Target
+from mtlsgw.cli._shared import Api, api_options, can_prompt
 
 
 @click.command()
 @click.argument("backend")
 @click.option("--name", help="Only this one of the backend's secrets.")
 @click.option("--forget", is_flag=True, help="Remove your secrets for the backend.")
-@client_options
-def command(target: "Target", backend: str, name: str | None, forget: bool) -> None:
+@api_options
+def command(api: Api, backend: str, name: str | None, forget: bool) -> None:
     """Give a backend your own token, from a prompt or from standard input.
 
     The gateway stores it encrypted, passes it only to your own process of that backend, and shows
     it to nobody.
     """
-    from mtlsgw.client.api import request
     from pki.names import printable
 
     if forget:
-        removed = request(target, "POST", "logout", {"backend": backend})["secrets"]
+        removed = api("POST", "logout", {"backend": backend})["secrets"]
         return click.echo(f"Removed: {printable(', '.join(removed)) or 'nothing was stored'}.")
-    needed = request(target, "POST", "login/needs", {"backend": backend})["secrets"]
+    needed = api("POST", "login/needs", {"backend": backend})["secrets"]
     secrets = _read([name] if name else [printable(each) for each in needed], backend)
-    request(target, "POST", "login", {"backend": backend, "secrets": secrets})
+    api("POST", "login", {"backend": backend, "secrets": secrets})
     click.echo(f"Stored your {', '.join(secrets)} for {backend}.")
 
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from mtlsgw.cli._client import echo_json
-from mtlsgw.cli._options import config_option, json_option
+from mtlsgw.cli._shared import config_option, echo_json, json_option
 from pki.errors import UserError
 
 if TYPE_CHECKING:

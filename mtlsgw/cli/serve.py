@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._options import config_option
+from mtlsgw.cli._shared import config_option
 
 
 @click.command()

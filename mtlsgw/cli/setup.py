@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._client import FILE, passphrase_option
+from mtlsgw.cli._shared import FILE, passphrase_option
 from mtlsgw.cli.whoami import show_identity
 from mtlsgw.client.onboarding.apps import APPS
 from mtlsgw.settings.stored_identities import identities_folder

@@ -2,29 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from mtlsgw.cli._client import client_options, echo_columns, echo_json
-from mtlsgw.cli._options import json_option
+from mtlsgw.cli._shared import Api, api_options, echo_columns, echo_json, json_option
 from mtlsgw.cli.block import describe_block
 from pki.durations import describe_moment
-
-if TYPE_CHECKING:
-    from mtlsgw.client.target import Target
 
 EXPIRY_LABELS = {"crl": "CRL", "ca": "CA", "server": "Certificate"}
 
 
 @click.command()
-@client_options
+@api_options
 @json_option
-def command(target: "Target", as_json: bool) -> None:
+def command(api: Api, as_json: bool) -> None:
     """Show backends, last errors, expiries, blocks and the last reload (role admin)."""
-    from mtlsgw.client.api import request
-
-    status = request(target, "GET", "status")
+    status = api("GET", "status")
     if as_json:
         echo_json(status)
     else:

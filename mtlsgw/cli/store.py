@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._options import config_option, json_option
+from mtlsgw.cli._shared import config_option, json_option
 from mtlsgw.cli.secrets import input_secret
 from pki.errors import UserError
 

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mtlsgw.cli._client import client_options, echo_columns, echo_json
-from mtlsgw.cli._options import json_option
+from mtlsgw.cli._shared import client_options, echo_columns, echo_json, json_option
 
 if TYPE_CHECKING:
     from mtlsgw.client.target import Target

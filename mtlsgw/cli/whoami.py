@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mtlsgw.cli._client import client_options, echo_columns, echo_json, log_to_stderr
-from mtlsgw.cli._options import json_option
+from mtlsgw.cli._shared import client_options, echo_columns, echo_json, json_option, log_to_stderr
 
 if TYPE_CHECKING:
     from mtlsgw.client.target import Target
@@ -61,13 +60,10 @@ def _rows(target: "Target", identity: dict[str, Any]) -> list[tuple[str, str]]:
     end = datetime.fromisoformat(identity["not_after"])
     left = describe_duration(end.timestamp() - time.time())
     named = f" ({identity['gateway']})" if identity["gateway"] else ""
+    person = identity.get("person")
     return [
         ("Name", identity["name"]),
-        *(
-            [("For", f"{p['name']}: {' '.join(p['scopes'])}")]
-            if (p := identity.get("person"))
-            else []
-        ),
+        *([("For", f"{person['name']}: {' '.join(person['scopes'])}")] if person else []),
         ("Gateway", f"{target.address}{named}"),
         ("Issuer", identity["issuer"]),
         ("Serial", str(identity["serial"])),

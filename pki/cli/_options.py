@@ -2,23 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from pki.commands import F, together
 
 ANY_PATH = click.Path(path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
-
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        for option in reversed(options):
-            function = option(function)
-        return function
-
-    return decorate
 
 
 def _list_option(name: str, metavar: str, text: str) -> Callable[[F], F]:
@@ -49,29 +39,26 @@ csr_option = click.option(
 )
 
 
-def signing_options(function: F) -> F:
-    return dir_option(passphrase_option(json_option(function)))
+signing_options = together(dir_option, passphrase_option, json_option)
 
 
 def lifetime_options(default: str) -> Callable[[F], F]:
-    return _together(
+    return together(
         click.option("--days", metavar="N", help=f"How long it lasts.  [default: {default}]"),
         click.option("--valid-for", metavar="TIME", help="The same in any unit, such as 8h."),
     )
 
 
-def grant_options(function: F) -> F:
-    """Add one option for each of pki.ca.grants.GRANT_WORDS."""
-    decorate: Callable[[F], F] = _together(
-        _list_option("tools", "LIST", "Tools to allow: web_search, files/read_* or */*."),
-        _list_option("tags", "LIST", "Allow the tools that the gateway tags so."),
-        _list_option("resources", "LIST", "Backends whose resources to allow, or *."),
-        _list_option("prompts", "LIST", "Backends whose prompts to allow, or *."),
-        _list_option("deny", "LIST", "Tools, or tag:NAME, to refuse whatever else is allowed."),
-        _list_option("access", "LIST", "Only these classes: read, write, operate, destructive."),
-        _list_option("attr", "K=V", "An attribute for the gateway's rules, such as tenant=acme."),
-        _list_option("gateway", "LIST", "Be valid only at gateways with these names."),
-        _list_option("approves", "LIST", "Tools, or tag:NAME, whose held calls it may decide."),
-        _list_option("role", "LIST", "auditor, admin, or both."),
-    )
-    return decorate(function)
+# One option for each of pki.ca.grants.GRANT_WORDS.
+grant_options = together(
+    _list_option("tools", "LIST", "Tools to allow: web_search, files/read_* or */*."),
+    _list_option("tags", "LIST", "Allow the tools that the gateway tags so."),
+    _list_option("resources", "LIST", "Backends whose resources to allow, or *."),
+    _list_option("prompts", "LIST", "Backends whose prompts to allow, or *."),
+    _list_option("deny", "LIST", "Tools, or tag:NAME, to refuse whatever else is allowed."),
+    _list_option("access", "LIST", "Only these classes: read, write, operate, destructive."),
+    _list_option("attr", "K=V", "An attribute for the gateway's rules, such as tenant=acme."),
+    _list_option("gateway", "LIST", "Be valid only at gateways with these names."),
+    _list_option("approves", "LIST", "Tools, or tag:NAME, whose held calls it may decide."),
+    _list_option("role", "LIST", "auditor, admin, or both."),
+)

@@ -1,12 +1,8 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from pki.cli._options import ANY_PATH, EXISTING_FILE, lifetime_options, signing_options
-
-if TYPE_CHECKING:
-    from pki.ca.folder import CaFolder
 
 
 @click.command("init")
@@ -39,6 +35,7 @@ def command(
     """
     from pki.authority import Authority
     from pki.ca.folder import CaFolder, check_no_ca
+    from pki.cli import _output as ui
     from pki.cli._prompts import new_passphrase, unlock
     from pki.durations import CRL_SECONDS, parse_lifetime
 
@@ -59,40 +56,4 @@ def command(
         lifetime=lifetime,
         crl_lifetime=crl_lifetime or CRL_SECONDS,
     )
-    _report(authority.folder, predecessor, as_json)
-
-
-def _report(ca: "CaFolder", predecessor: "CaFolder | None", as_json: bool) -> None:
-    import json
-
-    from pki.ca.alerts import dir_flag, quoted
-    from pki.ca.facts import iso
-    from pki.cli._output import expiry, print_json
-
-    trust = _trust_settings([ca, predecessor] if predecessor else [ca])
-    if as_json:
-        print_json({"name": ca.name, "not_after": iso(ca.not_after), "trust": trust})
-        return
-    click.echo(f"Made the CA {ca.name} in {ca.path}. It expires {expiry(ca.not_after)}.")
-    click.echo("\nThe gateway needs these files, or copies of them:\n  trust:")
-    for key, value in trust.items():
-        click.echo(f"    {key}: {json.dumps(value, ensure_ascii=False)}")
-    if ca.parents:
-        parent = dir_flag(ca.parents[0])
-        click.echo(f"\nThe parent's CRL must stay current too:\n  mtlsgw-ca crl{parent}")
-        click.echo(f"To revoke this CA:\n  mtlsgw-ca revoke {quoted(ca.name)}{parent}")
-    click.echo(f"\nNext:\n  mtlsgw-ca issue-server HOST{dir_flag(ca.path)}")
-    click.echo(f"  mtlsgw-ca issue NAME --tools a,b{dir_flag(ca.path)}")
-
-
-def _trust_settings(authorities: "list[CaFolder]") -> dict[str, object]:
-    """The gateway's `trust` section: one ca.pem for each chain, and one CRL for each CA in it."""
-    from pki.ca.folder import CHAIN_FILE, CRL_FILE
-    from pki.grant import DEFAULT_OID
-
-    folders = (path.resolve() for ca in authorities for path in (ca.path, *ca.parents))
-    trust: dict[str, object] = {
-        "ca": [str(ca.path.resolve() / CHAIN_FILE) for ca in authorities],
-        "crl": [str(path / CRL_FILE) for path in dict.fromkeys(folders)],
-    }
-    return trust if authorities[0].oid == DEFAULT_OID else trust | {"oid": authorities[0].oid}
+    ui.print_new_ca(authority.folder, predecessor, as_json)

@@ -64,8 +64,7 @@ def command(
     from pki.ca.grants import parse_grant
     from pki.ca.keys import requested_key
     from pki.ca.team import Person, read_team
-    from pki.cli._issue_one import IssueOptions, issue_one
-    from pki.cli._issue_team import issue_team
+    from pki.cli._issue import IssueOptions, issue_one, issue_team
     from pki.cli._prompts import replace_or_keep
     from pki.durations import parse_lifetime
     from pki.names import normalize_name

@@ -1,14 +1,9 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from pki.cli._options import ANY_PATH, lifetime_options, signing_options
 from pki.errors import UserError
-
-if TYPE_CHECKING:
-    from pki.ca.folder import CaFolder
-    from pki.ca.issuing import Issued
 
 
 @click.command("renew")
@@ -34,6 +29,7 @@ def command(
     """
     from pki.ca import issuing
     from pki.ca.delivery import Delivery
+    from pki.cli import _output as ui
     from pki.cli._prompts import unlock
     from pki.durations import parse_lifetime, parse_time_span
     from pki.names import normalize_name
@@ -55,26 +51,4 @@ def command(
             entries = [issuing.entry_for_folder(out, entries)]
         delivery = Delivery(out) if out else None
         renewed = [issuing.renew(change, entry, lifetime, delivery) for entry in entries]
-    _report(authority.folder, renewed, as_json)
-
-
-def _report(ca: "CaFolder", renewed: "list[Issued]", as_json: bool) -> None:
-    from pki.ca.ledger import Holder
-    from pki.cli import _output as ui
-
-    ui.warn_if_cut_short(ca, renewed)
-    if as_json:
-        made = [ui.issued_as_json(ca, each) for each in renewed]
-        ui.print_json({"renewed": made, "publish": ui.publish_command(ca)})
-        return
-    click.echo(f"Renewed {ui.counted(len(renewed), 'certificate')}, and signed a new CRL.")
-    rows = [
-        (each.entry.name, f"expires {ui.time_left(each.entry.not_after)}", ui.location(ca, each))
-        for each in renewed
-    ]
-    ui.print_rows(rows, indent="  ")
-    for each in renewed:
-        if each.entry.holder == Holder.SERVER:
-            copy = "" if each.delivery else f"copy {ui.location(ca, each)} over tls.cert, and "
-            click.echo(f"\nFor {each.entry.name}, {copy}reload the gateway.")
-    ui.print_publish(ca, "To hand the gateway the CRL and the renewals")
+    ui.print_renewed(authority.folder, renewed, as_json)

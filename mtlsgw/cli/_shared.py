@@ -1,6 +1,7 @@
-"""Options and output that the client commands share."""
+"""Options and output that several commands share."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,15 @@ from typing import Any
 import click
 
 from mtlsgw.settings.stored_identities import identities_folder
+from pki.commands import together
 from pki.errors import UserError
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+# Commands that connect to a gateway
+
+# `mtlsgw.client.api.request`, bound to one gateway: `api(method, path, body)`.
+Api = Callable[..., Any]
 
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 
@@ -20,7 +29,7 @@ passphrase_option = click.option(
     show_envvar=True,
     help="A file with the key's passphrase, if it has one.",
 )
-OPTIONS = (
+_target_options = together(
     click.option(
         "--url",
         metavar="URL",
@@ -66,9 +75,19 @@ def client_options(command: Callable[..., None]) -> Callable[..., None]:
         folder = identity and identity.expanduser()
         command(target=Target.of(folder, url, **files, may_prompt=can_prompt()), **rest)
 
-    for option in reversed(OPTIONS):
-        with_target = option(with_target)
-    return with_target
+    return _target_options(with_target)
+
+
+def api_options(command: Callable[..., None]) -> Callable[..., None]:
+    """As `client_options`, but pass on `api`, which sends a request to that gateway's JSON API."""
+
+    @functools.wraps(command)
+    def with_api(target: Any, **rest: Any) -> None:
+        from mtlsgw.client.api import request
+
+        command(api=functools.partial(request, target), **rest)
+
+    return client_options(with_api)
 
 
 def can_prompt() -> bool:
@@ -82,6 +101,48 @@ def _only_stored_identity() -> Path | None:
         choices = "".join(f"\n  {folder}" for folder in stored)
         raise UserError(f"several identities are stored; choose one with --identity:{choices}")
     return stored[0] if stored else None
+
+
+# Commands on the gateway's host
+
+LOCAL_CONFIG, SERVICE_CONFIG = Path("gateway.yaml"), Path("/etc/mtlsgw/gateway.yaml")
+
+
+def _default_config() -> Path:
+    installed = os.path.isdir(SERVICE_CONFIG.parent) and not os.path.lexists(LOCAL_CONFIG)
+    return SERVICE_CONFIG if installed else LOCAL_CONFIG
+
+
+# `--config` without a change of user, for a command that only reads the state or that calls
+# `enter_state` itself.
+bare_config_option = click.option(
+    "--config",
+    "-c",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default=_default_config,
+    envvar="MTLSGW_CONFIG",
+    show_default=f"{LOCAL_CONFIG}, or else {SERVICE_CONFIG}",
+    show_envvar=True,
+    help="The gateway's configuration file.",
+)
+
+
+def config_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--config`, and run the command as the user who owns the gateway's state."""
+
+    @functools.wraps(command)
+    def entering(*arguments: Any, config: Path, **options: Any) -> Any:
+        from mtlsgw.config import load_config
+        from mtlsgw.daemon.state import enter_state
+
+        loaded = load_config(config)
+        enter_state(loaded)
+        return command(*arguments, config=loaded.path, **options)
+
+    return bare_config_option(entering)
+
+
+# Output
 
 
 def log_to_stderr(prefix: str = "") -> None:
