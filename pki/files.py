@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never half of one."""
+"""Writing files so that a crash never leaves half of one, and noticing that one has changed."""
 
 import errno
 import os
@@ -59,3 +59,15 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def file_stamp(path: Path | str) -> tuple[int, ...]:
+    """Metadata that changes with any write, rename or chmod, in one system call.
+
+    It is empty if the file is missing.
+    """
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -110,21 +110,6 @@ def save_chain(records: Transaction, chain: Chain) -> None:
     )
 
 
-def add_block(
-    records: Transaction, chain: Chain, lines: bytes, first: Position, last: Position
-) -> None:
-    """Insert a block, with the chain's totals from before it."""
-    records.execute(
-        "INSERT INTO audit_blocks"
-        " (chain, first_seq, last_seq, first_time, last_time, allowed, refused, lines)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        (
-            *(chain.chain, first.seq, last.seq, first.time, last.time),
-            *(chain.totals.allowed, chain.totals.refused, lines),
-        ),
-    )
-
-
 def by_minute(lines: list[bytes]) -> Iterator[tuple[list[bytes], Position, Position]]:
     """Split lines of one file into blocks, each with the positions of its first and last record."""
     first, last = position_of(lines[0]), position_of(lines[-1])
@@ -254,9 +239,15 @@ def _lock(chain: str) -> str:
 def _append(
     records: Transaction, chain: Chain, lines: list[bytes], first: Position, last: Position
 ) -> None:
-    """Add a block, and update `chain` from its lines."""
+    """Insert a block with the chain's totals from before it, and update `chain` from its lines."""
     block = b"\n".join(lines)
-    add_block(records, chain, block, first, last)
+    span = first.seq, last.seq, first.time, last.time
+    records.execute(
+        "INSERT INTO audit_blocks"
+        " (chain, first_seq, last_seq, first_time, last_time, allowed, refused, lines)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (chain.chain, *span, chain.totals.allowed, chain.totals.refused, block),
+    )
     chain.first, chain.last, chain.hash = chain.first or first.seq, last, hash_of(lines[-1])
     chain.size, chain.closed = chain.size + len(block) + 1, False
     chain.totals.add([line for line in lines if b'"type":"decision"' in line])

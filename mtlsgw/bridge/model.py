@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
+from mtlsgw.policy.values import keys, strings
 from mtlsgw.settings.documents import read_scalar
 from mtlsgw.settings.rules import AccessName
 from mtlsgw.settings.templates import PLACEHOLDER, references
@@ -122,7 +123,7 @@ class Endpoint(Section, frozen=True):
 
     def references(self) -> set[tuple[str, str]]:
         """Each placeholder's source and name. A parameter appears as (parameter, "")."""
-        texts = [self.url, *self.headers.values(), *_texts(self.body_template)]
+        texts = [self.url, *self.headers.values(), *strings(self.body_template)]
         found = {pair for text in texts for pair in references(text)}
         return found | {(name, "") for name in self.query_params}
 
@@ -147,9 +148,9 @@ class Endpoint(Section, frozen=True):
             raise ValueError(f"a body is sent as {JSON} or {FORM}, not as {self.media_type}")
         if isinstance(body, str) and not PLACEHOLDER.fullmatch(body):
             raise ValueError("write body_template as YAML keys with values, not as one text")
-        if any(map(references, _keys(body))):
+        if any(map(references, keys(body))):
             raise ValueError("body_template has a placeholder as a key; only values take them")
-        for text in _texts(body):
+        for text in strings(body):
             _check_braces("body_template", text)
 
 
@@ -297,19 +298,3 @@ def _check_header(name: str, value: str) -> None:
 def _check_braces(where: str, text: str) -> None:
     if "{{" in PLACEHOLDER.sub("", text):
         raise ValueError(f"{where} has a broken placeholder; write {{{{name}}}}")
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    """The value, and every value nested in it."""
-    yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _parts(item)
-
-
-def _texts(body: Any) -> list[str]:
-    return [part for part in _parts(body) if isinstance(part, str)]
-
-
-def _keys(body: Any) -> list[str]:
-    return [key for part in _parts(body) if isinstance(part, dict) for key in part]

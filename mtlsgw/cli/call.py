@@ -34,7 +34,7 @@ def command(
     import trio
 
     from mtlsgw.client.failures import Failure
-    from mtlsgw.client.messages import member
+    from mtlsgw.protocol.messages import member
     from mtlsgw.protocol.refusals import REASON_KEY
 
     if idempotency_key == "":  # An unset shell variable must not turn the protection off.

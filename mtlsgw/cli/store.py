@@ -57,7 +57,7 @@ def secret(name: str, config: Path) -> None:
     from pki.files import replace_file
 
     loaded = load_config(config)
-    if name not in secret_names(loaded):
+    if name not in secret_names(loaded.settings):
         raise UserError(f"neither `store` nor `store_key` in {config} refers to the secret {name}")
     value = input_secret(name)
     path = secret_path(loaded, name)

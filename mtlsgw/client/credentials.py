@@ -5,17 +5,16 @@ only for other formats, for signing, for renewal and for explaining an error.
 """
 
 import logging
-import os
 import re
 import ssl
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtlsgw.client.failures import ClientReason, Failure
 from mtlsgw.client.target import Target
 from mtlsgw.protocol.refusals import IDENTITY_REFUSED
 from pki.errors import UserError
+from pki.files import file_stamp
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
@@ -54,7 +53,7 @@ class Credentials:
         Failure.
         """
         target = self.target
-        stamp = _stamp(target.cert), _stamp(target.key), _stamp(target.ca)
+        stamp = file_stamp(target.cert), file_stamp(target.key), file_stamp(target.ca)
         if self._context is None or stamp != self._stamp:
             self._stamp = stamp
             try:
@@ -73,7 +72,7 @@ class Credentials:
         """
         if (path := self.target.token_file) is None:
             return None
-        if (stamp := _stamp(path)) is None or stamp != self._token_stamp:
+        if not (stamp := file_stamp(path)) or stamp != self._token_stamp:
             try:
                 found = TOKEN.fullmatch(text := path.read_text("utf-8-sig", "replace").strip())
             except OSError as error:
@@ -117,12 +116,3 @@ def _new_context() -> ssl.SSLContext:
     context.hostname_checks_common_name = False
     context.set_alpn_protocols(["h2"])
     return context
-
-
-def _stamp(path: Path) -> object:
-    """A value that changes when the file does. None if the file is missing."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -4,7 +4,7 @@ The response is one JSON document, or a stream of server-sent events in which no
 server requests come before the answer.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -56,15 +56,18 @@ async def post(
 
 async def read_answer(stream: ClientStream, deliver: Deliver) -> Incoming | None:
     """Read up to the first JSON-RPC response. None if the body ends without one."""
-    async for document in Documents(stream):
-        try:
-            message = Incoming(document)
-        except (ValueError, RecursionError):
-            continue
-        if message.method is None:
-            await _await_end(stream)
-            return message
-        await deliver(message)
+    has_events = stream.headers.get("content-type", "").startswith("text/event-stream")
+    parser = EventParser()
+    while data := await (stream.receive() if has_events else read_body(stream)):
+        for document in parser.feed(data) if has_events else [data]:
+            try:
+                message = Incoming(document)
+            except (ValueError, RecursionError):
+                continue
+            if message.method is None:
+                await _await_end(stream)
+                return message
+            await deliver(message)
     return None
 
 
@@ -125,24 +128,6 @@ async def read_body(stream: ClientStream) -> bytes:
         chunks.append(chunk)
         _check_size(size := size + len(chunk))
     return b"".join(chunks)
-
-
-class Documents(AsyncIterator[bytes]):
-    """The JSON documents in a response: the data of each event, or else the whole body."""
-
-    def __init__(self, stream: ClientStream) -> None:
-        self._stream = stream
-        has_events = stream.headers.get("content-type", "").startswith("text/event-stream")
-        self._parser = EventParser() if has_events else None
-        self._ready: list[bytes] = []
-
-    async def __anext__(self) -> bytes:
-        while not self._ready:
-            data = await (self._stream.receive() if self._parser else read_body(self._stream))
-            if not data:
-                raise StopAsyncIteration
-            self._ready = self._parser.feed(data)[::-1] if self._parser else [data]
-        return self._ready.pop()
 
 
 def _check_size(size: int) -> None:

@@ -12,10 +12,10 @@ import trio
 
 from mtlsgw.client.exchange import Deliver
 from mtlsgw.client.failures import Failure
-from mtlsgw.client.messages import Incoming, Outgoing, encode, member
+from mtlsgw.client.messages import Incoming, Outgoing, encode
 from mtlsgw.client.session import ClientSession
 from mtlsgw.client.versions import LegacyClient
-from mtlsgw.protocol.messages import SUBSCRIPTION_KEY
+from mtlsgw.protocol.messages import SUBSCRIPTION_KEY, member
 from mtlsgw.protocol.refusals import NOT_NOW, Reason
 
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"

@@ -11,15 +11,8 @@ from typing import Any, Self
 import msgspec
 
 from mtlsgw.client.failures import Failure
-from mtlsgw.protocol.messages import VERSION_KEY, RequestId
+from mtlsgw.protocol.messages import VERSION_KEY, RequestId, member
 from mtlsgw.protocol.refusals import Reason, Refused
-
-
-def member(value: Any, *path: str) -> Any:
-    """The value at `path` in nested objects, or None."""
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def as_id(value: Any) -> RequestId | None:

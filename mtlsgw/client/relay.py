@@ -8,6 +8,7 @@ import codecs
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 import trio
 
@@ -32,12 +33,11 @@ log = logging.getLogger(__name__)
 
 async def relay_stdio(target: Target) -> None:
     """Relay until standard input ends, or standard output is closed."""
-    stdio = Stdio()
     async with open_pool(target, RETRY_SECONDS) as pool:
         session, renewer = ClientSession(pool), Renewer(pool)
         async with trio.open_nursery() as background:
+            stdio = Stdio(on_closed=background.cancel_scope.cancel)
             background.start_soon(renewer.run)
-            background.start_soon(_stop_on, stdio.reader_gone, background.cancel_scope)
             background.start_soon(listen_legacy, session.legacy, stdio.deliver)
             await Relay(session, stdio, background).run()
             background.cancel_scope.cancel()
@@ -45,20 +45,18 @@ async def relay_stdio(target: Target) -> None:
         await renewer.finish()
 
 
-async def _stop_on(event: trio.Event, scope: trio.CancelScope) -> None:
-    await event.wait()
-    scope.cancel()
-
-
 class Stdio:
-    """Lines on standard input and output. It blocks in threads, which also works on Windows."""
+    """Lines on standard input and output. It blocks in threads, which also works on Windows.
 
-    def __init__(self) -> None:
+    `on_closed` is called if the output can no longer be written.
+    """
+
+    def __init__(self, on_closed: Callable[[], None]) -> None:
         self._input = os.fdopen(os.dup(0), "rb", READ_BUFFER_BYTES)
         self._output = os.fdopen(os.dup(1), "wb")
         sys.stdout = sys.stderr  # A stray print would break the protocol.
         self._writing = trio.StrictFIFOLock()
-        self.reader_gone = trio.Event()
+        self._on_closed = on_closed
 
     async def read_line(self) -> bytes:
         """The next line, or empty at the end of the input."""
@@ -73,7 +71,7 @@ class Stdio:
             try:
                 await trio.to_thread.run_sync(self._write, message)
             except OSError:
-                self.reader_gone.set()
+                self._on_closed()
 
     async def deliver(self, message: Incoming) -> None:
         await self.write_line(message.raw)

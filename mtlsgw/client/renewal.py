@@ -17,8 +17,8 @@ import trio
 
 from mtlsgw.client.api import send_request
 from mtlsgw.client.failures import Failure, renewal_advice
-from mtlsgw.client.messages import member
 from mtlsgw.client.pool import ConnectionPool
+from mtlsgw.protocol.messages import member
 from pki.durations import DAY, describe_duration
 from pki.errors import UserError
 from pki.files import replace_file

@@ -27,7 +27,6 @@ class ClientSession:
     """
 
     def __init__(self, pool: ConnectionPool) -> None:
-        self.pool = pool
         self.modern = ModernClient(pool)
         self.legacy = LegacyClient(pool)
         self._signer = Signer(pool.credentials)

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Raw
 
 from mtlsgw.client.credentials import Credentials, unusable
-from mtlsgw.client.messages import Incoming, Outgoing, member
-from mtlsgw.protocol.messages import SIGNATURE_KEY, SIGNED_KEY, Json, encode
+from mtlsgw.client.messages import Incoming, Outgoing
+from mtlsgw.protocol.messages import SIGNATURE_KEY, SIGNED_KEY, Json, encode, member
 from pki.errors import UserError
 
 MARK = encode(SIGNED_KEY)  # An answer is parsed only if it has these bytes, and most do not.

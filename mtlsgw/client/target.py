@@ -44,7 +44,7 @@ class GatewayAddress:
         return f"https://{self.authority}"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Target:
     """A gateway's address and the files to connect with. `may_prompt` is for a passphrase."""
 
@@ -78,15 +78,8 @@ class Target:
             raise UserError("say who you are: pass --identity DIR, or --cert, --key and --ca")
         if not url:
             raise UserError("say where the gateway is: pass --url https://HOST:PORT")
-        return cls(
-            address=GatewayAddress.parse(url),
-            cert=cert,
-            key=key,
-            ca=ca,
-            passphrase_file=passphrase_file,
-            token_file=token_file,
-            may_prompt=may_prompt,
-        )
+        address = GatewayAddress.parse(url)
+        return cls(address, cert, key, ca, passphrase_file, token_file, may_prompt)
 
 
 def remembered_url(identity: Path) -> str | None:

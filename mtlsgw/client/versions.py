@@ -16,11 +16,11 @@ import trio
 from mtlsgw.client.exchange import Deliver, GatewayReply, ignore, post, read_answer, require_answer
 from mtlsgw.client.failures import Failure
 from mtlsgw.client.http2 import HttpRequest
-from mtlsgw.client.messages import Incoming, Outgoing, member
+from mtlsgw.client.messages import Incoming, Outgoing
 from mtlsgw.client.pool import ConnectionPool
 from mtlsgw.client.target import MCP_PATH
 from mtlsgw.protocol.client_side import NAME_PARAMETER, Mirrors, mirrored_arguments
-from mtlsgw.protocol.messages import CAPABILITIES_KEY, MODERN, VERSION_KEY
+from mtlsgw.protocol.messages import CAPABILITIES_KEY, MODERN, VERSION_KEY, member
 from mtlsgw.protocol.refusals import HEADER_MISMATCH, Reason
 
 VERSION_HEADER = "mcp-protocol-version"
@@ -45,41 +45,34 @@ class ModernClient:
 
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
-        self._routing = Routing()
+        self._mirrors: dict[str, Mirrors] = {}  # By tool, as its latest definition asks.
 
     async def request(self, message: Outgoing, deliver: Deliver) -> Incoming:
-        headers = self._routing.headers(message)
+        headers = self._headers(message)
         answer = await self._post(message, headers, deliver)
         if message.method == "tools/call" and member(answer.error, "code") == HEADER_MISMATCH:
             # The call did not run. Fetch the tool's schema, which says what headers it needs.
             await self.request(own_request("tools/list", {}), ignore)
-            if (corrected := self._routing.headers(message)) != headers:
+            if (corrected := self._headers(message)) != headers:
                 return await self._post(message, corrected, deliver)
         return answer
 
     async def notify(self, message: Outgoing) -> None:
-        await post(self._pool, message, self._routing.headers(message), ignore)
+        await post(self._pool, message, self._headers(message), ignore)
 
     async def _post(self, message: Outgoing, headers: dict[str, str], deliver: Deliver) -> Incoming:
         answer = require_answer(self._pool, await post(self._pool, message, headers, deliver))
         if message.method == "tools/list":
-            self._routing.learn(answer.part("result", "tools"))
+            self._learn(answer.part("result", "tools"))
         return answer
 
-
-class Routing:
-    """Builds a modern request's mirrored headers. Learns the `Mcp-Param-*` ones from tool lists."""
-
-    def __init__(self) -> None:
-        self._mirrors: dict[str, Mirrors] = {}
-
-    def learn(self, tools: Any) -> None:
+    def _learn(self, tools: Any) -> None:
         for tool in tools if isinstance(tools, list) else ():
             if isinstance(name := member(tool, "name"), str):
                 mirrors = mirrored_arguments(tool.get("inputSchema"))
                 self._mirrors[name] = [each for each in mirrors if HEADER_NAME.fullmatch(each[0])]
 
-    def headers(self, message: Outgoing) -> dict[str, str]:
+    def _headers(self, message: Outgoing) -> dict[str, str]:
         values = {VERSION_HEADER: message.modern_version, "mcp-method": message.method}
         if message.method in NAME_PARAMETER:
             name = values["mcp-name"] = message.param(NAME_PARAMETER[message.method])

@@ -180,13 +180,10 @@ class Blocklist:
             if known and token.issued <= covers_until(entry):
                 raise _refusal(token.person, "login", entry)
 
-    def is_behind(self) -> bool:
-        return bool(self.unrecorded) or self.blocks_changed.is_set() or self.keys_changed.is_set()
-
     async def catch_up(self) -> None:
         """Sync if there is anything to save or to read."""
         async with self._lock:
-            if self.is_behind():
+            if self.unrecorded or self.blocks_changed.is_set() or self.keys_changed.is_set():
                 await self.sync()
 
     async def sync(self) -> None:

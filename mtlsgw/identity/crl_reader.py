@@ -22,10 +22,9 @@ from typing import IO, NamedTuple
 import cbor2
 import trio
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from pki.errors import UserError
-from pki.pem import load_certificates, load_crls
+from pki.pem import as_pem, load_certificates, load_crls
 from pki.revocation import Revocations, verify_crl
 
 MAX_BYTES = 128 * 2**20  # A million entries take 50 to 75 MB as PEM.
@@ -79,7 +78,7 @@ def _verify_in_child(source: IO[bytes], authorities: Sequence[x509.Certificate])
     with Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as reader:
         assert reader.stdin and reader.stdout
         with suppress(BrokenPipeError), reader.stdin:
-            _send(reader.stdin, b"".join(ca.public_bytes(Encoding.PEM) for ca in authorities))
+            _send(reader.stdin, as_pem(authorities))
             shutil.copyfileobj(source, reader.stdin)
         parts = list(iter(partial(_receive, reader.stdout), None))
     if reader.returncode or not parts:

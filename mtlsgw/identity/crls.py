@@ -38,6 +38,7 @@ from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.chains import holder_id, title
 from pki.errors import UserError
+from pki.files import file_stamp
 from pki.revocation import CLOCK_SKEW_SECONDS, REPLACE_CRL, Revocations
 from pki.verify import format_time
 
@@ -79,14 +80,6 @@ class CrlFile:
         self.status: SourceStatus | None = None
         self.seen: tuple[int, ...] | None = None  # The file's stamp when it was last read.
 
-    def stamp(self) -> tuple[int, ...]:
-        """Metadata that changes with any write, rename, removal or chmod. One system call."""
-        try:
-            status = os.stat(self.name)
-        except OSError:
-            return ()
-        return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
-
     def open(self) -> IO[bytes]:
         """Open the file. This blocks.
 
@@ -115,11 +108,7 @@ class CrlUrl:
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self.status: SourceStatus | None = None
         self.etag: bytes | None = None
-        self._url = url
-
-    async def fetch(self, seconds: float = FETCH_SECONDS) -> tuple[BytesIO, bytes | None] | None:
-        """Return the content and its ETag, or None if it is unchanged. Raises OSError."""
-        return await download(self._url, MAX_BYTES, seconds, etag=self.etag)
+        self.full = url  # Only for fetching.
 
 
 def is_url(location: str) -> bool:
@@ -271,7 +260,7 @@ class Crls:
     def is_behind(self) -> bool:
         """Whether a file or the store has changed. It is cheap enough for every request."""
         for file in self.files.values():
-            if file.stamp() != file.seen:
+            if file_stamp(file.name) != file.seen:
                 return True
         return self.current.store_changed.is_set()
 
@@ -280,7 +269,7 @@ class Crls:
         # `seen` changes only once the content is in force. Until then, every request waits here.
         async with self._catching_up:
             for file in self.files.values():
-                if file.stamp() != file.seen:
+                if file_stamp(file.name) != file.seen:
                     await self._read(file)
             if self.current.store_changed.is_set():
                 await self.current.sync()
@@ -352,7 +341,7 @@ class Crls:
         return [(source.name, source.status) for source in sources if source.status]
 
     async def _read(self, file: CrlFile) -> None:
-        stamp = file.stamp()
+        stamp = file_stamp(file.name)
         try:
             with await trio.to_thread.run_sync(file.open) as source:
                 await self._apply(file, await read_crls(source, self.authorities))
@@ -368,7 +357,7 @@ class Crls:
         if not before or _should_retry(url.status, time.time()):
             url.etag, before = None, b""
         try:
-            if not (fetched := await url.fetch(seconds)):
+            if not (fetched := await download(url.full, MAX_BYTES, seconds, etag=url.etag)):
                 return before
             body, url.etag = fetched
             digest = (await trio.to_thread.run_sync(hashlib.sha256, body.getvalue())).digest()

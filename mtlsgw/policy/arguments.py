@@ -9,7 +9,7 @@ a number is expected.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from mtlsgw.policy import locations
 from mtlsgw.policy.access import Choice
 from mtlsgw.policy.locations import Folders, Hosts
 from mtlsgw.policy.schema import GATEWAY_KEYWORDS, IMPLIED, SCHEMA_MAPS, Validator, strict
-from mtlsgw.policy.values import as_list, quoted
+from mtlsgw.policy.values import as_list, quoted, strings
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.rules import ToolRule
@@ -80,9 +80,9 @@ class ArgumentRules:
 
     def __init__(self, entries: Mapping[str, ToolRule], values: Values) -> None:
         self.conditions = [
-            Condition(name, written, values, rule.relative_to, f"{source}.arguments.{name}")
+            condition
             for source, rule in entries.items()
-            for name, written in rule.arguments.items()
+            for condition in _conditions(f"{source}.arguments", rule.arguments, rule, values)
         ]
         # For each entry, its cases. For each case, the conditions that must all hold.
         self.cases = [_cases(source, rule, values) for source, rule in entries.items()]
@@ -115,15 +115,13 @@ class ArgumentRules:
 
 
 def _cases(source: str, rule: ToolRule, values: Values) -> list[list[Condition]]:
-    return [
-        [
-            Condition(
-                name, written, values, rule.relative_to, f"{source}.cases[{index}].when.{name}"
-            )
-            for name, written in case.when.items()
-        ]
-        for index, case in enumerate(rule.cases)
-    ]
+    cases = enumerate(rule.cases)
+    return [_conditions(f"{source}.cases[{i}].when", case.when, rule, values) for i, case in cases]
+
+
+def _conditions(source: str, rules: Json, entry: ToolRule, values: Values) -> list[Condition]:
+    base = entry.relative_to
+    return [Condition(name, each, values, base, f"{source}.{name}") for name, each in rules.items()]
 
 
 def _first_match(cases: list[list[Condition]], arguments: Json, resolved: Resolved) -> int | None:
@@ -134,15 +132,6 @@ def _first_match(cases: list[list[Condition]], arguments: Json, resolved: Resolv
 
 
 # Placeholders
-
-
-def strings(value: Any) -> Iterator[str]:
-    """Every string in a JSON value, except the keys."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from strings(item)
 
 
 def referenced(value: Any) -> set[tuple[str, str]]:

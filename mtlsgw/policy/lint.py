@@ -12,12 +12,12 @@ from typing import Any
 from jsonschema_rs import ValidationError
 
 from mtlsgw.policy.access import consequence
-from mtlsgw.policy.arguments import Condition, referenced, strings
+from mtlsgw.policy.arguments import Condition, referenced
 from mtlsgw.policy.read_back import check_placeholders
 from mtlsgw.policy.redact import Redactor, compile_pattern, redactions
 from mtlsgw.policy.schema import first_line
 from mtlsgw.policy.tool import conflict_among, entries_for, entry_source
-from mtlsgw.policy.values import copied, quoted
+from mtlsgw.policy.values import copied, keys, quoted, strings
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.settings.backend import Backend
@@ -161,7 +161,7 @@ def _require_placeholders(written: Json) -> None:
         if source not in CREDENTIALS or not name:
             usable = "{{cert:ATTRIBUTE}} and {{token:CLAIM}}"
             raise ValueError(f"rules cannot use {{{{{source}}}}}, only {usable}")
-    for text in [*(PLACEHOLDER.sub("", text) for text in strings(written)), *_keys(written)]:
+    for text in [*(PLACEHOLDER.sub("", text) for text in strings(written)), *keys(written)]:
         if "{{" in text:
             raise ValueError("placeholders are values of the form {{cert:ATTRIBUTE}}")
 
@@ -169,14 +169,6 @@ def _require_placeholders(written: Json) -> None:
 def _require_no_backspace(value: Any) -> None:
     if any("\b" in text for text in strings(value)):
         raise ValueError(r"in double quotes \b is a backspace; put the pattern in single quotes")
-
-
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _keys(item)
 
 
 def _with_samples(written: Json, base: Path) -> Condition:

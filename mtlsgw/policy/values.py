@@ -1,5 +1,6 @@
-"""Comparing, copying and quoting JSON values."""
+"""Comparing, copying, searching and quoting JSON values."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,6 +20,24 @@ def copied(value: Any) -> Any:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def nested(value: Any) -> Iterator[Any]:
+    """The value, and every value nested in it."""
+    yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nested(item)
+
+
+def strings(value: Any) -> list[str]:
+    """Every string in a value, except the keys."""
+    return [part for part in nested(value) if isinstance(part, str)]
+
+
+def keys(value: Any) -> list[str]:
+    """Every key in a value, at any depth."""
+    return [key for part in nested(value) if isinstance(part, dict) for key in part]
 
 
 def quoted(value: Any, limit: int = 200) -> str:

@@ -29,6 +29,7 @@ from mtlsgw.protocol.messages import (
     Request,
     RequestId,
     encode,
+    member,
 )
 from mtlsgw.protocol.refusals import (
     CAPABILITY_MISSING,
@@ -131,10 +132,7 @@ def _annotated(schema: object, path: tuple[str, ...]) -> Iterator[tuple[bytes, t
 def check_mirrors(headers: dict[bytes, bytes], mirrors: Mirrors, arguments: Json) -> None:
     """Raise Refused unless each `Mcp-Param-*` header in `mirrors` agrees with its argument."""
     for name, path in mirrors:
-        value: Any = arguments
-        for step in path:
-            value = value.get(step) if isinstance(value, dict) else None
-        if not _agrees(headers.get(name), value):
+        if not _agrees(headers.get(name), member(arguments, *path)):
             raise _mismatch(name)
 
 

@@ -1,7 +1,7 @@
 """Parses and builds JSON-RPC messages, and defines the gateway's internal `Request` and `Reply`."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
@@ -9,6 +9,7 @@ from msgspec import UNSET, Raw, UnsetType
 from mtlsgw import __version__
 from mtlsgw.protocol.refusals import NOT_NOW, Reason, Refused
 
+T = TypeVar("T")
 Json = dict[str, Any]
 RequestId = int | str
 Reserve = Callable[[int], None]  # Charges bytes of memory to the sender, or raises Refused.
@@ -126,17 +127,15 @@ def parse_body(body: bytes, nesting: int, reserve: Reserve | None = None) -> Mes
     Raises Refused if it is malformed, or nested more than `nesting` levels deep. `reserve` is
     called with estimates of the memory that the parsed message takes.
     """
-    parsed: Message | list[Raw] = _parse(_decode_body, body, nesting, reserve)
-    return parsed
+    return _parse(_decode_body, body, nesting, reserve)
 
 
-def parse_member(member: Raw, nesting: int, reserve: Reserve | None = None) -> Message:
+def parse_member(raw: Raw, nesting: int, reserve: Reserve | None = None) -> Message:
     """Parse one member of a batch, with the same checks as `parse_body`."""
-    parsed: Message = _parse(_decode_member, bytes(member), nesting, reserve)
-    return parsed
+    return _parse(_decode_member, bytes(raw), nesting, reserve)
 
 
-def _parse(decode: Any, body: bytes, nesting: int, reserve: Reserve | None) -> Any:
+def _parse(decode: Callable[[bytes], T], body: bytes, nesting: int, reserve: Reserve | None) -> T:
     try:
         parsed = decode(body)
     except msgspec.ValidationError as error:
@@ -179,6 +178,21 @@ def subject_of(method: str, params: Json) -> str | None:
 def decoded(value: Any) -> Any:
     """The value as plain Python objects, with every `Raw` part parsed."""
     return msgspec.json.decode(value if isinstance(value, Raw) else encode(value))
+
+
+def is_json(text: str | bytes) -> bool:
+    try:
+        msgspec.json.decode(text, type=Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def member(value: Any, *path: str) -> Any:
+    """The value at `path` in nested objects, or None."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def normalize_numbers(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from mtlsgw.protocol.messages import encode
+from mtlsgw.protocol.messages import encode, is_json
 
 OPEN, CLOSE = "\u27e6", "\u27e7"
 # JSON is not indented if that multiplies its length by more than this, as deep nesting can.
@@ -31,7 +31,7 @@ def visible(text: str, *, lines: bool = False) -> str:
 
 def visible_value(value: Any) -> str:
     """Render a value as JSON. A string has no quotes, unless it could be misread without them."""
-    if isinstance(value, str) and value and value == value.strip() and not _is_json(value):
+    if isinstance(value, str) and value and value == value.strip() and not is_json(value):
         return visible(value, lines=True)
     compact = encode(value)
     indented = msgspec.json.format(compact, indent=2)
@@ -46,11 +46,3 @@ def _shown(character: str) -> str:
 
 def _code_point(character: str) -> str:
     return f"{OPEN}U+{ord(character):04X}{CLOSE}"
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return False
-    return True

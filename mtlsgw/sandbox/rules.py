@@ -17,8 +17,7 @@ a folder where children can write, each path is checked again once it is open, a
 a denied file or folder gets no rule.
 
 What the kernel cannot enforce is an error (`require_enforceable`); docs/reference/sandbox.md lists
-the gaps
-that remain on older kernels.
+the gaps that remain on older kernels.
 """
 
 import errno

@@ -24,6 +24,7 @@ from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.errors import UserError
+from pki.files import file_stamp
 
 # Kinds of record in the store.
 VALUES, FILES, GRANTS, USERS = "secret", "secret-file", "secret-grant", "user-secret"
@@ -133,29 +134,23 @@ class Secrets:
             return await trio.to_thread.run_sync(read_value, Path(source), name)
         raise UserError(f"the secret {name} has no value; run `mtlsgw secrets set {name}`")
 
-    async def set_for_user(
-        self, caller: Owner, name: str, value: str, backend: str | None = None
-    ) -> None:
-        """Store a user's secret for one backend or, if none is named, for each that now uses it."""
+    async def set_for_user(self, caller: Owner, name: str, value: str, backend: str) -> None:
+        """Store a user's secret for one backend."""
         value = clean_value(value, f"your {name}")
-        users = [b for b in self._users_of("user-secret", name) if backend in (None, b)]
-        if not users:
+        if backend not in self._users_of("user-secret", name):
             raise UserError(f"no such backend takes a secret of yours named {name}")
+        key = _user_key(caller, name, backend)
+        sealed = self._sealer.seal(value, [USERS, key])
+        await self._change(lambda records: records.put(USERS, key, sealed))
 
-        def put(records: Transaction) -> None:
-            for key in (_user_key(caller, name, user) for user in users):
-                records.put(USERS, key, self._sealer.seal(value, [USERS, key]))
-
-        await self._change(put)
-
-    async def remove_for_user(self, caller: Owner, name: str, backend: str | None = None) -> bool:
-        if backend is not None:
-            return await self._delete([(USERS, _user_key(caller, name, backend))])
-        return await self._forget(_prefix(caller.owner, caller.key, name)) > 0
+    async def remove_for_user(self, caller: Owner, name: str, backend: str) -> bool:
+        return await self._delete([(USERS, _user_key(caller, name, backend))])
 
     async def forget_user(self, name: str) -> int:
         """Remove the secrets of every identity of this name, and count them."""
-        return await self._forget(_prefix(name))
+        keys = await self._store.transact(lambda records: records.scan(USERS, _prefix(name)))
+        await self._delete((USERS, key) for key in keys)
+        return len(keys)
 
     async def user_value(self, caller: Owner, name: str, backend: str) -> str | None:
         """Return a user's secret. None if there is none, or if it cannot be decrypted."""
@@ -178,7 +173,7 @@ class Secrets:
             watched += [folder / name for name in self._used()]
         if not watched:
             return revision
-        return revision, await trio.to_thread.run_sync(lambda: [_stamp(file) for file in watched])
+        return revision, await trio.to_thread.run_sync(lambda: [*map(file_stamp, watched)])
 
     def _used(self) -> list[str]:
         names = (name for backend in self._backends.values() for name in backend.uses("secret"))
@@ -192,11 +187,6 @@ class Secrets:
             return str(self._sealer.open(sealed, bound_to))
         except BrokenSeal:
             return None
-
-    async def _forget(self, prefix: str) -> int:
-        keys = await self._store.transact(lambda records: records.scan(USERS, prefix))
-        await self._delete((USERS, key) for key in keys)
-        return len(keys)
 
     async def _delete(self, entries: Iterable[tuple[str, str]]) -> bool:
         def delete(records: Transaction) -> bool:
@@ -251,11 +241,3 @@ def _user_key(caller: Owner, name: str, backend: str) -> str:
 def _prefix(*parts: str) -> str:
     """Encode the start of a key. Each part carries its length, so `al` is no prefix of `alice`."""
     return b"".join(map(canonical, parts)).hex()
-
-
-def _stamp(file: Path) -> tuple[int, ...] | None:
-    try:
-        found = file.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -26,9 +26,9 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import msgspec
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
+from mtlsgw.protocol.messages import is_json
 from mtlsgw.secrets.values import MIN_LENGTH
 
 REPLACEMENT = "[redacted]"
@@ -112,7 +112,7 @@ class Scrubber:
             forms = [form for form in forms if not found.isdisjoint(form.anchors)]
         markers = [*escaped, *(re.compile(re.escape(anchor)) for anchor in found)]
         regions = _regions(line, markers, self._block)
-        if _is_json(line):
+        if is_json(line):
             return _rewrite(line, _json_parts(line, regions), forms)
         return _rewrite(line, ((region, _in_text) for region in regions), forms)
 
@@ -195,14 +195,6 @@ def _regions(line: bytes, markers: list[re.Pattern[bytes]], block: int) -> list[
             start = regions.pop().start
         regions.append(slice(start, (number + 2) * block))
     return regions
-
-
-def _is_json(line: bytes) -> bool:
-    try:
-        msgspec.json.decode(line, type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _json_parts(line: bytes, regions: list[slice]) -> Iterator[tuple[slice, Rewriter]]:

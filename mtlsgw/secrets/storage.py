@@ -112,24 +112,20 @@ def secret_path(config: Config, name: str) -> Path:
     return master_path(config.settings.state_dir).with_name(f"{name}.secret")
 
 
-def secret_names(config: Config) -> list[str]:
+def secret_names(settings: Settings) -> list[str]:
     """The names of the secrets that `store` and `store_key` refer to."""
-    return _secret_names(config.settings)
+    texts = settings.store, settings.store_key
+    return [name for text in texts for _, name in references(text or "")]
 
 
 def check_store_secrets(settings: Settings) -> list[str]:
     """Return an error for each backend that uses a secret which opens the store."""
     return [
         f"the secret {name} opens the store, so {backend} may not have it"
-        for name in _secret_names(settings)
+        for name in secret_names(settings)
         for backend, its in settings.backends.items()
         if name in its.uses("secret")
     ]
-
-
-def _secret_names(settings: Settings) -> list[str]:
-    texts = settings.store, settings.store_key
-    return [name for text in texts for _, name in references(text or "")]
 
 
 def _resolve(config: Config, text: str) -> str:

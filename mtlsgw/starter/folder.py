@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -140,16 +141,13 @@ def _admin_grant(plan: GatewayPlan) -> Grant:
 
 
 async def _store_secrets(config: Config, drafts: list[BackendDraft]) -> None:
-    store, keys = open_store(config), load_keys(config)
-    try:
-        secrets = Secrets(config, store, keys)
+    with closing(open_store(config)) as store:
+        secrets = Secrets(config, store, load_keys(config))
         for draft in drafts:
             for name, value in draft.secrets.items():
                 if value is not None:
                     await secrets.set(name, value)
                 await secrets.grant(name, draft.name)
-    finally:
-        store.close()
 
 
 # The report

@@ -17,7 +17,7 @@ from cryptography.x509 import Certificate
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.transport.wire import Wire
 from pki.errors import UserError
-from pki.pem import read_certificates
+from pki.pem import as_pem, read_certificates
 
 HANDSHAKE_RECORD, CERTIFICATE_MESSAGE = 22, 11
 LONGEST_NAME = 64
@@ -83,7 +83,7 @@ def _present(context: ssl.SSLContext, cert: Path, key: Path) -> None:
         )
 
     # `ssl` loads only files of clean PEM, and the operator's may be DER or have a BOM.
-    chain = b"".join(link.public_bytes(Encoding.PEM) for link in read_certificates(cert))
+    chain = as_pem(read_certificates(cert))
     with tempfile.NamedTemporaryFile(buffering=0) as clean:
         clean.write(chain)
         try:
@@ -145,9 +145,8 @@ class TlsHandshake:
             return False
         finally:
             context._msg_callback = None
-        tls.context = (
-            context  # Removes the callback from this connection, where it slows every record.
-        )
+        # This removes the callback from the connection, where it would slow every record.
+        tls.context = context
         return True
 
     def _capture_certificates(

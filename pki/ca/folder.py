@@ -9,7 +9,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from cryptography import x509
@@ -71,11 +71,9 @@ class CaFolder:
     def renewal_path(self, holder: str, name: str, serial: str) -> Path:
         return self.path / RENEWED_FOLDERS[Holder(holder)] / _renewal_file(name, serial)
 
-    @contextmanager
-    def ledger(self) -> Iterator[Ledger]:
+    def ledger(self) -> AbstractContextManager[Ledger]:
         """Open the ledger without locking it."""
-        with Ledger.open(self.path / LEDGER_FILE) as ledger:
-            yield ledger
+        return Ledger.open(self.path / LEDGER_FILE)
 
     @contextmanager
     def reading(self) -> Iterator[Ledger]:

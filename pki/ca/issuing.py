@@ -58,9 +58,7 @@ class Order:
     name: str
     grant: Grant
     lifetime: float
-    delivery: (
-        Delivery | None
-    )  # None: written only to renewed/, for a key that is already certified.
+    delivery: Delivery | None  # None: only to renewed/, for a key that is already certified.
     public_key: CertificatePublicKeyTypes | None = None  # None: the CA makes the key.
     reuse_name: bool = False
     replace_wider: bool | None = None  # Revoke wider certificates? None: not yet decided.

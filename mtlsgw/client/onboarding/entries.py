@@ -13,9 +13,9 @@ from typing import Any
 import tomlkit
 from tomlkit.items import InlineTable
 
-from mtlsgw.client.messages import member
 from mtlsgw.client.onboarding import jsonc
 from mtlsgw.client.onboarding.apps import ClientApp
+from mtlsgw.protocol.messages import member
 from pki.errors import UserError
 from pki.files import replace_file, write_new_key
 
