@@ -9,20 +9,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
+from pki.ca import folder as folders
 from pki.ca import issuing, revoking
 from pki.ca.addresses import parse_host
 from pki.ca.change import Change
 from pki.ca.delivery import Delivery
-from pki.ca.folder import (
-    CHAIN_FILE,
-    KEY_FILE,
-    CaFolder,
-    check_no_ca,
-    default_name,
-    settings_for,
-    staged,
-    write_ca_files,
-)
+from pki.ca.folder import CHAIN_FILE, KEY_FILE, CaFolder
 from pki.ca.issuing import Issued, Order, check_holder, issue_identity, issue_leaf
 from pki.ca.keys import key_as_pem, new_key
 from pki.ca.ledger import Entry, Holder
@@ -77,18 +69,19 @@ class Authority:
 
         It inherits the revoked names and suspect keys of the CA that it `replaces`.
         """
-        name = default_name(is_root=parent is None) if name is None else name
+        name = folders.default_name(is_root=parent is None) if name is None else name
         check_common_name(name, "the CA's name")
-        check_no_ca(folder)
-        related = [each for each in (parent.folder if parent else None, replaces) if each]
-        settings = settings_for(parent.folder if parent else None, related, oid, crl_lifetime)
+        folders.check_no_ca(folder)
+        above = parent.folder if parent else None
+        related = [each for each in (above, replaces) if each]
+        settings = folders.settings_for(above, related, oid, crl_lifetime)
         key = new_key()
-        with staged(folder) as draft:
+        with folders.staged(folder) as draft:
             if parent:
                 chain = parent._certify_ca(name, key.public_key(), lifetime or INTERMEDIATE_SECONDS)
             else:
                 chain = [_self_signed(name, key, lifetime or ROOT_SECONDS)]
-            write_ca_files(draft, key_as_pem(key, passphrase), chain, replaces, settings)
+            folders.write_ca_files(draft, key_as_pem(key, passphrase), chain, replaces, settings)
             cls(CaFolder(draft), key).sign_crl()
         for relative in related:
             relative.add_relative(folder)

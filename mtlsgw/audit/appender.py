@@ -22,28 +22,8 @@ from typing import Any
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from mtlsgw.audit.format import (
-    CURRENT,
-    FORMAT,
-    GENESIS,
-    HASH_FIELD,
-    MAX_UNSIGNED,
-    Checkpoint,
-    Head,
-    Segment,
-    Totals,
-    chain_hash,
-    follows,
-    hash_of,
-    is_signed,
-    parse_stamp,
-    position_of,
-    read_checkpoint,
-    rotated_files,
-    rotated_path,
-    sign,
-    stamp,
-)
+from mtlsgw.audit import format
+from mtlsgw.audit.format import CURRENT, Checkpoint, Head, Segment, Totals, follows, hash_of
 from pki.errors import UserError
 from pki.files import replace_file, sync_folder
 
@@ -57,7 +37,7 @@ class Tip:
 
     chain: str = field(default_factory=lambda: os.urandom(8).hex())
     seq: int = 0
-    hash: bytes = GENESIS
+    hash: bytes = format.GENESIS
     time: float = 0
     kept_from: int = 1
     totals: Totals = field(default_factory=Totals)
@@ -88,7 +68,7 @@ class Appender:
 
     def append(self, fields: bytes) -> None:
         """Write one record. `fields` is a JSON object that begins with `type`."""
-        if self.tip.unsigned >= MAX_UNSIGNED:
+        if self.tip.unsigned >= format.MAX_UNSIGNED:
             self.checkpoint()
         self._write(self._content(fields))
         self.tip.unsigned += 1
@@ -156,12 +136,12 @@ class Appender:
             raise
         self.tip.seq, self.tip.hash, self.tip.unsigned = self.tip.seq + 1, digest, 0
         self._descriptor, self.size = descriptor, len(line)
-        self.first_seq, self.begun = self.tip.seq, stamp(self.tip.time)
+        self.first_seq, self.begun = self.tip.seq, format.stamp(self.tip.time)
 
     def _publish(self, draft: Path) -> None:
         with suppress(FileNotFoundError):
             if self._path.stat().st_size:
-                self._path.rename(rotated_path(self._path.parent, self.first_seq))
+                self._path.rename(format.rotated_path(self._path.parent, self.first_seq))
         draft.rename(self._path)
         self._renamed = True
 
@@ -173,9 +153,9 @@ class Appender:
         self._descriptor = os.open(self._path, FLAGS)
 
     def _checkpoint(self, closed: bool) -> bytes:
-        tip = self.tip
-        fields = Checkpoint(FORMAT, tip.chain, tip.hash.decode(), tip.kept_from, tip.totals, closed)
-        return sign(self._key, self._content(msgspec.json.encode(fields)))
+        tip, previous = self.tip, self.tip.hash.decode()
+        fields = Checkpoint(format.FORMAT, tip.chain, previous, tip.kept_from, tip.totals, closed)
+        return format.sign(self._key, self._content(msgspec.json.encode(fields)))
 
     def _content(self, fields: bytes) -> bytes:
         """Build the next record's line, up to its hash field."""
@@ -184,13 +164,13 @@ class Appender:
             tip.time = now
         second, millisecond = divmod(int(tip.time * 1000 + 0.5), 1000)
         if second != self._second:
-            self._second, self._second_text = second, stamp(second)[:-4].encode()
+            self._second, self._second_text = second, format.stamp(second)[:-4].encode()
         parts = tip.seq + 1, self._second_text, millisecond, fields[1:-1]
         return b'{"seq":%d,"time":"%b%03dZ",%b' % parts
 
     def _line(self, content: bytes) -> tuple[bytes, bytes]:
-        digest = chain_hash(self.tip.hash, content)
-        return b'%b%b%b"}\n' % (content, HASH_FIELD, digest), digest
+        digest = format.chain_hash(self.tip.hash, content)
+        return b'%b%b%b"}\n' % (content, format.HASH_FIELD, digest), digest
 
     def _write(self, content: bytes) -> None:
         if self._torn:
@@ -220,7 +200,7 @@ def _disk_full() -> OSError:
 
 def log_files(folder: Path) -> list[Path]:
     """The log's files that are not empty, oldest first."""
-    paths = [*rotated_files(folder).values(), folder / CURRENT]
+    paths = [*format.rotated_files(folder).values(), folder / CURRENT]
     return [path for path in paths if path.exists() and path.stat().st_size]
 
 
@@ -238,14 +218,14 @@ def recover(folder: Path, key: Ed25519PublicKey) -> tuple[Tip, dict[str, Any] | 
         valid = _valid_lines(checkpoint, lines)
         end = offset + sum(len(line) + 1 for line in valid)
         damaged = segment.read(end, segment.size)
-    last = position_of(valid[-1])
+    last = format.position_of(valid[-1])
     assert last
     checkpoint.totals.add(valid)
     tip = Tip(
         checkpoint.chain,
         last.seq,
         hash_of(valid[-1]),
-        parse_stamp(last.time),
+        format.parse_stamp(last.time),
         checkpoint.kept_from,
         checkpoint.totals,
         unsigned=len(valid) - 1,
@@ -265,8 +245,8 @@ def _from_last_checkpoint(
     for line in segment.lines_before(segment.end):
         lines.append(line)
         offset -= len(line) + 1
-        if checkpoint := read_checkpoint(line):
-            if is_signed(key, line):
+        if checkpoint := format.read_checkpoint(line):
+            if format.is_signed(key, line):
                 return checkpoint, lines[::-1], offset
             break
     raise UserError(
@@ -280,7 +260,8 @@ def _valid_lines(checkpoint: Checkpoint, lines: list[bytes]) -> list[bytes]:
     """Return the lines up to the first that does not continue the chain."""
     hashes = [checkpoint.prev.encode(), *map(hash_of, lines)]
     pairs = zip(hashes, lines, strict=False)
-    return [line for _, line in takewhile(lambda p: follows(*p) and position_of(p[1]), pairs)]
+    valid = takewhile(lambda pair: follows(*pair) and format.position_of(pair[1]), pairs)
+    return [line for _, line in valid]
 
 
 def _set_aside(path: Path, end: int, damaged: bytes) -> dict[str, Any]:
@@ -301,7 +282,7 @@ def first_to_keep(folder: Path, current_first: int, cutoff: str, shipped: int) -
     A file can go if all its records are older than `cutoff` and none is numbered above `shipped`.
     Only files at the old end count, so that no gap opens.
     """
-    files = rotated_files(folder)
+    files = format.rotated_files(folder)
     staying = (seq for seq, path in files.items() if not _can_prune(path, cutoff, shipped))
     kept = next(staying, current_first)
     return kept if files and kept > min(files) else None
@@ -309,7 +290,7 @@ def first_to_keep(folder: Path, current_first: int, cutoff: str, shipped: int) -
 
 def remove_before(folder: Path, seq: int) -> None:
     """Remove the rotated files that begin before record `seq`."""
-    for first, path in rotated_files(folder).items():
+    for first, path in format.rotated_files(folder).items():
         if first < seq:
             path.unlink()
 

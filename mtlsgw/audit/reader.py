@@ -16,21 +16,8 @@ from pathlib import Path
 
 import msgspec
 
-from mtlsgw.audit.format import (
-    CURRENT,
-    END,
-    Checkpoint,
-    Head,
-    Position,
-    Segment,
-    Totals,
-    audit_folder,
-    hash_of,
-    position_of,
-    read_checkpoint,
-    rotated_files,
-    stamp,
-)
+from mtlsgw.audit import format
+from mtlsgw.audit.format import END, Checkpoint, Head, Position, Segment, Totals, stamp
 from mtlsgw.audit.query import WINDOW, Filter, Joiner, Page, Row, page_of
 from pki.durations import parse_duration
 from pki.errors import UserError
@@ -111,9 +98,9 @@ class Reader:
         for segment in self._segments(newest_first=True):
             if first and (found := _last_checkpoint(segment, segment.end)):
                 checkpoint, line = found
-                position, last = position_of(line), segment.last()
+                position, last = format.position_of(line), segment.last()
                 assert position and last
-                signed = Head(checkpoint.chain, position.seq, hash_of(line).decode())
+                signed = Head(checkpoint.chain, position.seq, format.hash_of(line).decode())
                 closed = checkpoint.closed and position == last
                 return Summary(
                     checkpoint.chain, first, last, signed, closed, checkpoint.totals, files, size
@@ -176,12 +163,12 @@ class Reader:
             # The current file is opened before the others are listed, so that a rotation
             # in between can show it twice, but cannot hide it.
             try:
-                current = held.enter_context(Segment(self.folder / CURRENT))
+                current = held.enter_context(Segment(self.folder / format.CURRENT))
             except FileNotFoundError:
                 current = None
             files: dict[int, Path | Segment] = {}
             if self.folder.is_dir():
-                files.update(rotated_files(self.folder))
+                files.update(format.rotated_files(self.folder))
             if current:
                 first = current.first()
                 files[first.seq if first else END - 1] = current
@@ -214,7 +201,7 @@ def _last_checkpoint(segment: Segment, offset: int) -> tuple[Checkpoint, bytes] 
     """Return the last checkpoint before `offset` and its line. Its totals count up to `offset`."""
     later: list[bytes] = []
     for line in segment.lines_before(offset):
-        if b'"type":"checkpoint"' in line and (checkpoint := read_checkpoint(line)):
+        if b'"type":"checkpoint"' in line and (checkpoint := format.read_checkpoint(line)):
             checkpoint.totals.add(later)
             return checkpoint, line
         if b'"type":"decision"' in line:
@@ -266,7 +253,8 @@ def reader_of(paths: Sequence[Path]) -> Reader | None:
         return None
     if len(paths) > 1:
         raise UserError("name one folder, or the files of one log in their order")
-    return Reader(audit_folder(paths[0]) if audit_folder(paths[0]).is_dir() else paths[0])
+    inner = format.audit_folder(paths[0])
+    return Reader(inner if inner.is_dir() else paths[0])
 
 
 def lines_of(paths: Sequence[Path]) -> Iterator[bytes]:

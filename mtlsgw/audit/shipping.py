@@ -20,15 +20,8 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from mtlsgw.audit.format import (
-    FORMAT,
-    Position,
-    Totals,
-    hash_of,
-    position_of,
-    read_checkpoint,
-    stamp,
-)
+from mtlsgw.audit import format
+from mtlsgw.audit.format import FORMAT, Position, Totals, hash_of, position_of
 from mtlsgw.audit.reader import Reader
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.protocol.refusals import Refused
@@ -175,7 +168,7 @@ class Shipper:
             while await self._step(through):
                 pass
             if prune and (keep := self._audit.settings.keep) is not None:
-                await self._prune(stamp(max(time.time() - keep, 0)))
+                await self._prune(format.stamp(max(time.time() - keep, 0)))
         except (Refused, UserError, OSError) as error:
             why = str(error.detail if isinstance(error, Refused) else error)
             if self.last_error is None:
@@ -252,7 +245,7 @@ def _append(
     chain.size, chain.closed = chain.size + len(block) + 1, False
     chain.totals.add([line for line in lines if b'"type":"decision"' in line])
     for index, line in enumerate(lines) if b'"type":"checkpoint"' in block else ():
-        if b'"type":"checkpoint"' in line and (checkpoint := read_checkpoint(line)):
+        if b'"type":"checkpoint"' in line and (checkpoint := format.read_checkpoint(line)):
             chain.signed = first.seq + index, hash_of(line).decode()
             chain.kept_from = checkpoint.kept_from
             chain.closed = checkpoint.closed and line is lines[-1]

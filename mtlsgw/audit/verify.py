@@ -21,19 +21,8 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from mtlsgw.audit.format import (
-    HASH_FIELD,
-    LINE_START,
-    MAX_UNSIGNED,
-    SUFFIX_BYTES,
-    Checkpoint,
-    Head,
-    follows,
-    hash_of,
-    is_signed,
-    position_of,
-    read_checkpoint,
-)
+from mtlsgw.audit import format
+from mtlsgw.audit.format import Checkpoint, Head, follows, hash_of, is_signed, position_of
 from mtlsgw.audit.records import cap
 from mtlsgw.protocol.sealing import Proof, signature_matches
 from pki.chains import Authorities
@@ -146,7 +135,7 @@ class _ChainVerifier:
         self._unfinished = False  # A line was cut short, which is allowed only for the last.
 
     def step(self, line: bytes) -> None:
-        report, start = self.report, LINE_START.match(line)
+        report, start = self.report, format.LINE_START.match(line)
         if not (
             start
             and self._previous
@@ -161,7 +150,7 @@ class _ChainVerifier:
             self._hashes[report.last] = self._previous.decode()
         if start[3] == b"checkpoint":
             self._checkpoint(line)
-        elif report.last - self._last_checkpoint == MAX_UNSIGNED + 1:
+        elif report.last - self._last_checkpoint == format.MAX_UNSIGNED + 1:
             self._problem(self._last_checkpoint + 1, "and those after it lack their checkpoint")
         elif start[3] == b"event":
             self._event(line)
@@ -199,7 +188,7 @@ class _ChainVerifier:
         self._previous = None
         self._check_signatures()
         expected, found = self.report.last + 1, position_of(line)
-        if not line[-SUFFIX_BYTES:].startswith(HASH_FIELD):
+        if not line[-format.SUFFIX_BYTES :].startswith(format.HASH_FIELD):
             self._unfinished = True
         elif found is None:
             self._problem(expected, "is not a record")
@@ -238,7 +227,7 @@ class _ChainVerifier:
 
     def _read(self, line: bytes) -> Checkpoint | None:
         try:
-            return read_checkpoint(line)
+            return format.read_checkpoint(line)
         except UserError:
             self._check_signatures()
             found = position_of(line)

@@ -29,18 +29,9 @@ from typing import Any, Protocol
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from mtlsgw.audit import records
+from mtlsgw.audit import format, records
 from mtlsgw.audit.appender import Appender, first_to_keep, log_files, recover, remove_before
-from mtlsgw.audit.format import (
-    CONFIGS,
-    END,
-    Head,
-    audit_folder,
-    create_key,
-    key_path,
-    read_private_key,
-    stamp,
-)
+from mtlsgw.audit.format import END, Head, audit_folder, stamp
 from mtlsgw.audit.records import AuditEntry
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.ratelimit import FixedWindow
@@ -285,7 +276,7 @@ class AuditLog:
 
     def _archive(self) -> None:
         for digest, source in list(self._configs.items()):
-            path = self.folder / CONFIGS / f"{digest}.yaml"
+            path = self.folder / format.CONFIGS / f"{digest}.yaml"
             if not path.exists():
                 path.parent.mkdir(mode=0o700, exist_ok=True)
                 replace_file(path, source, 0o600)
@@ -408,15 +399,15 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 def _signing_key(state_dir: Path) -> Ed25519PrivateKey:
     """Load the key. It is created only if there is no log yet."""
-    path, folder = key_path(state_dir), audit_folder(state_dir)
+    path, folder = format.key_path(state_dir), audit_folder(state_dir)
     if not path.exists():
         if log_files(folder):
             raise UserError(
                 f"{path}, which signs the audit log, is missing; restore it, "
                 f"or move {folder} away to begin a new chain"
             )
-        create_key(path)
-    return read_private_key(path)
+        format.create_key(path)
+    return format.read_private_key(path)
 
 
 def _unavailable(error: BaseException) -> Refused:

@@ -12,12 +12,9 @@ import time
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
-from cryptography.hazmat.primitives.serialization import (
-    BestAvailableEncryption,
-    Encoding,
-    PrivateFormat,
-)
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 from mtlsgw.client.failures import Failure, renewal_advice
 from mtlsgw.client.target import Target
@@ -97,9 +94,8 @@ class Holder:
         # `ssl` reads a key only from a PEM file. So that the key is never on disk unencrypted, the
         # temporary file has a random passphrase.
         passphrase = os.urandom(32).hex().encode()
-        key = self.key.private_bytes(
-            Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(passphrase)
-        )
+        encryption = serialization.BestAvailableEncryption(passphrase)
+        key = self.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, encryption)
         try:
             context.load_verify_locations(cadata=as_pem(self._authorities).decode())
             with tempfile.TemporaryDirectory() as folder:

@@ -28,16 +28,9 @@ from mtlsgw.identity.caller import Caller, Token, is_subject_name
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
+from pki import names
 from pki.durations import BACKDATE_SECONDS
 from pki.errors import UserError
-from pki.names import (
-    MIN_START_DIGITS,
-    check_name,
-    check_text,
-    normalize_name,
-    parse_serial,
-    serial_prefixes,
-)
 from pki.verify import find_extension, format_time
 
 KIND = "block"  # The kind of a block's record in the store, and the lock for changing one.
@@ -119,13 +112,13 @@ def _target(name: str | None, serial: str | None) -> tuple[str | None, str | Non
     """Normalize a name or serial as callers have it. Refuse one that no caller could have."""
     try:
         if name is not None and serial is None and is_subject_name(name.strip()):
-            check_text(name.strip(), "the name")
+            names.check_text(name.strip(), "the name")
             return name.strip(), None
         if name is not None and serial is None:
-            check_name(normalize_name(name))
-            return normalize_name(name), None
+            names.check_name(names.normalize_name(name))
+            return names.normalize_name(name), None
         if serial is not None and name is None:
-            return None, parse_serial(serial)
+            return None, names.parse_serial(serial)
         raise UserError("give either a name or a serial")
     except UserError as error:
         raise Refused(Reason.BAD_REQUEST, f"That names nobody: {error}.") from None
@@ -144,7 +137,7 @@ class _ActiveBlocks:
 
     def on_certificate(self, caller: Caller) -> Block | None:
         """The block on this caller's serial or key, if any."""
-        serials = filter(None, map(self.by_serial.get, serial_prefixes(caller.serial or "")))
+        serials = filter(None, map(self.by_serial.get, names.serial_prefixes(caller.serial or "")))
         return next(serials, None) or self.by_key.get(caller.key_id)
 
 
@@ -174,9 +167,9 @@ class Blocklist:
         """Check the delegate, then every name that an administrator may know the person by."""
         if caller.delegate:
             self.check(caller.delegate)
-        names = token.person.casefold(), token.subject.casefold()
+        known_as = token.person.casefold(), token.subject.casefold()
         for name, entry in self._active.by_name.items():
-            known = name in (fold_name(caller.name), caller.owner) or name.casefold() in names
+            known = name in (fold_name(caller.name), caller.owner) or name.casefold() in known_as
             if known and token.issued <= covers_until(entry):
                 raise _refusal(token.person, "login", entry)
 
@@ -209,7 +202,7 @@ def _read(records: Transaction) -> _ActiveBlocks:
     """Read the blocks, and extend each to the keys that it covers."""
     active = _ActiveBlocks()
     for target, entry in records.scan(KIND).items():
-        may_be_prefix = len(entry["serial"] or "") >= MIN_START_DIGITS
+        may_be_prefix = len(entry["serial"] or "") >= names.MIN_START_DIGITS
         seen = records.scan(SEEN, target if may_be_prefix else f"{target}/")
         issued = {key.rpartition("/")[2]: at for key, at in seen.items()}
         active.by_key |= {key: entry for key, at in issued.items() if at <= covers_until(entry)}
@@ -262,8 +255,8 @@ def issued_at(caller: Caller) -> float:
 
 def _is_ours(leaf: x509.Certificate) -> bool:
     """Whether mtlsgw-ca issued it: only that CA makes the subject the only alternative name."""
-    names = find_extension(leaf, x509.SubjectAlternativeName)
-    return list(names or ()) == [x509.DirectoryName(leaf.subject)]
+    alternatives = find_extension(leaf, x509.SubjectAlternativeName)
+    return list(alternatives or ()) == [x509.DirectoryName(leaf.subject)]
 
 
 # Remembering which certificate has which key.

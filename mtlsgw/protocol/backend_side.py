@@ -13,25 +13,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from mtlsgw.protocol.messages import (
-    CAPABILITIES_KEY,
-    CLIENT_INFO_KEY,
-    GATEWAY_INFO,
-    LEGACY,
-    LOG_LEVEL_KEY,
-    MCP_PREFIX,
-    MODERN,
-    OWN_PREFIX,
-    SERVER_INFO_KEY,
-    VERSION_KEY,
-    Json,
-    Reply,
-    decoded,
-)
+from mtlsgw.protocol import messages
+from mtlsgw.protocol.messages import GATEWAY_INFO, LEGACY, MODERN, OWN_PREFIX, Json, Reply, decoded
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 
 BACKEND_VERSIONS = (*LEGACY, "2024-11-05")
-RESERVED = (MCP_PREFIX, OWN_PREFIX, "progressToken")  # In `_meta`, only the gateway sets these.
+# In `_meta`, only the gateway sets these.
+RESERVED = (messages.MCP_PREFIX, OWN_PREFIX, "progressToken")
 MAX_VALUES = 10**6  # In the `params` and `error` of one message.
 LIST_CHANGES = {
     "notifications/tools/list_changed": "tools",
@@ -62,11 +50,11 @@ def forwarded_meta(meta: Json) -> Json:
 def envelope(capabilities: Json, log_level: str | None = None, client: object = None) -> Json:
     """The `_meta` members that every request to a modern backend must have."""
     meta = {
-        VERSION_KEY: MODERN,
-        CAPABILITIES_KEY: capabilities,
-        CLIENT_INFO_KEY: client if _is_implementation(client) else GATEWAY_INFO,
+        messages.VERSION_KEY: MODERN,
+        messages.CAPABILITIES_KEY: capabilities,
+        messages.CLIENT_INFO_KEY: client if _is_implementation(client) else GATEWAY_INFO,
     }
-    return {**meta, LOG_LEVEL_KEY: log_level} if log_level else meta
+    return {**meta, messages.LOG_LEVEL_KEY: log_level} if log_level else meta
 
 
 def _is_implementation(info: object) -> bool:
@@ -218,7 +206,8 @@ def as_reply(line: Line, size: int) -> Reply:
 def _without_gateway_keys(meta: Raw) -> Json:
     """A result's `_meta`, without the keys with which a backend could pose as the gateway."""
     members: Json = _decode_meta(meta) or {}
-    return {k: v for k, v in members.items() if not k.startswith((OWN_PREFIX, SERVER_INFO_KEY))}
+    reserved = OWN_PREFIX, messages.SERVER_INFO_KEY
+    return {key: value for key, value in members.items() if not key.startswith(reserved)}
 
 
 def input_required(inputs: dict[str, Json], state: Any) -> Json:

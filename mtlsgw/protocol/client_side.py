@@ -14,31 +14,9 @@ from typing import Any
 
 from msgspec import Raw
 
-from mtlsgw.protocol.messages import (
-    CAPABILITIES_KEY,
-    GATEWAY_INFO,
-    LEGACY,
-    LOG_LEVEL_KEY,
-    LOG_LEVELS,
-    MODERN,
-    SERVER_INFO_KEY,
-    VERSION_KEY,
-    Json,
-    Message,
-    Reply,
-    Request,
-    RequestId,
-    encode,
-    member,
-)
-from mtlsgw.protocol.refusals import (
-    CAPABILITY_MISSING,
-    INVALID_PARAMS,
-    MESSAGE_REFUSED,
-    METHOD_NOT_FOUND,
-    Reason,
-    Refused,
-)
+from mtlsgw.protocol import messages, refusals
+from mtlsgw.protocol.messages import MODERN, VERSION_KEY, Json, Message, Reply, Request, RequestId
+from mtlsgw.protocol.refusals import Reason, Refused
 
 Mirrors = list[tuple[bytes, tuple[str, ...]]]  # A header's name, and the path of its argument.
 
@@ -67,13 +45,17 @@ CAPABILITIES = {
     "logging": {},
 }
 
-LEGACY_HEADERS = {version.encode() for version in LEGACY}
+LEGACY_HEADERS = {version.encode() for version in messages.LEGACY}
 BATCHING_VERSION = b"2025-03-26"  # Also the version of a request without a version header.
 LEGACY_NOT_FOUND = -32002
 LEGACY_URL_ELICITATION = -32042
-CODES_FOR_MODERN = {LEGACY_NOT_FOUND: INVALID_PARAMS, LEGACY_URL_ELICITATION: MESSAGE_REFUSED}
-STATUS_OF_CODE = {CAPABILITY_MISSING: 400, METHOD_NOT_FOUND: 404}
-SERVER_META = Raw(encode({SERVER_INFO_KEY: GATEWAY_INFO}))  # Encoded once, for speed.
+CODES_FOR_MODERN = {
+    LEGACY_NOT_FOUND: refusals.INVALID_PARAMS,
+    LEGACY_URL_ELICITATION: refusals.MESSAGE_REFUSED,
+}
+STATUS_OF_CODE = {refusals.CAPABILITY_MISSING: 400, refusals.METHOD_NOT_FOUND: 404}
+SERVER_INFO = {messages.SERVER_INFO_KEY: messages.GATEWAY_INFO}
+SERVER_META = Raw(messages.encode(SERVER_INFO))  # Encoded once, for speed.
 
 
 # Headers
@@ -132,7 +114,7 @@ def _annotated(schema: object, path: tuple[str, ...]) -> Iterator[tuple[bytes, t
 def check_mirrors(headers: dict[bytes, bytes], mirrors: Mirrors, arguments: Json) -> None:
     """Raise Refused unless each `Mcp-Param-*` header in `mirrors` agrees with its argument."""
     for name, path in mirrors:
-        if not _agrees(headers.get(name), member(arguments, *path)):
+        if not _agrees(headers.get(name), messages.member(arguments, *path)):
             raise _mismatch(name)
 
 
@@ -186,16 +168,16 @@ def has_legacy_header(headers: dict[bytes, bytes]) -> bool:
 def from_modern(id: RequestId, method: str, params: Json, headers: dict[bytes, bytes]) -> Request:
     """Validate a modern request, or raise Refused. Removes `_meta` from `params`."""
     meta = _take_meta(params)
-    capabilities = meta.get(CAPABILITIES_KEY)
+    capabilities = meta.get(messages.CAPABILITIES_KEY)
     if VERSION_KEY not in meta or not isinstance(capabilities, dict):
-        message = f"params._meta needs {VERSION_KEY} and the object {CAPABILITIES_KEY}."
+        message = f"params._meta needs {VERSION_KEY} and the object {messages.CAPABILITIES_KEY}."
         raise Refused(Reason.BAD_PARAMS, message)
     check_routing(headers, meta[VERSION_KEY], method, params)
     if meta[VERSION_KEY] != MODERN:
         raise unsupported(meta[VERSION_KEY])
     if method not in MODERN_METHODS:
         raise _unknown(method)
-    if (level := meta.get(LOG_LEVEL_KEY)) is not None:
+    if (level := meta.get(messages.LOG_LEVEL_KEY)) is not None:
         level = log_level(level)
     return Request(id, method, params, meta, capabilities, level, headers)
 
@@ -221,15 +203,16 @@ def _take_meta(params: Json) -> Json:
 
 def log_level(level: object) -> str:
     """Return a valid log level, or raise Refused."""
-    if level not in LOG_LEVELS:
-        raise Refused(Reason.BAD_PARAMS, f"A log level is one of {', '.join(LOG_LEVELS)}.")
+    if level not in messages.LOG_LEVELS:
+        raise Refused(Reason.BAD_PARAMS, f"A log level is one of {', '.join(messages.LOG_LEVELS)}.")
     return str(level)
 
 
 def unsupported(version: str) -> Refused:
     """The refusal for a protocol version that the gateway does not speak."""
     data = {"supported": [MODERN], "requested": version[:64]}
-    message = f"This gateway speaks MCP {MODERN}, and through initialize {', '.join(LEGACY)}."
+    legacy = ", ".join(messages.LEGACY)
+    message = f"This gateway speaks MCP {MODERN}, and through initialize {legacy}."
     return Refused(Reason.VERSION_UNSUPPORTED, message, data=data)
 
 
@@ -244,7 +227,7 @@ def for_modern(method: str, reply: Reply) -> int:
     """Adapt a reply in place for a modern client, and return its HTTP status."""
     if (result := reply.result) is not None:
         meta = result.get("_meta")
-        result["_meta"] = {**meta, SERVER_INFO_KEY: GATEWAY_INFO} if meta else SERVER_META
+        result["_meta"] = {**meta, **SERVER_INFO} if meta else SERVER_META
         if result.setdefault("resultType", "complete") == "complete" and method in CACHEABLE:
             # What a caller sees depends on its certificate, so no cache may share it.
             result["cacheScope"] = "private"
@@ -307,10 +290,10 @@ def _without_output(tool: Json) -> Json:
 def initialize_result(params: Json, instructions: str | None) -> Json:
     """The result of `initialize`: the legacy version that was asked for, or else the newest."""
     wanted = params.get("protocolVersion")
-    version = wanted if wanted in LEGACY else LEGACY[0]
+    version = wanted if wanted in messages.LEGACY else messages.LEGACY[0]
     return {
         "protocolVersion": version,
-        "serverInfo": GATEWAY_INFO,
+        "serverInfo": messages.GATEWAY_INFO,
         **_server_description(instructions),
     }
 

@@ -9,17 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mtlsgw.sandbox import kernel, rules
-from mtlsgw.sandbox.paths import (
-    PUBLIC,
-    SandboxAccess,
-    fixed_part,
-    in_home,
-    login_paths,
-    real,
-    split_option,
-    within,
-)
+from mtlsgw.sandbox import kernel, paths, rules
+from mtlsgw.sandbox.paths import SandboxAccess, real, split_option, within
 from mtlsgw.sandbox.plan import LaunchPlan, Planner
 from mtlsgw.settings.backend import Backend, Sandbox
 from mtlsgw.settings.model import Config
@@ -84,7 +75,7 @@ def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:
 
 def _proposed(config: Config, backend: str) -> Iterator[str]:
     settings = config.settings.backends[backend]
-    proposal, logins = propose(settings), login_paths()
+    proposal, logins = propose(settings), paths.login_paths()
     if files := [path for path in proposal.read if within(real(path), logins)]:
         yield f"it cannot read {', '.join(files)}; add `sandbox: {{read: {json.dumps(files)}}}`"
     if folders := proposal.write:
@@ -112,9 +103,9 @@ def propose(backend: Backend) -> Proposal:
     arguments = [split_option(word)[1] for word in backend.command[1:]]
     words = dict.fromkeys(filter(_is_path, [*arguments, *backend.env.values()]))
     stated = [Path(path) for path in (*box.read, *box.write)]
-    paths = [word for word in words if not within(Path(word), stated)]
-    writable = {path: _path_to_write(path) for path in paths}
-    files = (path for path in paths if os.path.isfile(path) and not writable[path])
+    unstated = [word for word in words if not within(Path(word), stated)]
+    writable = {path: _path_to_write(path) for path in unstated}
+    files = (path for path in unstated if os.path.isfile(path) and not writable[path])
     return Proposal(
         read=tuple(path for path in files if path not in arguments),
         write=tuple(dict.fromkeys(filter(None, writable.values()))),
@@ -136,7 +127,7 @@ def _path_to_write(path: str) -> str | None:
         return folder if suffix and is_personal(folder) else path
     if suffix not in DATABASES:
         return None
-    is_too_wide = folder in PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
+    is_too_wide = folder in paths.PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
     return path if is_too_wide else folder
 
 
@@ -167,7 +158,8 @@ def _drop_ins() -> list[str]:
 
 
 def _real_paths(config: Config, texts: list[str] | tuple[str, ...]) -> list[Path]:
-    return sorted({real(fixed_part(config, text)) for text in texts if not in_home(text)})
+    outside = (text for text in texts if not paths.in_home(text))
+    return sorted({real(paths.fixed_part(config, text)) for text in outside})
 
 
 def _quoted(path: Path) -> str:

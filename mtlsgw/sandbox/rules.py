@@ -27,18 +27,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from mtlsgw.sandbox import kernel
-from mtlsgw.sandbox.paths import (
-    CERTIFICATE_VARIABLES,
-    KEY_NAMES,
-    SYSTEM,
-    SandboxAccess,
-    installation,
-    program_files,
-    real,
-    script_files,
-    within,
-)
+from mtlsgw.sandbox import kernel, paths
+from mtlsgw.sandbox.paths import SandboxAccess, real, within
 from pki.errors import UserError
 
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
@@ -91,11 +81,11 @@ def require_enforceable(access: SandboxAccess, program: str) -> None:
 
 
 def _engine_sockets() -> list[Path]:
-    paths = [path.format(uid=os.getuid()) for path in ENGINE_SOCKETS]
+    sockets = [path.format(uid=os.getuid()) for path in ENGINE_SOCKETS]
     for variable in ("DOCKER_HOST", "CONTAINER_HOST"):
         if (address := os.environ.get(variable, "")).startswith("unix://"):
-            paths.append(address.removeprefix("unix://"))
-    return [real(path) for path in paths if os.access(path, os.W_OK)]
+            sockets.append(address.removeprefix("unix://"))
+    return [real(path) for path in sockets if os.access(path, os.W_OK)]
 
 
 def system_call_filter(access: SandboxAccess) -> bytes:
@@ -138,11 +128,10 @@ class Rules:
         access = self.access
         for folder in access.create:
             self._create(self._require(folder), own)
-        read, write = (list(map(self._require, paths)) for paths in (access.read, access.write))
+        read, write = (list(map(self._require, each)) for each in (access.read, access.write))
         named = self._resolved(access.named)
-        scripts = self._resolved(
-            file for path in named if not within(path, access.unsafe) for file in script_files(path)
-        )
+        trusted = (path for path in named if not within(path, access.unsafe))
+        scripts = self._resolved(file for path in trusted for file in paths.script_files(path))
         self._deny_keys_in([*read, *write, *named, *scripts])
         # Remember the inodes of denied paths and their parents. A hard link or a second mount could
         # offer them under another name.
@@ -177,9 +166,9 @@ class Rules:
             " remove the link, or name its target"
         )
 
-    def _resolved(self, paths: Iterable[Path]) -> list[Path]:
+    def _resolved(self, wanted: Iterable[Path]) -> list[Path]:
         """Resolve these paths, leaving out any that are missing or lead through an unsafe link."""
-        there = filter(os.path.exists, set(paths))
+        there = filter(os.path.exists, set(wanted))
         return [found for path in there if (found := resolve(path, self.access.unsafe))]
 
     def _deny_keys_in(self, folders: list[Path]) -> None:
@@ -191,7 +180,7 @@ class Rules:
             if within(folder, self.access.hidden) and not within(folder, self.access.unsafe):
                 with suppress(OSError):
                     for holder in (folder, *folder.iterdir()):
-                        keys = (holder / name for name in KEY_NAMES)
+                        keys = (holder / name for name in paths.KEY_NAMES)
                         self._denied.update(self._resolved(keys))
 
     def _allow(self, path: Path, rights: int) -> None:
@@ -235,11 +224,11 @@ class Rules:
 
 def _needs(program: Path, env: dict[str, str], unsafe: frozenset[Path]) -> Iterator[Path]:
     """Yield what the program must be able to read, even inside a hidden folder."""
-    yield from map(Path, SYSTEM)
-    yield from program_files(program, env["PATH"], unsafe)
+    yield from map(Path, paths.SYSTEM)
+    yield from paths.program_files(program, env["PATH"], unsafe)
     for folder in filter(os.path.isabs, env["PATH"].split(os.pathsep)):
-        yield from installation(Path(folder))
-    certificates = (os.environ.get(name, "") for name in CERTIFICATE_VARIABLES)
+        yield from paths.installation(Path(folder))
+    certificates = (os.environ.get(name, "") for name in paths.CERTIFICATE_VARIABLES)
     yield from map(Path, filter(os.path.isabs, certificates))
 
 

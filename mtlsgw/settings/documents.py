@@ -22,20 +22,9 @@ from msgspec.structs import FieldInfo
 
 from mtlsgw.settings.templates import PLACEHOLDER, is_mistyped
 from mtlsgw.settings.units import MIB
+from pki import yaml_tree
 from pki.errors import UserError
-from pki.yaml_tree import (
-    NULLS,
-    Dialect,
-    FatalError,
-    LineError,
-    Mapping,
-    Node,
-    Scalar,
-    Sequence,
-    is_blank,
-    is_null,
-    read_tree,
-)
+from pki.yaml_tree import NULLS, LineError, Mapping, Node, Scalar, Sequence, is_blank, is_null
 
 T = TypeVar("T")
 
@@ -44,7 +33,7 @@ MISTYPED = (
     "a template here is mistyped; write it as in {{cert:name}}: two braces each side, and no space"
     " in the name"
 )
-DIALECT = Dialect(
+DIALECT = yaml_tree.Dialect(
     unquoted=PLACEHOLDER,
     check_text=lambda text: MISTYPED if is_mistyped(text) else None,
     max_aliased=1_000_000,
@@ -113,8 +102,8 @@ def parse_document(
     """
     errors: list[LineError] = []
     try:
-        tree = read_tree(source, errors, DIALECT)
-    except FatalError as fatal:
+        tree = yaml_tree.read_tree(source, errors, DIALECT)
+    except yaml_tree.FatalError as fatal:
         errors.append(fatal.error)
     else:
         location = Location(path.absolute().parent, errors, tree.line)

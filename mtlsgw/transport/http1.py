@@ -14,16 +14,8 @@ import httptools
 from hypercorn.events import Event, RawData
 from hypercorn.utils import suppress_body
 
-from mtlsgw.transport.asgi import (
-    GRACE,
-    LARGEST_HEAD,
-    AsgiCycle,
-    ConnectionState,
-    Headers,
-    check_response_field,
-    date_header,
-    expects_continue,
-)
+from mtlsgw.transport import asgi
+from mtlsgw.transport.asgi import GRACE, LARGEST_HEAD, AsgiCycle, ConnectionState, Headers
 from mtlsgw.transport.wire import TURN
 
 MOST_PIPELINED = 64
@@ -105,7 +97,7 @@ class Http1Protocol:
             url = httptools.parse_url(target)
             target = (url.path or b"/") + b"?" + (url.query or b"")
         cycle = self._arriving = Http1Cycle(self, version, target, headers)
-        cycle.expects_continue = b"expect" in fields and expects_continue(headers)
+        cycle.expects_continue = b"expect" in fields and asgi.expects_continue(headers)
         self.state.requests += 1
         self.queue.append(cycle)
         if len(self.queue) == 1:
@@ -172,7 +164,8 @@ class Http1Protocol:
         if not self.queue:
             if broken is None or not broken.head_written:
                 head = _status_line(status) + b"content-length: 0\r\nconnection: close\r\n"
-                self.state.wire.write(head + _field_line(*date_header(time.time() // 1)) + b"\r\n")
+                date = _field_line(*asgi.date_header(time.time() // 1))
+                self.state.wire.write(head + date + b"\r\n")
             self.state.end()
 
 
@@ -278,4 +271,4 @@ def _status_line(status: int) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _field_line(name: bytes, value: bytes) -> bytes:
-    return b"%b: %b\r\n" % (name, value) if check_response_field(name, value) else b""
+    return b"%b: %b\r\n" % (name, value) if asgi.check_response_field(name, value) else b""

@@ -34,26 +34,9 @@ from hyperframe.frame import (
     WindowUpdateFrame,
 )
 
+from mtlsgw.transport import http2_frames as frames
 from mtlsgw.transport.asgi import GRACE, AsgiCycle, ConnectionState, Headers
-from mtlsgw.transport.http2_frames import (
-    CONNECTION_WINDOW,
-    CONTINUATION,
-    DATA,
-    DEFAULT_WINDOW,
-    END_HEADERS,
-    END_STREAM,
-    FRAME_HEAD,
-    HEADERS,
-    LARGEST_WINDOW,
-    LAST_STREAM,
-    NO_DYNAMIC_TABLE,
-    STREAM_WINDOW,
-    FrameLayer,
-    MalformedRequest,
-    are_valid_trailers,
-    encode_response,
-    read_request,
-)
+from mtlsgw.transport.http2_frames import STREAM_WINDOW, FrameLayer, MalformedRequest
 from mtlsgw.transport.wire import TURN
 
 FEWEST_STREAMS = 128
@@ -88,15 +71,15 @@ class Http2Protocol(H2Protocol):
             self.most_streams,
         )
         self.running: set[int] = set()  # Streams whose app still runs, even after a reset.
-        self.initial_window = DEFAULT_WINDOW
-        self.table_update = NO_DYNAMIC_TABLE  # Goes before the first response's headers.
-        self._window = CONNECTION_WINDOW
+        self.initial_window = frames.DEFAULT_WINDOW
+        self.table_update = frames.NO_DYNAMIC_TABLE  # Goes before the first response's headers.
+        self._window = frames.CONNECTION_WINDOW
         self._owed = 0  # Credit that is not yet sent in a WINDOW_UPDATE.
         self._highest = -1  # So that stream 1, like each later one, is 2 above it.
         self._skipped = 0  # The highest id that the client passed over without using it.
         self._resets: dict[int, bool] = {}  # For each stream, whether we sent the reset.
         self._forgotten = 0  # The highest id that has been dropped from `_resets`.
-        self._last_stream = LAST_STREAM  # Later streams are refused. A drain lowers it.
+        self._last_stream = frames.LAST_STREAM  # Later streams are refused. A drain lowers it.
         self._drain_acknowledged = False
 
     @property
@@ -105,7 +88,7 @@ class Http2Protocol(H2Protocol):
 
     async def initiate(self, headers: object = None, settings: object = None) -> None:
         self.connection.initiate_connection()
-        self.connection.increment_flow_control_window(CONNECTION_WINDOW - DEFAULT_WINDOW)
+        self.connection.increment_flow_control_window(self._window - frames.DEFAULT_WINDOW)
         await self._flush()
 
     async def drain(self) -> None:
@@ -122,16 +105,17 @@ class Http2Protocol(H2Protocol):
         await until(lambda: self.idle or state.requests > requests)
         await until(lambda: self.idle, GRACE)
         # Written directly, since h2 refuses all frames after it has sent a GOAWAY.
-        self.write(GoAwayFrame(last_stream_id=LAST_STREAM), PingFrame(opaque_data=DRAIN_PING))
+        warning = GoAwayFrame(last_stream_id=frames.LAST_STREAM)
+        self.write(warning, PingFrame(opaque_data=DRAIN_PING))
         await until(lambda: self._drain_acknowledged or self.closed, GRACE)
         self._last_stream = max(self._highest, 0)
         self.write(GoAwayFrame(last_stream_id=self._last_stream))
         await until(lambda: self.idle)
         state.end()
 
-    def write(self, *frames: Frame) -> None:
+    def write(self, *outgoing: Frame) -> None:
         if not self.closed:
-            for frame in frames:
+            for frame in outgoing:
                 self.state.wire.write(frame.serialize())
             self.state.wire.flush_soon()
 
@@ -195,7 +179,7 @@ class Http2Protocol(H2Protocol):
             self._refuse(stream_id, ErrorCodes.REFUSED_STREAM)
             return
         try:
-            method, target, headers, length, expects_continue = read_request(decoded)
+            method, target, headers, length, expects_continue = frames.read_request(decoded)
             stream = Http2Cycle(self, stream_id, method, target, headers, length)
             self._open(stream, ended, expects_continue)
         except MalformedRequest:
@@ -205,7 +189,7 @@ class Http2Protocol(H2Protocol):
         if ended:
             stream.take(b"", ended=True)
         elif expects_continue:
-            stream.write_head(encode_response(100, ()), last=False)
+            stream.write_head(frames.encode_response(100, ()), last=False)
             self.state.wire.flush_soon()
         self.streams[stream.id] = stream
         self.running.add(stream.id)
@@ -221,7 +205,7 @@ class Http2Protocol(H2Protocol):
             self._on_closed_stream(frame)
         elif stream.received:
             self._refuse(stream.id, ErrorCodes.STREAM_CLOSED)
-        elif ended and are_valid_trailers(decoded):
+        elif ended and frames.are_valid_trailers(decoded):
             self._deliver(stream, b"", 0, ended=True)
         else:
             self._refuse(stream.id, ErrorCodes.PROTOCOL_ERROR)
@@ -291,7 +275,7 @@ class Http2Protocol(H2Protocol):
         if stream := self.streams.get(frame.stream_id):
             stream.outbound_credit += frame.window_increment
             stream.changed.notify()
-            if self.initial_window + stream.outbound_credit > LARGEST_WINDOW:
+            if self.initial_window + stream.outbound_credit > frames.LARGEST_WINDOW:
                 self.reset(stream.id, ErrorCodes.FLOW_CONTROL_ERROR)
         return False
 
@@ -299,7 +283,7 @@ class Http2Protocol(H2Protocol):
         """A new initial window also moves the window of each open stream (RFC 9113, 6.9.2)."""
         if (size := frame.settings.get(SettingsFrame.INITIAL_WINDOW_SIZE)) is not None:
             self.initial_window = size
-            if any(size + s.outbound_credit > LARGEST_WINDOW for s in self.streams.values()):
+            if any(size + s.outbound_credit > frames.LARGEST_WINDOW for s in self.streams.values()):
                 raise FlowControlError("a stream's window would be too large")
         return True
 
@@ -367,16 +351,16 @@ class Http2Cycle(AsgiCycle):
             self.inbound_window, self._owed = self.inbound_window + self._owed, 0
 
     def encode_head(self, status: int, headers: Headers, *, sized: bool) -> bytes:
-        return encode_response(status, headers)
+        return frames.encode_response(status, headers)
 
     def write_head(self, head: bytes, *, last: bool) -> None:
         block = self.protocol.table_update + head
         self.protocol.table_update = b""
-        kind, flags = HEADERS, END_STREAM if last else 0
+        kind, flags = frames.HEADERS, frames.END_STREAM if last else 0
         while len(block) > SAFE_FRAME:
             self._write_frame(kind, flags, block[:SAFE_FRAME])
-            kind, flags, block = CONTINUATION, 0, block[SAFE_FRAME:]
-        self._write_frame(kind, flags | END_HEADERS, block)
+            kind, flags, block = frames.CONTINUATION, 0, block[SAFE_FRAME:]
+        self._write_frame(kind, flags | frames.END_HEADERS, block)
 
     async def write_body(self, body: bytes, *, last: bool) -> None:
         size = len(body)
@@ -432,9 +416,9 @@ class Http2Cycle(AsgiCycle):
         connection.outbound_flow_control_window -= len(data)
         connection.budget.earned += 2  # The client may send an update for each window.
         self.outbound_credit -= len(data)
-        self._write_frame(DATA, END_STREAM if last else 0, data)
+        self._write_frame(frames.DATA, frames.END_STREAM if last else 0, data)
 
     def _write_frame(self, kind: int, flags: int, payload: bytes | memoryview) -> None:
         wire = self.state.wire
-        wire.write(FRAME_HEAD.pack(len(payload) << 8 | kind, flags, self.id))
+        wire.write(frames.FRAME_HEAD.pack(len(payload) << 8 | kind, flags, self.id))
         wire.write(payload)

@@ -26,13 +26,8 @@ from h2.utilities import HeaderValidationFlags, validate_headers
 from hyperframe.frame import ContinuationFrame, Frame, SettingsFrame
 from jh2._hazmat import Decoder, Encoder  # type: ignore[import-untyped]
 
-from mtlsgw.transport.asgi import (
-    LARGEST_HEAD,
-    TOKEN,
-    check_response_field,
-    expects_continue,
-    has_forbidden_byte,
-)
+from mtlsgw.transport import asgi
+from mtlsgw.transport.asgi import LARGEST_HEAD, TOKEN
 
 Fields = list[tuple[bytes, bytes]]
 
@@ -273,7 +268,7 @@ def read_request(decoded: Sequence[Any]) -> tuple[str, bytes, Fields, int | None
         values[path],
         headers,
         length,
-        has_expect and expects_continue(headers),
+        has_expect and asgi.expects_continue(headers),
     )
 
 
@@ -287,7 +282,7 @@ def are_valid_trailers(decoded: Sequence[Any]) -> bool:
 
 
 def _has_bad_value(values: tuple[bytes, ...]) -> bool:
-    return has_forbidden_byte(b"".join(values)) or tuple(map(bytes.strip, values)) != values
+    return asgi.has_forbidden_byte(b"".join(values)) or tuple(map(bytes.strip, values)) != values
 
 
 def _are_valid_names(names: Sequence[bytes], flags: HeaderValidationFlags) -> bool:
@@ -338,7 +333,7 @@ def _encode_status(status: int) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _encode(name: bytes, value: bytes) -> bytes:
-    return _literal(name.lower(), value.strip()) if check_response_field(name, value) else b""
+    return _literal(name.lower(), value.strip()) if asgi.check_response_field(name, value) else b""
 
 
 def _literal(name: bytes, value: bytes) -> bytes:

@@ -16,20 +16,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.hazmat.primitives.serialization import PrivateFormat, pkcs12
 
+from pki import identity_folder
 from pki.ca.folder import LEDGER_FILE, CaFolder
 from pki.ca.keys import key_as_pem, read_request
 from pki.errors import UserError
 from pki.files import replace_file, write_new_key
-from pki.identity_folder import (
-    CA_FILE,
-    CERT_FILE,
-    KEY_FILE,
-    P12_FILE,
-    REQUEST_FILE,
-    URL_FILE,
-    PassphraseNeeded,
-    load_private_key,
-)
+from pki.identity_folder import CA_FILE, CERT_FILE, KEY_FILE, P12_FILE, REQUEST_FILE, URL_FILE
 from pki.names import common_name
 from pki.pem import load_certificates, read_certificates
 
@@ -127,8 +119,8 @@ def folder_key(folder: Path) -> PublicKeyTypes | None:
     if not (folder / KEY_FILE).exists():
         return None
     try:
-        return load_private_key(folder / KEY_FILE).public_key()
-    except PassphraseNeeded:
+        return identity_folder.load_private_key(folder / KEY_FILE).public_key()
+    except identity_folder.PassphraseNeeded:
         if (folder / CERT_FILE).exists():
             return read_certificates(folder / CERT_FILE)[0].public_key()
         if (folder / REQUEST_FILE).exists():

@@ -4,19 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from pki import grant
 from pki.errors import UserError
 from pki.extension import ATTRIBUTE_NAME, check_delegate, check_grant
-from pki.grant import (
-    Access,
-    Grant,
-    Kind,
-    Role,
-    Selector,
-    flag_names,
-    parse_flags,
-    parse_selector,
-    selector_as_text,
-)
+from pki.grant import Access, Grant, Kind, Role, Selector, flag_names, parse_flags
 
 GRANT_WORDS = (
     "tools",
@@ -51,7 +42,7 @@ def parse_grant(
         *(f"{Kind.RESOURCES}:{backend}" for backend in items["resources"]),
         *(f"{Kind.PROMPTS}:{backend}" for backend in items["prompts"]),
     ]
-    grant = Grant(
+    parsed = Grant(
         allow=_selectors(allow),
         deny=_selectors(items["deny"]),
         access=parse_flags(Access, items["access"]) if items["access"] else None,
@@ -60,11 +51,11 @@ def parse_grant(
         approves=_selectors(items["approves"]),
         roles=parse_flags(Role, items["role"]),
     )
-    check_grant(grant)
-    check_delegate(grant)
-    if not (grant.allow or grant.approves or grant.roles):
+    check_grant(parsed)
+    check_delegate(parsed)
+    if not (parsed.allow or parsed.approves or parsed.roles):
         raise UserError("the grant allows nothing; give tools or tags, as in --tools a,b")
-    return grant
+    return parsed
 
 
 def _items(word: str, texts: Sequence[str]) -> list[str]:
@@ -76,7 +67,7 @@ def _items(word: str, texts: Sequence[str]) -> list[str]:
 
 
 def _selectors(texts: Sequence[str]) -> tuple[Selector, ...]:
-    selectors = [parse_selector(text) for text in texts]
+    selectors = [grant.parse_selector(text) for text in texts]
     for text, selector in zip(texts, selectors, strict=True):
         # A mistyped deny would match nothing, and so refuse nothing.
         if TYPO.search(selector.value) and not text.startswith("tool:"):
@@ -141,7 +132,7 @@ def _uncovered(selectors: Iterable[Selector], by: tuple[Selector, ...]) -> list[
     exact = set(by)
     patterns = [selector for selector in by if "*" in selector.value]
     return [
-        selector_as_text(selector)
+        grant.selector_as_text(selector)
         for selector in selectors
         if selector not in exact and not any(_covers(each, selector) for each in patterns)
     ]

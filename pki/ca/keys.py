@@ -15,19 +15,9 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat import asn1
-from cryptography.hazmat.primitives import ciphers, hashes, padding
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.types import (
-    CertificatePublicKeyTypes,
-    PrivateKeyTypes,
-    PublicKeyTypes,
-)
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    PublicFormat,
-)
+from cryptography.hazmat.primitives import ciphers, hashes, padding, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, types
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from pki.ca.signer import subject_named
 from pki.errors import UserError
@@ -73,13 +63,13 @@ def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def key_id(key: PublicKeyTypes) -> str:
+def key_id(key: types.PublicKeyTypes) -> str:
     """The SHA-256 of the public key in DER, by which the ledger knows a key."""
-    der = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    der = key.public_bytes(Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     return hashlib.sha256(der).hexdigest()
 
 
-def key_as_pem(key: PrivateKeyTypes, passphrase: str | None = None) -> bytes:
+def key_as_pem(key: types.PrivateKeyTypes, passphrase: str | None = None) -> bytes:
     """The key in PKCS#8, encrypted if there is a passphrase."""
     if not passphrase:
         return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
@@ -138,7 +128,7 @@ def read_request(path: Path) -> x509.CertificateSigningRequest:
         ) from None
 
 
-def requested_key(path: Path) -> CertificatePublicKeyTypes:
+def requested_key(path: Path) -> types.CertificatePublicKeyTypes:
     """The public key of a request, after checking its strength and the request's signature.
 
     Nothing else is taken from a request: its subject and extensions are the sender's own claims.
