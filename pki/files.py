@@ -1,10 +1,10 @@
-"""Writing files so that a crash never leaves half of one, and noticing that one has changed."""
+"""Working with files. A crash while writing leaves the old content or the new, never half."""
 
 import errno
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pki.errors import UserError
@@ -54,11 +54,18 @@ def _write_then(publish: Callable[[str, Path], None], path: Path, data: bytes, m
 def sync_folder(folder: Path) -> None:
     """Make a new or renamed entry survive a power cut. Windows cannot open folders."""
     if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
+        with opened(folder) as descriptor:
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+
+
+@contextmanager
+def opened(path: Path | str, flags: int = 0, folder: int | None = None) -> Iterator[int]:
+    """Yield a read-only descriptor, and close it afterwards. `folder` is where `path` starts."""
+    descriptor = os.open(path, os.O_RDONLY | flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def file_stamp(path: Path | str) -> tuple[int, ...]:

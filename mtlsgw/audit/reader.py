@@ -286,10 +286,8 @@ def _with_bar(lines: Iterator[bytes], size: int | None, label: str) -> Iterator[
 
 def parse_time(text: str) -> float:
     """Parse an ISO 8601 time, in UTC unless it has an offset, or a duration before now."""
-    try:
+    with suppress(ValueError):
         return max(time.time() - parse_duration(text.strip().removesuffix("ago")), 0)
-    except ValueError:
-        pass
     try:
         moment = datetime.fromisoformat(text.strip())
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()

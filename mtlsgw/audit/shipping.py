@@ -14,6 +14,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, groupby, islice
 from typing import NamedTuple
 
@@ -117,11 +118,9 @@ def by_minute(lines: list[bytes]) -> Iterator[tuple[list[bytes], Position, Posit
 
 
 def _decode(name: str, state: bytes) -> Chain:
-    try:
+    with suppress(ValueError):
         if (chain := msgspec.msgpack.decode(state, type=Chain)).format <= FORMAT:
             return chain
-    except ValueError:
-        pass
     raise UserError(f"the store's entry for audit chain {name} is damaged, or of a newer mtlsgw")
 
 

@@ -16,7 +16,6 @@ an `audit_resumed` event, and only then any new record.
 
 import fcntl
 import logging
-import os
 import shutil
 import time
 from collections import Counter, defaultdict, deque
@@ -37,7 +36,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.ratelimit import FixedWindow
 from mtlsgw.settings.model import Audit, Config
 from pki.errors import UserError
-from pki.files import replace_file
+from pki.files import opened, replace_file
 
 log = logging.getLogger(__name__)
 
@@ -383,8 +382,7 @@ class Backlog:
 def sole_writer(folder: Path) -> Iterator[None]:
     """Hold the lock that lets one process write the log. Raises UserError if it is taken."""
     # The folder itself is locked, because someone might delete a lock file.
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with opened(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -393,8 +391,6 @@ def sole_writer(folder: Path) -> Iterator[None]:
                 "stop it, or give this one its own state_dir"
             ) from None
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _signing_key(state_dir: Path) -> Ed25519PrivateKey:

@@ -68,19 +68,16 @@ def with_bridges(config: Config) -> Config:
         where = _where(config.path, tree, "backends", name)
         try:
             bridge = load_bridge(written.bridge)
-            backends[name] = as_backend(
-                written, bridge, _written_keys(_find(tree, "backends", name)[0])
-            )
+            keys = _written_keys(_find(tree, "backends", name)[0])
+            backends[name] = as_backend(written, bridge, keys)
         except ConfigError as error:
             problems += error.problems
         except ValueError as error:
             problems.append(f"{where}: {error}")
         else:
             included[f"backends.{name}.bridge"] = bridge.source
-            notes += [
-                *bridge.notes,
-                *(f"{where}: {t}" for t in _ineffective_waivers(written, bridge)),
-            ]
+            notes += bridge.notes
+            notes += [f"{where}: {text}" for text in _ineffective_waivers(written, bridge)]
     if problems:
         raise ConfigError(list(dict.fromkeys(problems)))
     settings = replace(config.settings, backends=backends)

@@ -68,9 +68,8 @@ async def _call(
 async def _show_progress(notification: "Incoming") -> None:
     from pki.names import printable
 
-    if notification.method == "notifications/progress" and (
-        text := notification.part("params", "message")
-    ):
+    is_progress = notification.method == "notifications/progress"
+    if is_progress and (text := notification.part("params", "message")):
         click.echo(printable(str(text)), err=True)
 
 

@@ -179,10 +179,8 @@ class ClientConnection:
     def _check_size(self, headers: list[tuple[str, str]]) -> None:
         """Fail a request with oversized headers. The server would end the whole connection."""
         limit = self._h2.remote_settings.max_header_list_size
-        if (
-            limit
-            and sum(len(name) + len(value) + FIELD_OVERHEAD for name, value in headers) > limit
-        ):
+        size = sum(len(name) + len(value) + FIELD_OVERHEAD for name, value in headers)
+        if limit and size > limit:
             message = f"the name and arguments that MCP repeats in headers are over {limit} bytes"
             raise Failure(Reason.TOO_LARGE, f"{message}; shorten them", Reason.TOO_LARGE.code)
 

@@ -73,9 +73,8 @@ class ConnectionPool:
         connection = self._with_room() or await self._connect()
         await trio.lowlevel.checkpoint_if_cancelled()  # Do not send what is already cancelled.
         if token := self.credentials.token():
-            request = replace(
-                request, headers=request.headers | {"authorization": f"Bearer {token}"}
-            )
+            headers = request.headers | {"authorization": f"Bearer {token}"}
+            request = replace(request, headers=headers)
         stream = connection.open(request)
         try:
             await stream.wait_for_headers()

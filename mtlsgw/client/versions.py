@@ -170,16 +170,14 @@ class LegacyClient:
         """Start a new session in place of `stale`, unless another request has already done so."""
         async with self._handshaking:
             if self._init_request and self._headers is stale:
-                self._headers = await self._handshake(self._init_request)
+                answer, headers = await self._initialize(self._init_request)
+                if answer.error:
+                    raise Failure.from_error(answer.error)
+                initialized = Outgoing.of(method="notifications/initialized")
+                await post(self._pool, initialized, headers, ignore)
+                await self._restore(headers)
+                self._headers = headers
             return self._headers
-
-    async def _handshake(self, init_request: Outgoing) -> dict[str, str]:
-        answer, headers = await self._initialize(init_request)
-        if answer.error:
-            raise Failure.from_error(answer.error)
-        await post(self._pool, Outgoing.of(method="notifications/initialized"), headers, ignore)
-        await self._restore(headers)
-        return headers
 
     async def _initialize(self, init_request: Outgoing) -> tuple[Incoming, dict[str, str]]:
         reply = await post(self._pool, init_request, {}, ignore)

@@ -156,15 +156,13 @@ class Verifier:
 
 
 def _check_times(claims: Claims, now: float) -> None:
-    times: list[Any] = [
-        claims.get("exp"),
-        *(claims.get(name, 0) for name in ("nbf", "iat", "auth_time")),
-    ]
+    not_before, issued, logged_in = (claims.get(name, 0) for name in ("nbf", "iat", "auth_time"))
+    times: list[Any] = [claims.get("exp"), not_before, issued, logged_in]
     if not all(type(each) in (int, float) and 0 <= each < MAX_TIME for each in times):
         raise _invalid("The token has no expiry, or one of its times is malformed.")
     if now >= claims["exp"]:
         raise _invalid(f"The token expired {format_time(claims['exp'])}.")
-    if (start := max(times[1:3])) > now + SKEW_SECONDS:
+    if (start := max(not_before, issued)) > now + SKEW_SECONDS:
         raise _invalid(f"The token is not valid before {format_time(start)}; check the clocks.")
 
 

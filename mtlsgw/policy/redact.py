@@ -88,13 +88,12 @@ class Redactor:
 
     def audited(self, values: Json) -> Json:
         """Redact argument values for the audit log."""
-        return {
-            name: BLANK
-            if name.casefold() in self._fields
-            or len(msgspec.json.encode(value)) > MAX_AUDITED_BYTES
-            else self.value(value)
-            for name, value in values.items()
-        }
+        return {name: self._audited(name, value) for name, value in values.items()}
+
+    def _audited(self, name: str, value: Any) -> Any:
+        if name.casefold() in self._fields or len(msgspec.json.encode(value)) > MAX_AUDITED_BYTES:
+            return BLANK
+        return self.value(value)
 
     def value(self, value: Any) -> Any:
         """Redact any JSON value."""

@@ -240,11 +240,8 @@ def relayable_capabilities(capabilities: object) -> Json:
 
 def relayed(capabilities: Json, allowed: Json) -> Json:
     """The client's capabilities that are also in `allowed`, which is what the backend may use."""
-    return {
-        name: value
-        for name, value in relayable_capabilities(capabilities).items()
-        if name in allowed
-    }
+    relayable = relayable_capabilities(capabilities)
+    return {name: value for name, value in relayable.items() if name in allowed}
 
 
 def can_answer(capabilities: Json, request: Json) -> bool:

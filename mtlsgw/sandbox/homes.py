@@ -22,6 +22,7 @@ from urllib.parse import quote
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.sandbox.process import kill_marked
+from pki.files import opened
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,9 @@ CACHES = (
     ".local/share/uv/python",
 )
 MAX_DEPTH = 100
+# For opening what a child may have replaced with a link or a pipe.
+FILE_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
+FOLDER_FLAGS = FILE_FLAGS | os.O_DIRECTORY
 
 
 # Homes.
@@ -154,12 +158,9 @@ def _scratch_root(state_dir: Path, lock: int) -> Iterator[Path]:
     root = state_dir / "tmp"
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     root.mkdir(mode=0o700, exist_ok=True)
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
+    with opened(root) as descriptor:
         fcntl.flock(descriptor, lock)
         yield root
-    finally:
-        os.close(descriptor)
 
 
 # Copying package caches. Each step starts from an open folder, so a child cannot swap in a link.
@@ -170,21 +171,12 @@ def _copy_caches(source: Path, draft: Path, home: Path) -> None:
     for cache in CACHES:
         with ExitStack() as stack:
             try:
-                folder = stack.enter_context(_opened(source, None, os.O_DIRECTORY))
+                folder = stack.enter_context(opened(source, FOLDER_FLAGS))
                 for name in cache.split("/"):
-                    folder = stack.enter_context(_opened(name, folder, os.O_DIRECTORY))
+                    folder = stack.enter_context(opened(name, FOLDER_FLAGS, folder))
             except OSError:
                 continue  # There is no such cache, or a link stands in its place.
             _copy_folder(folder, draft / cache, (source, home), MAX_DEPTH)
-
-
-@contextmanager
-def _opened(name: str | Path, folder: int | None, flags: int = 0) -> Iterator[int]:
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int) -> None:
@@ -197,10 +189,10 @@ def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int)
             if stat.S_ISLNK(mode):
                 (target / name).symlink_to(_relocated(os.readlink(name, dir_fd=folder), *move))
             elif stat.S_ISDIR(mode):
-                with _opened(name, folder, os.O_DIRECTORY) as inner:
+                with opened(name, FOLDER_FLAGS, folder) as inner:
                     _copy_folder(inner, target / name, move, depth - 1)
             elif stat.S_ISREG(mode):
-                with _opened(name, folder) as file:
+                with opened(name, FILE_FLAGS, folder) as file:
                     _copy_file(file, target / name)
 
 

@@ -94,10 +94,8 @@ class OAuth(Section, frozen=True):
             url = getattr(self, key)
             if url is not None and not re.fullmatch(r"https://[\w.:\[\]-]+/mcp", url, re.ASCII):
                 raise ValueError(f"`{key}` must be the URL that clients use: https://HOST:PORT/mcp")
-        alone, delegated = (
-            self.audience or self.resource,
-            self.delegate_audience or self.delegate_resource,
-        )
+        alone = self.audience or self.resource
+        delegated = self.delegate_audience or self.delegate_resource
         if alone and delegated and canonical_url(alone) == canonical_url(delegated):
             raise ValueError(
                 "give each port an audience of its own, or a delegate could take a person's"

@@ -142,10 +142,8 @@ class InboundConnection:
 
     async def _run_protocol(self, state: ConnectionState) -> None:
         tls = self._wire.tls
-        protocol = (
-            Http2Protocol if tls and tls.selected_alpn_protocol() == "h2" else Http1Protocol
-        )(state)
-        self._protocol = protocol
+        is_http2 = tls and tls.selected_alpn_protocol() == "h2"
+        protocol = self._protocol = Http2Protocol(state) if is_http2 else Http1Protocol(state)
         try:
             await protocol.initiate()
             if self._finishing:

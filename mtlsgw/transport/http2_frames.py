@@ -263,13 +263,8 @@ def read_request(decoded: Sequence[Any]) -> tuple[str, bytes, Fields, int | None
     if cookies:
         headers.append((b"cookie", b"; ".join(values[i] for i in cookies)))
     length = int(values[lengths[0]]) if lengths else None
-    return (
-        values[method].decode(),
-        values[path],
-        headers,
-        length,
-        has_expect and asgi.expects_continue(headers),
-    )
+    waits = has_expect and asgi.expects_continue(headers)
+    return values[method].decode(), values[path], headers, length, waits
 
 
 def are_valid_trailers(decoded: Sequence[Any]) -> bool:

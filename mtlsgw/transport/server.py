@@ -118,10 +118,8 @@ class Server:
         return True
 
     def _add(self, shared: ServerState, sock: socket.socket, host: str, port: int) -> None:
-        if (
-            self.open_connections >= self._limits().total_connections
-            and not self._evict_unauthenticated()
-        ):
+        is_full = self.open_connections >= self._limits().total_connections
+        if is_full and not self._evict_unauthenticated():
             sock.close()
             self._over_cap(host)
             return

@@ -13,7 +13,7 @@ from typing import Any
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
 COMMENT = re.compile(rf"({STRING})|//[^\r\n]*|/\*.*?\*/", re.DOTALL)
 TRAILING_COMMA = re.compile(rf"({STRING})|,(?=\s*[]}}])")
-SPACE = re.compile(r"\s*")
+SEPARATOR = re.compile(r"[\s:,]*")
 INDENT = re.compile(r'^[ \t]+(?=")', re.MULTILINE)
 
 _read_value = json.JSONDecoder().raw_decode
@@ -88,17 +88,15 @@ def _members(plain: str, opening: int) -> tuple[list[_Member], int]:
     members, offset = [], _skip(plain, opening + 1)
     while plain[offset] != "}":
         name, offset = _read_value(plain, offset)
-        start = _skip(plain, plain.index(":", offset) + 1)
+        start = _skip(plain, offset)
         _, end = _read_value(plain, start)
         members.append(_Member(name, start, end))
         offset = _skip(plain, end)
-        if plain[offset] == ",":
-            offset = _skip(plain, offset + 1)
     return members, offset
 
 
 def _skip(plain: str, offset: int) -> int:
-    match = SPACE.match(plain, offset)
+    match = SEPARATOR.match(plain, offset)
     return match.end() if match else offset
 
 
