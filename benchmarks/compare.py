@@ -6,7 +6,7 @@ python -m benchmarks.compare [--rounds 3] [--seconds 3] [--only WORDS]
 import argparse
 from functools import partial
 
-from benchmarks import stage
+from benchmarks import harness
 
 H2, H1 = ("--h2", "-c", 4, "-m", 8), ("-c", 32)
 NEW = ("--modern",)
@@ -37,14 +37,14 @@ def main(options):
     print("| Case | Figure | mtlsgw | Peer | Peer / mtlsgw |\n|---|---|--:|--:|--:|")
     for fillers, cases in CASES.items():
         if chosen := [case for case in cases if options.only in case[0]]:
-            with stage.gateway(fillers) as site, stage.peer(site, fillers) as peer:
+            with harness.gateway(fillers) as site, harness.peer(site, fillers) as peer:
                 for case in chosen:
-                    compare((stage.endpoint(site), peer), *case, options)
+                    compare((harness.endpoint(site), peer), *case, options)
 
 
 def compare(endpoints, name, load, figures, options):
     loads = [partial(each.load, *load, seconds=options.seconds) for each in endpoints]
-    ours, theirs = stage.alternately(loads, options.rounds)
+    ours, theirs = harness.alternately(loads, options.rounds)
     for figure, label in figures.items():
         numbers = f"{ours[figure]:g} | {theirs[figure]:g} | {theirs[figure] / ours[figure]:.1f}"
         print(f"| {name} | {label} | {numbers} |", flush=True)

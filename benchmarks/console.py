@@ -12,7 +12,7 @@ from unittest import mock
 
 import psutil
 
-from benchmarks import audit, stage
+from benchmarks import audit, harness
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.settings.model import Audit
 from pki.grant import Role
@@ -65,12 +65,12 @@ def main():
     parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--seconds", type=float, default=5)
     options = parser.parse_args()
-    with stage.gateway() as site:
+    with harness.gateway() as site:
         site.stop()
         (site.state / "audit").rename(site.folder / "first-audit")
         write_log(site, options.records)
         site.start()
-        http, endpoint = site.client("auditor", roles=Role.AUDITOR).http, stage.endpoint(site)
+        http, endpoint = site.client("auditor", roles=Role.AUDITOR).http, harness.endpoint(site)
         print(f"{http.get('/api/v1/audit/chain').json()['last']:,} records")
         print(f"the first page of all: {open_page(http, ''):.0f} ms")
         alone = {

@@ -9,7 +9,7 @@ from functools import partial
 
 import psutil
 
-from benchmarks import stage
+from benchmarks import harness
 from benchmarks.compare import H1, H2, NEW
 from tests.fleet.rig import FLEET, give_secrets
 from tests.store.server import Server
@@ -23,16 +23,16 @@ def main(options):
     with closing(Server()) as postgres:
         database = postgres.database()
         join = partial(give_secrets, url=postgres.url(database))
-        with stage.gateway() as lone, stage.gateway(prepare=join, **FLEET) as node:
+        with harness.gateway() as lone, harness.gateway(prepare=join, **FLEET) as node:
             print("| Case | Figure | Lone | Node | Node / lone |\n|---|---|--:|--:|--:|")
             for name, load in CASES.items():
-                compare((stage.endpoint(lone), stage.endpoint(node)), name, load, options)
+                compare((harness.endpoint(lone), harness.endpoint(node)), name, load, options)
             report_shipping(postgres, database, node)
 
 
 def compare(endpoints, name, load, options):
     loads = [partial(each.load, *load, seconds=options.seconds) for each in endpoints]
-    lone, node = stage.alternately(loads, options.rounds)
+    lone, node = harness.alternately(loads, options.rounds)
     for figure, label in FIGURES.items():
         numbers = f"{lone[figure]:g} | {node[figure]:g} | {node[figure] / lone[figure]:.2f}"
         print(f"| {name} | {label} | {numbers} |", flush=True)

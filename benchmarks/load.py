@@ -157,7 +157,7 @@ class Http2:
 
 
 class Client:
-    """An MCP client of either era on one connection."""
+    """An MCP client of either protocol version on one connection."""
 
     def __init__(self, http, modern: bool) -> None:
         self.http, self.modern = http, modern

@@ -45,7 +45,7 @@ SCENARIOS = {
 def view_of(count, rules):
     types = {name: {"type": "integer" if name == "budget" else "string"} for name in ARGUMENTS}
     schema = {"type": "object", "properties": types, "required": ["tenant"]}
-    offer = AdvertisedLists(
+    lists = AdvertisedLists(
         tools=[{"name": f"tool{n}", "inputSchema": schema} for n in range(count)]
     )
     document = {
@@ -57,7 +57,7 @@ def view_of(count, rules):
     grant = Grant(allow=(Selector(Kind.TOOL, "b/*"),))
     caller = Caller(name="alice", grants=(grant,), attributes={"tenant": "acme"})
     return CallerView(
-        caller, MergedCatalog(settings, [BackendCatalog("b", settings.backends["b"], offer)])
+        caller, MergedCatalog(settings, [BackendCatalog("b", settings.backends["b"], lists)])
     )
 
 

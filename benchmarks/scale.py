@@ -12,7 +12,7 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
-from benchmarks import load, stage
+from benchmarks import harness, load
 from tests.support.gateway import BIN
 
 SMALL = ("--h2", "--modern", "-c", 4, "-m", 8)
@@ -37,7 +37,7 @@ def usage(site):
 
 def connections(seconds):
     async def run(site):
-        options, count = client_options(stage.endpoint(site)), 0
+        options, count = client_options(harness.endpoint(site)), 0
         before, deadline = usage(site), time.perf_counter() + seconds
         while time.perf_counter() < deadline:
             client = await load.connect(options)
@@ -49,13 +49,13 @@ def connections(seconds):
             "A new connection and one call", ms_of_CPU=cpu / count * 1e3, per_CPU_second=count / cpu
         )
 
-    with stage.gateway(backend=SHARED) as site:
+    with harness.gateway(backend=SHARED) as site:
         asyncio.run(run(site))
 
 
 def identities(seconds):
     async def run(site, count):
-        people = [client_options(stage.endpoint(site, f"person{n}")) for n in range(count)]
+        people = [client_options(harness.endpoint(site, f"person{n}")) for n in range(count)]
         clients = [await load.connect(each) for each in people]
 
         async def lane(own, until, calls):
@@ -72,13 +72,13 @@ def identities(seconds):
         row(f"{count:,} identities calling", us_a_call=cost, MB=after.megabytes)
 
     for count in (100, 1000):
-        with stage.gateway(backend=SHARED) as site:
+        with harness.gateway(backend=SHARED) as site:
             asyncio.run(run(site, count))
 
 
 def idle(seconds):
     async def run(site, count):
-        endpoint = stage.endpoint(site)
+        endpoint = harness.endpoint(site)
         held = [await load.connect(client_options(endpoint)) for _ in range(count - 4)]
         figures = await asyncio.to_thread(endpoint.load, *SMALL, seconds=seconds)
         cost = figures["cpu_us_per_call"]
@@ -86,14 +86,14 @@ def idle(seconds):
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for count in (1000, 10_000):
-        with stage.gateway(limits={"connections": 10_000}) as site:
+        with harness.gateway(limits={"connections": 10_000}) as site:
             asyncio.run(run(site, count))
 
 
 def tools(seconds):
     for count in (5, 500, 5000):
-        with stage.gateway(count - 3) as site:
-            endpoint = stage.endpoint(site)
+        with harness.gateway(count - 3) as site:
+            endpoint = harness.endpoint(site)
             call = endpoint.load(*SMALL, seconds=seconds)
             listing = endpoint.load("--h2", "--modern", "-m", 4, "--list", seconds=seconds)
             row(
@@ -107,10 +107,10 @@ def tools(seconds):
 
 
 def results(seconds):
-    with stage.gateway() as site:
+    with harness.gateway() as site:
         for size in (4, 40):
             blob = ("--h2", "--modern", "--tool", "blob", "--blob", size * 10**6)
-            figures = stage.endpoint(site).load(*blob, seconds=seconds)
+            figures = harness.endpoint(site).load(*blob, seconds=seconds)
             peak = _peak_megabytes(site.process.pid)
             row(f"A {size} MB result", ms_of_CPU=figures["cpu_us_per_call"] / 1e3, MB_at_peak=peak)
 
@@ -125,12 +125,12 @@ def rules(seconds):
     }
     also = '{"count": 3, "status": "DRAFT", "owner": "alice", "page": "https://example.com/a"}'
     with (
-        stage.gateway() as plain,
-        stage.gateway(backend={"tools": {"campaign": {"arguments": ruled}}}) as strict,
+        harness.gateway() as plain,
+        harness.gateway(backend={"tools": {"campaign": {"arguments": ruled}}}) as strict,
     ):
         call = (*SMALL, "--tool", "campaign", "--also", also)
-        loads = [partial(stage.endpoint(s).load, *call, seconds=seconds) for s in (plain, strict)]
-        none, five = (each["cpu_us_per_call"] for each in stage.alternately(loads, 5))
+        loads = [partial(harness.endpoint(s).load, *call, seconds=seconds) for s in (plain, strict)]
+        none, five = (each["cpu_us_per_call"] for each in harness.alternately(loads, 5))
     row(
         "Argument rules", us_with_none=none, us_with_five=five, percent_more=100 * (five / none - 1)
     )
@@ -143,8 +143,8 @@ def fairness(seconds):
         "beside 7 MB arguments": ("--h2", "--size", 7 * 10**6),
         "beside 32 small calls in flight": SMALL,
     }
-    with stage.gateway() as site:
-        alice, bob = stage.endpoint(site), stage.endpoint(site, "bob")
+    with harness.gateway() as site:
+        alice, bob = harness.endpoint(site), harness.endpoint(site, "bob")
         for name, traffic in neighbours.items():
             command = bob.command(*traffic, seconds=seconds + 1) if traffic else ["true"]
             with subprocess.Popen(command, stdout=subprocess.DEVNULL):

@@ -7,7 +7,7 @@ import argparse
 from contextlib import closing
 from functools import partial
 
-from benchmarks import stage
+from benchmarks import harness
 from benchmarks.compare import H1, H2, NEW
 from tests.oauth.issuer import DELEGATED, EVERYTHING, MockIssuer, new_key
 from tests.support.gateway import free_port
@@ -21,7 +21,7 @@ def main(options):
     with closing(MockIssuer()) as issuer:
         issuer.publish(new_key("RSA", 2048))  # The commonest kind, and a long signature.
         oauth |= {"issuer": issuer.url, "delegate_resource": DELEGATED}
-        with stage.gateway(oauth=oauth) as site:
+        with harness.gateway(oauth=oauth) as site:
             callers = loads(site, issuer, oauth["resource"])
             print("| HTTP | Caller | CPU per call (us) | Over a certificate alone |")
             print("|---|---|--:|--:|")
@@ -32,10 +32,10 @@ def main(options):
 def loads(site, issuer, resource):
     def bearing(url, identity, audience):
         token = issuer.sign(audience, header={"alg": "RS256"}, lifetime=86400)
-        load = stage.Endpoint(url, site.process.pid, identity).load
+        load = harness.Endpoint(url, site.process.pid, identity).load
         return partial(load, "--header", f"authorization: Bearer {token}")
 
-    plain = stage.endpoint(site)
+    plain = harness.endpoint(site)
     bot = site.issue("bot", tools=["*/*"], attributes={"delegate": "true"})
     return {
         "Certificate alone": plain.load,
@@ -46,7 +46,7 @@ def loads(site, issuer, resource):
 
 def compare(version, callers, shape, options):
     runs = [partial(load, *shape, *NEW, seconds=options.seconds) for load in callers.values()]
-    costs = [figures[FIGURE] for figures in stage.alternately(runs, options.rounds)]
+    costs = [figures[FIGURE] for figures in harness.alternately(runs, options.rounds)]
     for name, cost in zip(callers, costs, strict=True):
         print(f"| {version} | {name} | {cost:g} | {cost / costs[0] - 1:+.1%} |", flush=True)
 

@@ -44,8 +44,8 @@ def catalog(configure):
         settings = configure(text, **backend).settings
         assert check_rules(settings) == []
         [tool] = parsed(text).agent.exposes
-        offer = AdvertisedLists(tools=[{"name": "t", "inputSchema": tool.input_schema()}])
-        return Catalog(settings, [BackendCatalog("b", settings.backends["b"], offer)])
+        lists = AdvertisedLists(tools=[{"name": "t", "inputSchema": tool.input_schema()}])
+        return Catalog(settings, [BackendCatalog("b", settings.backends["b"], lists)])
 
     return catalog
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from pki.authority import Authority
-from tests.client.puppet import Puppet
+from tests.client.fake_gateway import FakeGateway
 from tests.client.stdio_client import Connect
 from tests.support.gateway import Gateway, grant
 
@@ -35,20 +35,20 @@ def connect():
 
 
 @pytest.fixture
-def puppet_ca(tmp_path):
-    return Authority.create(tmp_path / "puppet-ca")
+def fake_gateway_ca(tmp_path):
+    return Authority.create(tmp_path / "fake-ca")
 
 
 @pytest.fixture
-def puppet(puppet_ca, tmp_path):
+def fake_gateway(fake_gateway_ca, tmp_path):
     """Its `identity` is a folder that it accepts."""
-    puppet_ca.issue_server(["127.0.0.1"], tmp_path / "puppet")
-    with closing(Puppet(tmp_path / "puppet")) as server:
+    fake_gateway_ca.issue_server(["127.0.0.1"], tmp_path / "fake")
+    with closing(FakeGateway(tmp_path / "fake")) as server:
         server.identity = tmp_path / "pat"
-        puppet_ca.issue("pat", grant(["echo"]), server.identity, url=server.url)
+        fake_gateway_ca.issue("pat", grant(["echo"]), server.identity, url=server.url)
         yield server
 
 
 @pytest.fixture
-def relay(puppet, connect):
-    return connect("--identity", puppet.identity)
+def relay(fake_gateway, connect):
+    return connect("--identity", fake_gateway.identity)

@@ -67,7 +67,7 @@ def test_call_fails_with_the_tool_and_keeps_its_escapes_from_the_terminal(alice)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "error"),
     [
         (["{text: hi}"], "not valid JSON"),
         (["[1]"], "not a JSON object"),
@@ -76,18 +76,18 @@ def test_call_fails_with_the_tool_and_keeps_its_escapes_from_the_terminal(alice)
         (["--idempotency-key", ""], "is empty"),
     ],
 )
-def test_call_explains_bad_arguments(alice, arguments, complaint):
+def test_call_explains_bad_arguments(alice, arguments, error):
     done = mtlsgw("call", "echo", *arguments, "--identity", alice)
     assert done.returncode == 1
-    assert complaint in done.stderr
+    assert error in done.stderr
 
 
-def test_the_idempotency_key_travels_in_meta(puppet):
+def test_the_idempotency_key_travels_in_meta(fake_gateway):
     with ThreadPoolExecutor() as threads:
-        options = "--idempotency-key=order-7", "--identity", puppet.identity
+        options = "--idempotency-key=order-7", "--identity", fake_gateway.identity
         calling = threads.submit(mtlsgw, "call", "echo", *options)
-        puppet.next().answer({"tools": []})  # From the list it learns what must be signed.
-        seen = puppet.next()
+        fake_gateway.next().answer({"tools": []})  # From the list it learns what must be signed.
+        seen = fake_gateway.next()
         seen.answer({"content": [], "structuredContent": {"a": 1}})
     assert seen.json["params"]["_meta"]["mtlsgw/idempotencyKey"] == "order-7"
     assert json.loads(calling.result().stdout) == {"a": 1}
@@ -160,15 +160,15 @@ def test_each_failed_handshake_has_its_own_reason(running, alice, tmp_path):
     assert (refused.reason, "connection refused" in refused.message) == ("unreachable", True)
 
 
-def test_a_wrong_host_name(puppet):
-    wrong = failure_of(puppet.identity, puppet.url.replace("127.0.0.1", "localhost"))
+def test_a_wrong_host_name(fake_gateway):
+    wrong = failure_of(fake_gateway.identity, fake_gateway.url.replace("127.0.0.1", "localhost"))
     assert wrong.reason == "wrong_host_name"
     assert "issue-server localhost" in wrong.message
 
 
-def test_a_server_without_http2_is_no_gateway(puppet):
-    puppet.context.set_alpn_protocols(["http/1.1"])
-    assert failure_of(puppet.identity).reason == "not_a_gateway"
+def test_a_server_without_http2_is_no_gateway(fake_gateway):
+    fake_gateway.context.set_alpn_protocols(["http/1.1"])
+    assert failure_of(fake_gateway.identity).reason == "not_a_gateway"
 
 
 def test_an_expired_certificate_is_told_its_date(running):

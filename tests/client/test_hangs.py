@@ -36,8 +36,10 @@ def test_subscriptions_are_restored_at_the_rate_that_the_gateway_allows(gateway,
     eventually(lambda: len(gateway.received("c", "resources/subscribe")) == 30)
 
 
-def test_a_refused_certificate_whose_file_has_gone_is_a_failure_like_any_other(running, puppet):
-    identity = puppet.identity
+def test_a_refused_certificate_whose_file_has_gone_is_a_failure_like_any_other(
+    running, fake_gateway
+):
+    identity = fake_gateway.identity
     target = Target.of(identity, running.url, ca=running.site / "ca" / "ca.pem")
     credentials = Credentials(target)
     context = credentials.context()

@@ -57,14 +57,14 @@ def test_whoami_installs_a_renewal_and_spares_a_key_in_the_same_file(running):
 
 
 @pytest.mark.parametrize("offer", ["another key", "garbage", "the same"])
-async def test_what_does_not_fit_is_not_installed(puppet, puppet_ca, tmp_path, offer):
-    before = (puppet.identity / "cert.pem").read_text()
-    puppet_ca.issue("pat", grant(["echo"]), tmp_path / "other", 200 * DAY)
+async def test_what_does_not_fit_is_not_installed(fake_gateway, fake_gateway_ca, tmp_path, offer):
+    before = (fake_gateway.identity / "cert.pem").read_text()
+    fake_gateway_ca.issue("pat", grant(["echo"]), tmp_path / "other", 200 * DAY)
     other = (tmp_path / "other/cert.pem").read_text()
-    puppet.renewal = {"another key": other, "garbage": "é", "the same": before}[offer]
-    async with open_pool(Target.of(puppet.identity)) as pool:
+    fake_gateway.renewal = {"another key": other, "garbage": "é", "the same": before}[offer]
+    async with open_pool(Target.of(fake_gateway.identity)) as pool:
         assert not await renewal.install_renewal(pool)
-    assert (puppet.identity / "cert.pem").read_text() == before
+    assert (fake_gateway.identity / "cert.pem").read_text() == before
 
 
 async def test_a_renewal_that_cannot_be_saved_is_still_used(running, monkeypatch):

@@ -16,14 +16,14 @@ def call(id):
     return modern(id, "tools/call", name="echo", arguments={})
 
 
-def test_goaway_moves_later_calls_while_accepted_ones_finish(puppet, relay):
+def test_goaway_moves_later_calls_while_accepted_ones_finish(fake_gateway, relay):
     relay.send(call("accepted"))
-    accepted = puppet.next()
+    accepted = fake_gateway.next()
     relay.send(call("late"))
-    late = puppet.next()
+    late = fake_gateway.next()
     accepted.link.go_away(last_stream_id=accepted.id)
 
-    again = puppet.next()
+    again = fake_gateway.next()
     assert (again.body, again.link is late.link) == (late.body, False)
     again.answer({"from": "new"})
     assert relay.expect(id="late")["result"] == {"from": "new"}
@@ -33,21 +33,21 @@ def test_goaway_moves_later_calls_while_accepted_ones_finish(puppet, relay):
     assert relay.finish() == []
 
 
-def test_a_refused_stream_goes_to_a_new_connection(puppet, relay):
+def test_a_refused_stream_goes_to_a_new_connection(fake_gateway, relay):
     relay.send(call(1))
-    refused = puppet.next()
+    refused = fake_gateway.next()
     refused.reset(ErrorCodes.REFUSED_STREAM)
-    again = puppet.next()
+    again = fake_gateway.next()
     again.answer({})
     assert again.link is not refused.link
     assert relay.expect(id=1)["result"] == {}
 
 
-def test_connections_that_close_unmade_are_tried_again(puppet, connect):
-    puppet.drop_next = 3
-    relay = connect("--identity", puppet.identity)
+def test_connections_that_close_unmade_are_tried_again(fake_gateway, connect):
+    fake_gateway.drop_next = 3
+    relay = connect("--identity", fake_gateway.identity)
     relay.send(call(1))
-    puppet.next().answer({})
+    fake_gateway.next().answer({})
     assert relay.expect(id=1)["result"] == {}
 
 
@@ -64,33 +64,33 @@ def test_connections_that_close_unmade_are_tried_again(puppet, connect):
     ],
     ids=["dropped", "reset", "accepted", "refused-late", "no-answer", "cut-short", "502"],
 )
-def test_a_call_that_may_have_run_is_never_sent_twice(puppet, relay, mishap):
+def test_a_call_that_may_have_run_is_never_sent_twice(fake_gateway, relay, mishap):
     relay.send(call("once"))
-    mishap(puppet.next())
+    mishap(fake_gateway.next())
     answer = relay.expect(id="once")
     assert (reason_of(answer), answer["result"]["isError"]) == ("outcome_unknown", True)
 
     relay.send(call("next"))
-    following = puppet.next()
+    following = fake_gateway.next()
     following.answer({})
     assert following.json["id"] == "next"
     assert relay.expect(id="next")["result"] == {}
 
 
-async def test_a_gateway_that_falls_silent_is_given_up(puppet, monkeypatch):
+async def test_a_gateway_that_falls_silent_is_given_up(fake_gateway, monkeypatch):
     monkeypatch.setattr(http2, "PING_SECONDS", 0.5)
-    puppet.mute = True
+    fake_gateway.mute = True
     with pytest.raises(Failure, match="fell silent") as caught:
-        async with open_session(Target.of(puppet.identity)) as session:
+        async with open_session(Target.of(fake_gateway.identity)) as session:
             await session.call("echo", {})
     assert caught.value.reason == "outcome_unknown"
-    assert puppet.requests.qsize() == 1
+    assert fake_gateway.requests.qsize() == 1
 
 
-async def test_a_handshake_that_never_ends_is_given_up(puppet, monkeypatch):
+async def test_a_handshake_that_never_ends_is_given_up(fake_gateway, monkeypatch):
     monkeypatch.setattr(pool, "CONNECT_SECONDS", 0.2)
     (deaf,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    target = Target.of(puppet.identity, f"127.0.0.1:{deaf.socket.getsockname()[1]}")
+    target = Target.of(fake_gateway.identity, f"127.0.0.1:{deaf.socket.getsockname()[1]}")
     async with deaf, open_session(target) as session:
         with pytest.raises(Failure, match="unreachable: no answer within"):
             await session.tools()

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tests.client.puppet import ThreadedServer
+from tests.client.fake_gateway import ThreadedServer
 from tests.client.stdio_client import enrol, legacy, modern, text_of
 from tests.support.gateway import PATIENCE
 

@@ -15,23 +15,23 @@ BACKEND = Path(__file__).parent / "backend"
 REVISIONS = {"modern": "2026-07-28", "legacy": "2025-11-25"}
 
 
-def scored(era):
-    return yaml.safe_load((SUITE / f"requirements/{REVISIONS[era]}.yaml").read_text())["server"]
+def scored(version):
+    return yaml.safe_load((SUITE / f"requirements/{REVISIONS[version]}.yaml").read_text())["server"]
 
 
-async def run_suite(port, era, folder):
+async def run_suite(port, version, folder):
     """By scenario: the id and message of each check that failed or drew a warning."""
     command = [TOOLS / "node/bin/node", SUITE / "dist/index.js", "server", "-o", folder]
-    command += ["--url", f"http://127.0.0.1:{port}/mcp", "--requirements", REVISIONS[era]]
+    command += ["--url", f"http://127.0.0.1:{port}/mcp", "--requirements", REVISIONS[version]]
     await trio.run_process(command, check=False, stdout=subprocess.DEVNULL)
-    return {_scenario(path): _complaints(path) for path in folder.glob("*/checks.json")}
+    return {_scenario(path): _failures(path) for path in folder.glob("*/checks.json")}
 
 
 def _scenario(path):
     return re.match(r"server-(.+)-\d{4}-\d\d-\d\dT", path.parent.name)[1]
 
 
-def _complaints(path):
+def _failures(path):
     checks = json.loads(path.read_text())
     bad = (check for check in checks if check["status"] in ("FAILURE", "WARNING"))
     return {check["id"]: check.get("errorMessage") for check in bad}

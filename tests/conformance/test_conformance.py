@@ -22,48 +22,48 @@ UNSCORED = {
     ],
     "legacy": ["server-session-lifecycle", "json-schema-2020-12"],
 }
-# Checks that a 2026-07-28 client cannot put to an older backend, whatever stands between them.
+# Checks that a 2026-07-28 client cannot put to a legacy backend, whatever stands between them.
 INEXPRESSIBLE = {
-    "sep-2322-elicitation-incomplete": "wants the key user_name; older requests have no key",
+    "sep-2322-elicitation-incomplete": "wants the key user_name; legacy requests have no key",
     "sep-2322-ignore-unexpected-params": "answers under that key before anything was asked",
-    "sep-2322-multiple-inputs-incomplete": "wants three asks in one round; older ones come singly",
+    "sep-2322-multiple-inputs-incomplete": "wants three requests at once; legacy ones come singly",
 }
 
 
-def assert_conforms(complaints, era, excused=()):
-    scenarios = scored(era)
-    assert len(scenarios) == COUNTS[era]
-    found = {name: complaints[name] for name in scenarios + UNSCORED[era] if complaints[name]}
+def assert_conforms(failures, version, excused=()):
+    scenarios = scored(version)
+    assert len(scenarios) == COUNTS[version]
+    found = {name: failures[name] for name in scenarios + UNSCORED[version] if failures[name]}
     clean = len(set(scenarios) - set(found))
     print(f"{clean} of {len(scenarios)} scored scenarios pass with no failure and no warning")
     assert {check for checks in found.values() for check in checks} <= set(excused), found
 
 
-@pytest.mark.parametrize("era", COUNTS)
-async def test_the_fixture_alone(era, tmp_path):
+@pytest.mark.parametrize("version", COUNTS)
+async def test_the_fixture_alone(version, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, BACKEND, "http", str(listener.fileno())]
         with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
             try:
-                complaints = await run_suite(listener.getsockname()[1], era, tmp_path)
+                failures = await run_suite(listener.getsockname()[1], version, tmp_path)
             finally:
                 server.kill()
-    assert_conforms(complaints, era)
+    assert_conforms(failures, version)
 
 
-@pytest.mark.parametrize("backend_era", COUNTS, ids="{} backend".format)
-@pytest.mark.parametrize("client_era", COUNTS, ids="{} client".format)
-async def test_through_the_gateway(client_era, backend_era, gateway, nursery, tmp_path):
+@pytest.mark.parametrize("backend_version", COUNTS, ids="{} backend".format)
+@pytest.mark.parametrize("client_version", COUNTS, ids="{} client".format)
+async def test_through_the_gateway(client_version, backend_version, gateway, nursery, tmp_path):
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
     port = listener.socket.getsockname()[1]
-    fixture = {"command": [sys.executable, str(BACKEND), backend_era], "allow_roots": True}
+    fixture = {"command": [sys.executable, str(BACKEND), backend_version], "allow_roots": True}
     gateway.start(backends={"fixture": fixture}, origins=[f"http://127.0.0.1:{port}"])
     client = gateway.client("suite", tools=["fixture/*"], resources=["*"], prompts=["*"])
     assert client.call("test_simple_text").text  # Some checks wait less than a child's start.
     into_tls = partial(hop, port=gateway.port, context=tls_context(client.identity))
     await nursery.start(trio.serve_listeners, into_tls, [listener])
 
-    complaints = await run_suite(port, client_era, tmp_path / "results")
+    failures = await run_suite(port, client_version, tmp_path / "results")
 
-    mixed = (client_era, backend_era) == ("modern", "legacy")
-    assert_conforms(complaints, client_era, INEXPRESSIBLE if mixed else ())
+    mixed = (client_version, backend_version) == ("modern", "legacy")
+    assert_conforms(failures, client_version, INEXPRESSIBLE if mixed else ())

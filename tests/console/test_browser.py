@@ -28,7 +28,7 @@ def launch(gateway, home, name, options):
     browser = Browser(gateway, home, name, *options)
     try:
         yield browser
-        assert not browser.complaints()
+        assert not browser.errors()
     finally:
         browser.driver.quit()
 
@@ -135,7 +135,7 @@ def test_another_site_can_link_to_a_request_but_not_frame_it(site, dana, other_s
     address = hold(site.client("linker"), id=1)
     other_site.page = f'<a href="{site.url}{address}">Go</a><iframe src="{site.url}{address}">'
     dana.driver.get(f"http://localhost:{other_site.server_port}/")
-    assert any("frame-ancestors" in each for each in eventually(dana.complaints))
+    assert any("frame-ancestors" in each for each in eventually(dana.errors))
     dana.follow("a")
     assert "linker asks to run" in dana.text
 

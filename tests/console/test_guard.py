@@ -54,15 +54,15 @@ def test_a_token_is_for_one_certificate_and_one_action(site, bob, address):
 
 
 def test_a_token_grows_old(monkeypatch):
-    visit = SimpleNamespace(
+    request = SimpleNamespace(
         runtime=SimpleNamespace(sealer=Sealer(bytes(32))),
         caller=SimpleNamespace(key="k", serial="1"),
         exchange=SimpleNamespace(scope={"path": "/a"}),
     )
-    token, later = guard.token_for(visit, "/a"), time.time() + guard.TOKEN_SECONDS + 1
-    assert guard._is_good(visit, token)
+    token, later = guard.token_for(request, "/a"), time.time() + guard.TOKEN_SECONDS + 1
+    assert guard._is_good(request, token)
     monkeypatch.setattr(time, "time", lambda: later)
-    assert not guard._is_good(visit, token)
+    assert not guard._is_good(request, token)
 
 
 def test_another_site_may_link_to_a_page_but_not_embed_it(bob, address):

@@ -43,7 +43,7 @@ def test_a_page_may_load_nothing_but_its_own_style(site, path, http2):
     assert not re.search(r'<script| style=|(href|src|action)="(https?:)?//', response.text)
 
 
-def test_a_refusal_at_the_door_is_a_page_that_tells_nothing_of_the_gateway(site):
+def test_a_failed_authentication_is_a_page_that_tells_nothing_of_the_gateway(site):
     leaver = Visitor(site, "admin", "leaver")
     assert "prod" in leaver.get(STATUS).text
     site.ca.revoke("leaver")

@@ -8,7 +8,7 @@ from tests.support.gateway import eventually
 pytestmark = pytest.mark.outside
 
 
-def test_a_form_from_one_node_decides_at_another_and_both_show_the_trail(fleet):
+def test_a_form_from_one_node_decides_at_another_and_both_show_the_audit_log(fleet):
     backend = {"tools": {"echo": {"access": "operate"}}}
     fleet.start(2, backend, approvals={"wait": "1ms"})
     alice, bob = fleet.everywhere("alice"), fleet.everywhere("bob", **GRANTS["approver"])

@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from tests.client.stdio_client import Connect, enrol, legacy, modern, reason_of
-from tests.consequences.office import KEY
+from tests.controls.scenario import KEY
 from tests.gateway.helpers import in_flight
 from tests.support.gateway import Client, eventually, tls_context
 
@@ -24,33 +24,33 @@ BALANCED = {"balancers": ["127.0.0.1"]}
 class Load:
     """Calls through `mtlsgw connect`, several at a time, each known by its number."""
 
-    def __init__(self, fleet, url, eras=(modern, legacy, modern), keyed=False):
+    def __init__(self, fleet, url, versions=(modern, legacy, modern), keyed=False):
         self.ends, self.keyed = {}, keyed
         self._numbers, self._stop = itertools.count(), threading.Event()
         self.relays = []
-        for n, era in enumerate(eras):
+        for n, version in enumerate(versions):
             relay = Connect("--identity", enrol(fleet.nodes[0], f"user{n}"), "--url", url)
-            self.relays.append((fleet.cleanup.enter_context(closing(relay)), era))
-            if era is legacy:
+            self.relays.append((fleet.cleanup.enter_context(closing(relay)), version))
+            if version is legacy:
                 relay.shake_hands()
-        self.sent = [(relay, era, []) for relay, era in self.relays]
-        self._done = [0] * len(eras)
+        self.sent = [(relay, version, []) for relay, version in self.relays]
+        self._done = [0] * len(versions)
 
     def _work(self, index):
-        relay, era, sent = self.sent[index]
+        relay, version, sent = self.sent[index]
         while not self._stop.is_set():
             numbers = [next(self._numbers) for _ in range(4)]
             sent += numbers
-            relay.send(*(self.request(era, number) for number in numbers))
+            relay.send(*(self.request(version, number) for number in numbers))
             for number in numbers:
                 answer = relay.expect(id=number)
                 failed = "error" in answer or answer["result"].get("isError")
                 self.ends[number] = reason_of(answer) if failed else "ok"
             self._done[index] += 1
 
-    def request(self, era, number):
+    def request(self, version, number):
         meta = {"_meta": {KEY: f"key{number}"}} if self.keyed and number % 2 else {}
-        return era(number, "tools/call", name="echo", arguments={"text": str(number)}, **meta)
+        return version(number, "tools/call", name="echo", arguments={"text": str(number)}, **meta)
 
     @contextmanager
     def running(self):
@@ -117,8 +117,8 @@ def test_a_rolling_restart_fails_no_call(fleet, by):
 def test_killing_a_node_fails_only_its_calls_in_flight(fleet):
     nodes = fleet.start(**BALANCED)
     load = Load(fleet, fleet.balance("roundrobin"))
-    for relay, era in load.relays:
-        relay.send(era("long", "tools/call", name="sleep", arguments={"seconds": 12}))
+    for relay, version in load.relays:
+        relay.send(version("long", "tools/call", name="sleep", arguments={"seconds": 12}))
     eventually(lambda: len(fleet.runs()) == 3)
     victim = next(node for node in nodes if node.audit(tool="sleep"))
     hit = {record["identity"] for record in victim.audit(tool="sleep")}
@@ -147,9 +147,10 @@ def test_restarting_the_database_loses_no_record_and_runs_nothing_twice(fleet):
     assert refused and refused | load.numbers("ok") == set(load.ends)
     assert all(number % 2 for number in refused)  # No plain call was.
     assert ran_once(fleet) == load.numbers("ok")
-    for relay, era, numbers in load.sent:  # Keys outlast the restarts, wherever they are repeated.
+    # Keys outlast the restarts, wherever they are repeated.
+    for relay, version, numbers in load.sent:
         for number in [n for n in numbers if n % 2][:6]:
-            assert replayed(relay.ask(load.request(era, number)))
+            assert replayed(relay.ask(load.request(version, number)))
     assert_whole_log(fleet)
     shown = nodes[0].run("audit", "show", "--json", "--tool", "echo", "--outcome", "ok").stdout
     assert sum("replay_of" not in row for row in shown.splitlines()) == len(ran_once(fleet))

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from pki.grant import Role
-from tests.consequences.office import KEY, replayed
+from tests.controls.scenario import KEY, replayed
 from tests.fleet.rig import FLEET, give_secrets
 from tests.store.server import PASSWORD
 from tests.support.gateway import LEGACY, eventually

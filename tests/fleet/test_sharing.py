@@ -7,7 +7,7 @@ import pytest
 
 from mtlsgw.protocol.sealing import Signature
 from tests.client.stdio_client import Connect, enrol, modern, text_of
-from tests.consequences.office import EVERY_TOOL, HELD, KEY, held, replayed
+from tests.controls.scenario import EVERY_TOOL, HELD, KEY, held, replayed
 from tests.gateway.helpers import in_flight
 from tests.support.gateway import LEGACY, MODERN
 
@@ -58,11 +58,13 @@ def test_a_call_held_on_one_node_is_approved_on_a_second_and_runs_once_on_the_th
 
 
 def at_once(clients, count, *arguments, **named):
-    twins = [clients[n % len(clients)].twin() for n in range(count)]
+    duplicates = [clients[n % len(clients)].duplicate() for n in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        answers = list(threads.map(lambda twin: twin.call(*arguments, **named), twins))
-    for twin in twins:
-        twin.http.close()
+        answers = list(
+            threads.map(lambda duplicate: duplicate.call(*arguments, **named), duplicates)
+        )
+    for duplicate in duplicates:
+        duplicate.http.close()
     return answers
 
 

@@ -19,6 +19,6 @@ def pid_of(client, tool="inspect"):
 def in_flight(gateway, client, seconds=600):
     """A future for a call that the backend has received."""
     before = len(gateway.received())
-    future = ThreadPoolExecutor().submit(client.twin().call, "sleep", seconds=seconds)
+    future = ThreadPoolExecutor().submit(client.duplicate().call, "sleep", seconds=seconds)
     eventually(lambda: len(gateway.received()) > before)
     return future

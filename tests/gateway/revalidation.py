@@ -13,8 +13,8 @@ from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.consequences.office import EVERY_TOOL, HELD
 from tests.console.parts import GRANTS
+from tests.controls.scenario import EVERY_TOOL, HELD
 from tests.support.gateway import MODERN, PATIENCE, Answer, eventually, tls_context
 
 HERE = Path(__file__).parent
@@ -113,14 +113,14 @@ class Site:
 class Person:
     """A caller who is to lose validity for `reason`: "revoked", "blocked", "expired" or None."""
 
-    def __init__(self, site, reason, era=MODERN, capabilities=None, **granted):
+    def __init__(self, site, reason, version=MODERN, capabilities=None, **granted):
         self.site, self.gateway, self.reason = site, site.gateway, reason
         self.name = next(site.names)
         self.cleanup = ExitStack()
         self._granted = granted or EVERYTHING
         lifetime = SHORT_LIFETIME if reason == "expired" else 3600
         identity = self.gateway.issue(self.name, lifetime, **self._granted)
-        self.client = self.gateway.connect(identity, era, capabilities)
+        self.client = self.gateway.connect(identity, version, capabilities)
         self._certificate = site.api(self.client, "whoami")
 
     def lose_validity(self):
@@ -200,8 +200,8 @@ class OpenRequest:
         # After this, the daemon has done with the handshake and waits for the next request.
         self._connection.request("GET", "/api/v1/whoami")
         self._response = self._connection.getresponse()
-        greeting = self._response.read()
-        assert self._response.status == 200, greeting
+        reply = self._response.read()
+        assert self._response.status == 200, reply
         self._response = None
 
     def start(self, path, headers, content):

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 import yaml
 
-from tests.consequences.office import HELD, Office, held
+from tests.controls.scenario import HELD, Scenario, held
 from tests.support.gateway import eventually
 
 
@@ -46,13 +46,13 @@ def test_explain_gives_the_gateways_own_refusal(gateway, attributes, tool, reaso
 
 
 def test_explain_follows_an_approval_without_asking_for_it_or_using_it(gateway):
-    office = Office(gateway)
-    alice = office.open({"echo": HELD, "remember": {"dedupe": "1h"}})
-    assert explain(gateway, alice.identity, "echo")["decision"] == "held" and not office.pending()
-    id = office.approved(alice, "echo")
+    scenario = Scenario(gateway)
+    alice = scenario.open({"echo": HELD, "remember": {"dedupe": "1h"}})
+    assert explain(gateway, alice.identity, "echo")["decision"] == "held" and not scenario.pending()
+    id = scenario.approved(alice, "echo")
     assert explain(gateway, alice.identity, "echo")["decision"] == "allowed"
-    assert office.show(id)["state"] == "approved" and alice.call("echo").reason is None
-    office.decide(held(alice.call("echo")), approve=False)
+    assert scenario.show(id)["state"] == "approved" and alice.call("echo").reason is None
+    scenario.decide(held(alice.call("echo")), approve=False)
     assert explain(gateway, alice.identity, "echo")["reason"] == "approval_denied"
     alice.call("remember")
     assert "duplicate" in json.dumps(explain(gateway, alice.identity, "remember")["facts"])

@@ -17,7 +17,7 @@ def site(tmp_path_factory):
     limits = {"request_size": "100KiB", "rate": "100000/s"}
     site.start(backends={"b": site.backend()}, limits=limits, origins=["https://app.example"])
     site.alice = site.client("alice", tools=["echo"])
-    site.older = site.client("alice", LEGACY, tools=["echo"])
+    site.legacy = site.client("alice", LEGACY, tools=["echo"])
     yield site
     site.close()
 
@@ -52,7 +52,7 @@ def test_a_mirrored_argument_needs_its_header(site):
     encoded = f"=?base64?{base64.b64encode('Zürich'.encode()).decode()}?="
     assert site.alice.request("tools/call", params).error["code"] == -32020
     assert site.alice.request("tools/call", params, headers={"mcp-param-region": encoded}).result
-    assert site.older.request("tools/call", params).result
+    assert site.legacy.request("tools/call", params).result
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_mirrored_argument_needs_its_header(site):
     ids=lambda value: str(value)[:40],
 )
 def test_bodies(site, body, status, reason):
-    for client in (site.alice, site.older):
+    for client in (site.alice, site.legacy):
         answer = client.post(body)
         assert (answer.status, answer.reason) == (status, reason)
         assert client.call("echo", text="next").text == "next"
@@ -89,7 +89,7 @@ def test_nesting_is_refused_just_past_its_limit(site):
 
 @pytest.mark.parametrize("method", ["tasks/list", "tools/delete", "sampling/createMessage"])
 def test_an_unknown_method_is_refused(site, method):
-    for client, status in ((site.alice, 404), (site.older, 200)):
+    for client, status in ((site.alice, 404), (site.legacy, 200)):
         answer = client.request(method)
         assert (answer.status, answer.error["code"]) == (status, -32601)
     assert not site.received(method=method)
@@ -102,7 +102,7 @@ def test_the_envelope_and_the_version(site):
     assert (future.status, future.error["data"]["supported"]) == (400, [MODERN])
     del body["params"]["_meta"]
     assert site.alice.post(body, headers).error["code"] == -32602
-    assert site.older.request("tools/call", ECHO | {"_meta": 5}).reason == "bad_params"
+    assert site.legacy.request("tools/call", ECHO | {"_meta": 5}).reason == "bad_params"
 
 
 def test_each_member_of_a_batch_is_checked_on_its_own(site):
@@ -114,7 +114,7 @@ def test_each_member_of_a_batch_is_checked_on_its_own(site):
     assert broken["error"]["code"] == -32600
     assert site.audit(identity="bob", tool="die", decision="refused")
     assert "die" not in {call["params"]["name"] for call in site.received()}
-    assert site.older.post(members).reason == site.alice.post(members).reason == "bad_request"
+    assert site.legacy.post(members).reason == site.alice.post(members).reason == "bad_request"
 
 
 def test_a_session_is_its_identitys_until_it_is_deleted(site):
@@ -149,7 +149,7 @@ METHODS = st.sampled_from(
 @settings(derandomize=True, max_examples=400, deadline=None, database=None)
 @given(method=METHODS, params=st.dictionaries(KEYS, VALUES, max_size=4), modern=st.booleans())
 def test_no_shape_of_params_is_an_internal_error(site, method, params, modern):
-    client = site.alice if modern else site.older
+    client = site.alice if modern else site.legacy
     body, headers = client.compose(method, params)
     headers = {k: v for k, v in headers.items() if isinstance(v, str) and v.isascii()}
     answer = client.post(body, headers)

@@ -22,9 +22,9 @@ def test_a_reload_restarts_only_what_changed(gateway):
     assert gateway.reload()
     rule = {"echo": {"arguments": {"text": {"const": "yes"}}}}
     changed = gateway.backend(prefix="b_", env={"NEW": "1"})
-    with alice.listening(toolsListChanged=True) as news:
+    with alice.listening(toolsListChanged=True) as notifications:
         assert gateway.reload(backends={"a": backends["a"] | {"tools": rule}, "b": changed})
-        assert news.get(timeout=PATIENCE)["method"] == "notifications/tools/list_changed"
+        assert notifications.get(timeout=PATIENCE)["method"] == "notifications/tools/list_changed"
     assert alice.call("a_echo", text="no").reason == "argument_not_allowed"
     assert alice.call("b_inspect").json["env"]["NEW"] == "1"
     assert alice.call("c_echo").reason == "tool_not_allowed"
@@ -67,12 +67,12 @@ def test_a_hundred_reloads_under_load_fail_no_call(gateway):
 
 def test_a_stop_lets_calls_finish_for_a_while_and_ends_streams(gateway):
     gateway.start(backends={"b": gateway.backend()}, limits={"drain": "4s"})
-    alice, older = gateway.client("alice", http2=False), gateway.client("bob", LEGACY)
+    alice, legacy = gateway.client("alice", http2=False), gateway.client("bob", LEGACY)
     alice.call("echo")
-    with older.listening() as news:
+    with legacy.listening() as notifications:
         short, long = in_flight(gateway, alice, 1), in_flight(gateway, alice)
         assert gateway.stop() == 0
-        assert news.get(timeout=PATIENCE) is None
+        assert notifications.get(timeout=PATIENCE) is None
     assert (short.result().text, long.result().reason) == ("slept", "outcome_unknown")
 
 

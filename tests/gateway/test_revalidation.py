@@ -12,8 +12,8 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.consequences.office import ASKABLE, EVERY_TOOL, KEY, YES, held, replayed
 from tests.console.parts import GRANTS, Page
+from tests.controls.scenario import ASKABLE, EVERY_TOOL, KEY, YES, held, replayed
 from tests.gateway.revalidation import Person, Site
 from tests.support.gateway import LEGACY, MODERN, PATIENCE, Gateway
 
@@ -92,10 +92,10 @@ def test_the_sweep_is_off(person):
 
 
 @pytest.mark.parametrize(
-    ("reason", "era"), [*((reason, MODERN) for reason in ALL_REASONS), ("revoked", LEGACY)]
+    ("reason", "version"), [*((reason, MODERN) for reason in ALL_REASONS), ("revoked", LEGACY)]
 )
-def test_a_call_whose_body_arrives_slowly(person, reason, era):
-    alice = person(reason, era)
+def test_a_call_whose_body_arrives_slowly(person, reason, version):
+    alice = person(reason, version)
     call = alice.begin("tools/call", PARAMS["tools/call"], finish=False)
     alice.lose_validity()
     call.finish()
@@ -319,7 +319,7 @@ def test_a_call_that_waits_for_the_store_to_count_it(site, person):
 
 
 @pytest.mark.parametrize(
-    ("method", "era", "reason"),
+    ("method", "version", "reason"),
     [
         ("tools/call", MODERN, "revoked"),
         ("tools/call", LEGACY, "blocked"),
@@ -331,8 +331,8 @@ def test_a_call_that_waits_for_the_store_to_count_it(site, person):
         ("subscriptions/listen", MODERN, "blocked"),
     ],
 )
-def test_a_request_that_waits_for_the_child_to_start(person, method, era, reason):
-    alice = person(reason, era)
+def test_a_request_that_waits_for_the_child_to_start(person, method, version, reason):
+    alice = person(reason, version)
     with alice.backend_paused_at("initialize") as reached:
         request = alice.begin(method, PARAMS[method])
         reached()

@@ -6,7 +6,7 @@ from mtlsgw.admin.app import HANDLERS
 from mtlsgw.admin.console.app import PAGES
 from mtlsgw.gateway import routes
 from pki.grant import Role
-from tests.consequences.office import EVERY_TOOL
+from tests.controls.scenario import EVERY_TOOL
 from tests.support.gateway import Gateway
 
 MTLS_ROUTES = [route for route in routes.ROUTES if route.listener is routes.MTLS]

@@ -66,15 +66,15 @@ def test_good_tools_are_served_beside_bad_backends(gateway):
     assert gateway.log.count("quitter failed") < 10
 
 
-@pytest.mark.parametrize("habit", ["silence", "die"])
-def test_an_old_server_that_takes_the_probe_badly_still_starts(gateway, habit):
-    gateway.start(backends={"b": gateway.backend("--on-probe", habit)})
+@pytest.mark.parametrize("quirk", ["silence", "die"])
+def test_an_old_server_that_takes_the_probe_badly_still_starts(gateway, quirk):
+    gateway.start(backends={"b": gateway.backend("--on-probe", quirk)})
     alice = gateway.client("alice")
     eventually(alice.tools)
     assert alice.call("echo", text="hi").text == "hi"
 
 
-def test_the_catalogue_is_saved_and_a_session_survives_a_restart(gateway):
+def test_the_catalog_is_saved_and_a_session_survives_a_restart(gateway):
     gateway.start(backends={"b": gateway.backend("--delay", "1")})
     before = gateway.client("alice", LEGACY)
     tools = eventually(before.tools)
@@ -158,6 +158,6 @@ def test_a_reload_while_a_call_sits_out_a_back_off_leaves_one_child(gateway):
     alice = gateway.client("alice")
     for _ in range(3):  # Each death doubles the pause, up to a second here.
         assert alice.call("die").reason == "outcome_unknown"
-    waiting = ThreadPoolExecutor().submit(pid_of, alice.twin())
+    waiting = ThreadPoolExecutor().submit(pid_of, alice.duplicate())
     assert gateway.reload()
     assert waiting.result(30) == pid_of(alice)

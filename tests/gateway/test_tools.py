@@ -8,17 +8,17 @@ import pytest
 from pki.grant import Kind, Selector
 from tests.support.gateway import LEGACY, META, MODERN
 
-ERAS = [MODERN, LEGACY]
+VERSIONS = [MODERN, LEGACY]
 TOOLS = ["web_search", "summarization", "database_query", "file_operations"]
 GRANTS = {"alice": TOOLS[:2], "bob": TOOLS, "carol": ["summarization"]}
 
 
 @pytest.mark.parametrize("child", [[], ["--modern"]], ids=["old-child", "new-child"])
-@pytest.mark.parametrize("era", ERAS)
-def test_exactly_the_granted_pairs_reach_the_backend(gateway, era, child):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_exactly_the_granted_pairs_reach_the_backend(gateway, version, child):
     gateway.start(backends={"b": gateway.backend("--tools", ",".join(TOOLS), *child)})
     for name, granted in GRANTS.items():
-        client = gateway.client(name, era, tools=granted)
+        client = gateway.client(name, version, tools=granted)
         assert client.tools() == granted
         for tool in TOOLS:
             answer = client.call(tool, text="hi")
@@ -38,9 +38,9 @@ def test_every_version_of_client_reaches_every_version_of_child(gateway):
         for n, version in enumerate([*versions, "2024-11-05"])
     }
     gateway.start(backends=backends)
-    for era, http2 in itertools.product([MODERN, *versions], [True, False]):
-        client = gateway.client("alice", era, http2=http2)
-        assert era == MODERN or client.greeting.result["protocolVersion"] == era
+    for version, http2 in itertools.product([MODERN, *versions], [True, False]):
+        client = gateway.client("alice", version, http2=http2)
+        assert version == MODERN or client.handshake.result["protocolVersion"] == version
         assert [client.call(f"{name}_echo", text=name).text for name in backends] == [*backends]
 
 
@@ -72,10 +72,10 @@ def test_tags_denies_and_colliding_names(gateway):
     assert carol.tools() == ["query"]
 
 
-@pytest.mark.parametrize("era", ERAS)
-def test_the_backend_gets_what_was_checked_and_who_asked(gateway, era):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_backend_gets_what_was_checked_and_who_asked(gateway, version):
     gateway.start(backends={"b": gateway.backend()})
-    alice = gateway.client("alice", era, tools=["inspect"], attributes={"tenant": "acme"})
+    alice = gateway.client("alice", version, tools=["inspect"], attributes={"tenant": "acme"})
     meta = {
         "mtlsgw/caller": {"name": "root"},
         "traceparent": "00-ab-cd-01",

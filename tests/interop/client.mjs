@@ -39,16 +39,16 @@ for (const [method, schema, reply] of [
 }
 
 const transport = open();
-let era;
+let version;
 if (name === "sdk") {
   const tell = transport.setProtocolVersion?.bind(transport);
-  transport.setProtocolVersion = (version) => {
-    era = version;
-    tell?.(version);
+  transport.setProtocolVersion = (negotiated) => {
+    version = negotiated;
+    tell?.(negotiated);
   };
 }
 await client.connect(transport);
-era ??= client.getNegotiatedProtocolVersion();
+version ??= client.getNegotiatedProtocolVersion();
 
 const functions = {
   "tools/list": "listTools",
@@ -66,4 +66,4 @@ for (const [method, params] of script) {
   answers.push(await client[functions[method]](params).catch(asError));
 }
 await client.close();
-console.log(JSON.stringify({ era, answers, asked }));
+console.log(JSON.stringify({ version, answers, asked }));

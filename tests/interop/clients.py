@@ -1,4 +1,4 @@
-"""The official SDKs' clients. Each plays a script, and tells what it got and in which era.
+"""The official SDKs' clients. Each plays a script, and tells what it got and in which version.
 
 A route is `{"command": [...], "env": {...}}` for stdio, or `{"url": ..., "identity": folder}`.
 """
@@ -48,7 +48,7 @@ async def _play(mode, route, script):
         )
         await stack.enter_async_context(client)
         answers = [await _step(client, method, params) for method, params in script]
-        return {"era": client.protocol_version, "answers": answers, "asked": asked}
+        return {"version": client.protocol_version, "answers": answers, "asked": asked}
 
 
 async def _transport(route, stack):
@@ -91,7 +91,7 @@ def typescript(package, route, script):
     return json.loads(done.stdout)
 
 
-# By name: the client, and the era that it should reach with the gateway.
+# By name: the client, and the version that it should reach with the gateway.
 CLIENTS = {
     "python-modern": (partial(python, "auto"), MODERN),
     "python-legacy": (partial(python, "legacy"), LEGACY),

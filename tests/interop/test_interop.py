@@ -12,7 +12,7 @@ from tests.support.gateway import BIN, LEGACY, META, MODERN, Gateway
 
 pytestmark = pytest.mark.outside
 
-# What tells of the era, of caching or of who answered, and so has to differ.
+# What tells of the version, of caching or of who answered, and so has to differ.
 ENVELOPE = {"resultType", "ttlMs", "cacheScope", META + "serverInfo"}
 
 
@@ -51,10 +51,11 @@ def substance(played):
 @pytest.mark.parametrize("client", CLIENTS)
 @pytest.mark.parametrize("name", SERVERS)
 def test_lists_and_results_equal_the_servers_own(name, client, servers, gateway):
-    (play, era), server = CLIENTS[client], servers[name]
+    (play, version), server = CLIENTS[client], servers[name]
     expected = substance(play({"command": server.command, "env": server.env}, server.script))
     assert [words for words in server.evidence if words not in str(expected)] == []
-    if client == "typescript-modern":  # It drops this field when it speaks the era that lacks it.
+    if client == "typescript-modern":
+        # It drops this field when it speaks the version that lacks it.
         for tool in expected[0]["tools"]:
             tool.pop("execution", None)
 
@@ -62,7 +63,7 @@ def test_lists_and_results_equal_the_servers_own(name, client, servers, gateway)
     connect = [str(BIN / "mtlsgw"), "connect", "--url", url, "--identity", identity]
     for route in ({"url": url, "identity": identity}, {"command": connect, "env": {}}):
         played = play(route, server.script)
-        assert played["era"] == era
+        assert played["version"] == version
         assert substance(played) == expected, route
 
 
@@ -88,8 +89,8 @@ class Curl:
         assert head.startswith("HTTP/2 200"), output
         return head, json.loads(body)["result"]
 
-    def call(self, era, params):
-        if era == MODERN:
+    def call(self, version, params):
+        if version == MODERN:
             meta = {META + "protocolVersion": MODERN, META + "clientCapabilities": {}}
             params, headers = (
                 params | {"_meta": meta},
@@ -97,18 +98,18 @@ class Curl:
             )
         else:
             hello = {
-                "protocolVersion": era,
+                "protocolVersion": version,
                 "capabilities": {},
                 "clientInfo": {"name": "curl", "version": "1"},
             }
             head, _ = self.post("initialize", hello)
             headers = {"mcp_session_id": re.search(r"mcp-session-id: (\S+)", head)[1]}
-        return self.post("tools/call", params, mcp_protocol_version=era, **headers)[1]
+        return self.post("tools/call", params, mcp_protocol_version=version, **headers)[1]
 
 
-@pytest.mark.parametrize("era", [MODERN, LEGACY])
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
 @pytest.mark.parametrize("name", ["everything", "time"])
-def test_curl_over_http2(name, era, servers, gateway):
+def test_curl_over_http2(name, version, servers, gateway):
     _, first_call = servers[name].script[1]
-    result = Curl(gateway, identity_for(gateway, name)).call(era, first_call)
+    result = Curl(gateway, identity_for(gateway, name)).call(version, first_call)
     assert servers[name].evidence[0] in result["content"][0]["text"]

@@ -72,14 +72,15 @@ def new_key(kind="EC", size="P-256"):
 class TokenClient(Client):
     """With no certificate."""
 
-    def __init__(self, url, ca, era, http2):
-        self._place = url, ca, era, True
-        super().__init__(url, ca.parent, era, {}, http2)  # It wants a folder; none of it is used.
+    def __init__(self, url, ca, version, http2):
+        self._place = url, ca, version, True
+        # It wants a folder; none of it is used.
+        super().__init__(url, ca.parent, version, {}, http2)
         self.http.close()
         verify = ssl.create_default_context(cafile=ca)
         self.http = httpx2.Client(base_url=url, verify=verify, http2=http2, timeout=PATIENCE)
 
-    def twin(self):
+    def duplicate(self):
         other = TokenClient(*self._place)
         other.headers, other.ids = self.headers, self.ids
         return other
@@ -108,24 +109,24 @@ class Site:
     def delegated(self, sub="alice", **options):
         return self.issuer.sign(DELEGATED, sub, **options)
 
-    def client(self, token=None, era=MODERN, http2=True):
+    def client(self, token=None, version=MODERN, http2=True):
         """On the token port."""
-        return self._ready(TokenClient(self.url, self.ca, era, http2), token)
+        return self._ready(TokenClient(self.url, self.ca, version, http2), token)
 
     def delegate(self, name="bot", attributes=None, **granted):
         granted = granted or {"tools": ["*/*"]}
         attributes = {"delegate": "true", **(attributes or {})}
         return self.gateway.issue(name, attributes=attributes, **granted)
 
-    def through(self, identity, token=None, era=MODERN):
+    def through(self, identity, token=None, version=MODERN):
         """On the mutual-TLS port."""
-        return self._ready(Client(self.gateway.url, identity, era, {}, True), token)
+        return self._ready(Client(self.gateway.url, identity, version, {}, True), token)
 
     def _ready(self, client, token):
         self.gateway.cleanup.callback(client.http.close)
         if token:
             present(client, token)
-        if client.era != MODERN:
+        if client.version != MODERN:
             client.initialize()
         return client
 

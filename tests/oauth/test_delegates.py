@@ -96,22 +96,22 @@ def test_people_behind_one_delegate_share_nothing(site):
 
 def test_a_bound_token_needs_its_certificate(site):
     site.start()
-    bot, twin = site.delegate(), site.delegate()
+    bot, other = site.delegate(), site.delegate()
     binding = {"x5t#S256": thumbprint(bot)}
     token = site.delegated(cnf=binding)
     assert site.through(bot, token).call("echo", text="hi").text == "hi"
-    for client in (site.through(twin, token), site.client(site.token(cnf=binding))):
+    for client in (site.through(other, token), site.client(site.token(cnf=binding))):
         answer = client.call("echo")
         assert answer.status == 401 and "bound" in answer.error["message"]
 
 
-def test_a_delegate_loses_its_people_with_its_standing(site, gateway):
+def test_a_delegate_loses_its_people_with_its_validity(site, gateway):
     site.start()
     admin, client = gateway.issue("root", roles=Role.ADMIN), site.through(site.delegate())
     assert present(client, site.delegated()).call("echo").status == 200
     gateway.run("block", "bot/token/bob", identity=admin)
     assert client.call("echo").status == 200
-    assert present(client.twin(), site.delegated("bob")).call("echo").reason == "blocked"
+    assert present(client.duplicate(), site.delegated("bob")).call("echo").reason == "blocked"
     gateway.run("block", "bot", identity=admin)
     assert present(client, site.delegated()).call("echo").reason == "blocked"
     revoked = site.through(site.delegate("other"), site.delegated())

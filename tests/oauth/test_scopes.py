@@ -50,10 +50,10 @@ def test_a_scopes_access_goes_only_with_its_own_tools(scoped, gateway):
     assert gateway.audit(decision="refused", reason="insufficient_scope", tool="remember")
 
 
-@pytest.mark.parametrize("era", [MODERN, LEGACY])
-def test_the_challenge_names_the_least_that_would_do(scoped, gateway, era):
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+def test_the_challenge_names_the_least_that_would_do(scoped, gateway, version):
     assert wanted(scoped.client(scoped.token(scope="openid")).call("echo")) == "b:read"
-    client = scoped.client(scoped.token(scope="c:write"), era)
+    client = scoped.client(scoped.token(scope="c:write"), version)
     assert wanted(client.call("echo", text="r")) == "c:write b:read"
     assert wanted(client.call("echo", text="w")) == "c:write b:write"
     assert wanted(client.call("sleep", seconds=0)) == "c:write b:all"

@@ -13,7 +13,7 @@ from pki.grant import Role
 from tests.oauth.issuer import new_key, present
 from tests.support.gateway import LEGACY, MODERN, PATIENCE, eventually
 
-both_eras = pytest.mark.parametrize("era", [MODERN, LEGACY])
+both_versions = pytest.mark.parametrize("version", [MODERN, LEGACY])
 
 
 @pytest.mark.parametrize("http2", [True, False])
@@ -107,16 +107,16 @@ def test_a_refreshed_token_resumes_a_round(site):
     assert "accept" in present(client, site.token()).request("tools/call", resume).text
 
 
-@both_eras
-def test_an_expiry_ends_streams_and_calls_without_inviting_a_retry(site, gateway, era):
+@both_versions
+def test_an_expiry_ends_streams_and_calls_without_inviting_a_retry(site, gateway, version):
     site.start().client(site.token()).call("echo")
-    client = site.client(site.token(lifetime=5), era)
-    with client.listening(toolsListChanged=True) as news:
+    client = site.client(site.token(lifetime=5), version)
+    with client.listening(toolsListChanged=True) as notifications:
         answer = client.call("sleep", seconds=60)
         assert (answer.status, answer.reason) == (200, "invalid_token")
         assert "may have run" in answer.error["message"]
-        assert news.get(timeout=PATIENCE)["error"]["data"]["reason"] == "invalid_token"
-        assert news.get(timeout=PATIENCE) is None
+        assert notifications.get(timeout=PATIENCE)["error"]["data"]["reason"] == "invalid_token"
+        assert notifications.get(timeout=PATIENCE) is None
     assert client.call("echo").status == 401
     assert gateway.audit(tool="sleep", outcome="cancelled", reason="invalid_token", person="alice")
 
@@ -149,12 +149,12 @@ def test_a_block_of_what_was_issued_before_spares_only_a_new_login(site, gateway
 
 def test_keys_rotate_and_a_withdrawn_one_ends_its_streams(site, issuer):
     client, old = site.start(poll="1s").client(site.token()), issuer.keys[0]
-    with client.listening(toolsListChanged=True) as news:
+    with client.listening(toolsListChanged=True) as notifications:
         issuer.publish(new := new_key(), old)
         assert site.client(site.token()).call("echo", text="new").text == "new"
         assert site.gateway.reload() and client.call("echo", text="old").text == "old"
         issuer.publish(new)
-        assert news.get(timeout=PATIENCE)["error"]["data"]["reason"] == "invalid_token"
+        assert notifications.get(timeout=PATIENCE)["error"]["data"]["reason"] == "invalid_token"
     assert client.call("echo").status == 401
 
 
@@ -178,7 +178,7 @@ def test_rates_and_connections_follow_the_subject(site):
     assert reasons == [None, None, "rate_limited"]
 
 
-def stranger(site):
+def unauthenticated_peer(site):
     context = ssl.create_default_context(cafile=site.ca)
     plain = socket.create_connection(("127.0.0.1", site.port), PATIENCE)
     return context.wrap_socket(plain, server_hostname="127.0.0.1")
@@ -190,12 +190,12 @@ def is_closed(connection):
     return True
 
 
-def test_strangers_crowd_out_nobody(site, gateway):
+def test_unauthenticated_peers_crowd_out_nobody(site, gateway):
     site.start(limits={"total_connections": 2, "handshake": "100s"}, connections=8)
     known = site.client(site.token())
     known.call("echo")
     with ExitStack() as held:
-        crowd = [held.enter_context(stranger(site)) for _ in range(30)]
+        crowd = [held.enter_context(unauthenticated_peer(site)) for _ in range(30)]
         assert gateway.client("alice").call("echo", text="hi").text == "hi"
         assert site.client(site.token("bob")).call("echo", text="hi").text == "hi"
         assert known.call("echo", text="hi").text == "hi"
@@ -214,14 +214,14 @@ def test_a_balancer_tells_the_clients_address(site, gateway):
     assert eventually(lambda: gateway.audit(reason="invalid_token", address="192.0.2.7"))
 
 
-def test_a_stranger_cannot_stay(site):
+def test_an_unauthenticated_peer_cannot_stay(site):
     site.start(limits={"handshake": "2s"})
-    with stranger(site) as silent, stranger(site) as slow:
+    with unauthenticated_peer(site) as silent, unauthenticated_peer(site) as slow:
         slow.sendall(b"POST /mcp HTTP/1.1\r\nhost: ")
         assert is_closed(silent) and is_closed(slow)
 
 
-def test_strangers_fill_no_log(site, gateway):
+def test_unauthenticated_peers_fill_no_log(site, gateway):
     client, logged = site.start().client("junk"), gateway.log
     assert {client.call("echo").status for _ in range(100)} == {401}
     assert 0 < len(gateway.audit(decision="refused")) <= RECORDS_PER_MINUTE

@@ -55,7 +55,7 @@ def test_no_text_begins_a_log_line_of_its_own():
     assert rest and all(line.startswith("<3>  ") and line.isprintable() for line in rest)
 
 
-def test_a_long_error_does_not_cost_the_news_of_readiness(tmp_path, monkeypatch):
+def test_a_long_error_does_not_cost_the_readiness_notification(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NOTIFY_SOCKET", "notify")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

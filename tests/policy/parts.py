@@ -111,7 +111,7 @@ def refusal(*args, **kwargs):
 
 def backend(gateway, offers, record="b", **more):
     """Settings that make a real gateway run server.py with those definitions."""
-    file = gateway.folder / f"offer-{uuid.uuid4()}.json"
+    file = gateway.folder / f"lists-{uuid.uuid4()}.json"
     file.write_text(json.dumps(offers))
     command = [sys.executable, "-S", str(Path(__file__).with_name("server.py")), str(file)]
     return gateway.backend(record=record, **more) | {"command": command}

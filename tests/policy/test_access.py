@@ -68,7 +68,7 @@ def test_hints_count_only_when_trusted_and_hold_nothing(hints, trusted, rule, ex
 
 
 @pytest.mark.parametrize("arguments", [{"method": "DELETE"}, {"method": ["GET"]}, {}])
-def test_a_general_tool_is_no_back_door(arguments):
+def test_a_general_tool_is_no_bypass(arguments):
     assert outcome(entries(RAW), {"method": "GET"}, READER) == "allowed"
     assert outcome(entries(RAW), arguments, READER) == "access_not_allowed"
 

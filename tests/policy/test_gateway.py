@@ -28,8 +28,8 @@ def test_500_tools_in_7_tags_with_every_pair_tried(gateway):
     assert sorted(calls) == sorted(tools.items())
 
 
-@pytest.mark.parametrize("era", [MODERN, LEGACY])
-def test_rules_shape_what_the_backend_the_client_and_the_log_get(gateway, era):
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+def test_rules_shape_what_the_backend_the_client_and_the_log_get(gateway, version):
     rule = {
         "arguments": {"status": {"default": "PAUSED"}, "tenant": {"const": "{{cert:tenant}}"}},
         "redact": ["pin"],
@@ -38,7 +38,7 @@ def test_rules_shape_what_the_backend_the_client_and_the_log_get(gateway, era):
     }
     offers = [definition("t", "status", "tenant", pin={"type": "integer"})]
     gateway.start(backends={"b": backend(gateway, offers, tools={"t": rule})})
-    alice = gateway.client("alice", era, tools=["t"], attributes={"tenant": "acme"})
+    alice = gateway.client("alice", version, tools=["t"], attributes={"tenant": "acme"})
     assert alice.call("t", tenant="rival").reason == "argument_not_allowed"
     assert alice.call("t", tenant="acme", pin="1").reason == "invalid_arguments"
     answer = alice.call("t", tenant="acme", pin=2**70 + 1)

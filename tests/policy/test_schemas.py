@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.policy.parts import caller, definition, make_catalog, one_tool, outcome, refusal
 
 
-def offering(schema, **backend):
+def advertising(schema, **backend):
     return make_catalog(b={"offers": [{"name": "t", "inputSchema": schema}], **backend})
 
 
@@ -21,7 +21,7 @@ def nested(depth, leaf):
 def test_a_refusal_names_the_field_and_not_its_value():
     point = {"properties": {"x": {"type": "integer"}}, "required": ["x"]}
     maybe = {"anyOf": [{"items": {"$ref": "#/$defs/point"}}, {"type": "null"}]}
-    found = offering({"properties": {"points": maybe}, "$defs": {"point": point}})
+    found = advertising({"properties": {"points": maybe}, "$defs": {"point": point}})
     refused = refusal(found, {"points": [{"x": 1}, {"x": "hunter2"}]})
     assert refused.reason == "invalid_arguments"
     assert '"points.1.x": the value is not of type "integer"' in refused.message
@@ -31,7 +31,7 @@ def test_a_refusal_names_the_field_and_not_its_value():
 
 def test_a_reference_into_a_union_still_names_the_field():
     union = {"anyOf": [{"type": "string"}, {"type": "integer"}]}
-    found = offering({"properties": {"a": union, "b": {"$ref": "#/properties/a/anyOf/0"}}})
+    found = advertising({"properties": {"a": union, "b": {"$ref": "#/properties/a/anyOf/0"}}})
     assert '"a": the value has none of the allowed forms' in refusal(found, {"a": []}).message
     assert '"b": the value is not of type "string"' in refusal(found, {"b": 1}).message
 
@@ -62,14 +62,14 @@ def test_a_sloppy_part_is_skipped_and_reported(sloppy):
 
 
 def test_an_unknown_dialect_is_still_checked():
-    found = offering({"$schema": "urn:dialect", "required": ["a"]})
+    found = advertising({"$schema": "urn:dialect", "required": ["a"]})
     assert [outcome(found, a) for a in ({"a": 1}, {})] == ["allowed", "invalid_arguments"]
 
 
 @pytest.mark.parametrize("schema", [None, [], "object", {}, {"type": ["object", "null"]}])
 def test_a_listed_schema_is_always_an_object(schema):
-    assert outcome(offering(schema), {"a": 1}) == "allowed"
-    assert offering(schema).view(caller()).tools()[0]["inputSchema"] == {"type": "object"}
+    assert outcome(advertising(schema), {"a": 1}) == "allowed"
+    assert advertising(schema).view(caller()).tools()[0]["inputSchema"] == {"type": "object"}
 
 
 def test_no_reference_is_fetched_or_read(tmp_path):
@@ -77,7 +77,7 @@ def test_no_reference_is_fetched_or_read(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/schema"
         properties = {"a": {"$ref": url}, "b": {"$ref": (tmp_path / "never.json").as_uri()}}
-        found = offering({"$schema": url, "properties": properties, "required": ["a"]})
+        found = advertising({"$schema": url, "properties": properties, "required": ["a"]})
         assert outcome(found, {"a": 1, "b": 1}) == "allowed"
         assert outcome(found, {}) == "invalid_arguments"
         server.setblocking(False)
@@ -95,7 +95,7 @@ def test_no_pattern_hangs():
 @pytest.mark.parametrize("arguments", [nested(60, 1), {**nested(60, {}), "z": 1}])
 def test_a_recursive_union_does_not_hang(word, arguments):
     branch = {"type": "object", "properties": {"a": {"$ref": "#"}, "z": False}}
-    found = offering({word: [branch, {**branch, "minProperties": 0}]})
+    found = advertising({word: [branch, {**branch, "minProperties": 0}]})
     assert outcome(found, arguments) == "invalid_arguments"
 
 
@@ -111,7 +111,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(by_anchor):
         f"d{n}": {"$anchor": f"d{n}", "allOf": [{"$ref": to.format(n + 1)}]} for n in range(999)
     }
     chain["d999"] = {"$anchor": "d999", "type": "object", "properties": {"a": {"$ref": "#"}}}
-    found = offering({"$defs": chain, "$ref": "#/$defs/d0"})
+    found = advertising({"$defs": chain, "$ref": "#/$defs/d0"})
     assert outcome(found, nested(64, 1)) == "allowed"
     assert "nest too deeply" in found.problems()[0]
 

@@ -131,7 +131,7 @@ def test_names_that_clients_drop_are_reported():
     ("selector", "expected"),
     [("f_x", True), ("x", False), ("fi*/x", True), ("web/*", False), ("tag:risky", True)],
 )
-def test_reach_is_judged_without_an_offer(two, selector, expected):
+def test_reach_is_judged_without_advertised_lists(two, selector, expected):
     assert may_reach(caller(selector), "files", two.settings.backends["files"]) is expected
 
 

@@ -12,7 +12,7 @@ import trio
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store.records import TIMEOUT_SECONDS
 from pki.errors import UserError
-from tests.client.puppet import ThreadedServer
+from tests.client.fake_gateway import ThreadedServer
 from tests.support.gateway import PATIENCE
 
 pytestmark = pytest.mark.outside

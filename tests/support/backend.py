@@ -1,4 +1,4 @@
-"""A stdio MCP server of either era that does, or gets wrong, whatever a test asks of it.
+"""A stdio MCP server of either protocol version that does, or gets wrong, whatever a test asks.
 
 usage: backend.py [--modern] [--tools a,b] [--page N] [--start ACT] ...
 Every message that it receives is appended to the file $RECORD, if that is set.
@@ -30,7 +30,7 @@ META = "io.modelcontextprotocol/"
 output = threading.Lock()
 ask_ids = itertools.count(1)
 answers = {}
-state = {"wedged": False, "greeted": False, "value": None, "capabilities": {}, "watched": set()}
+state = {"wedged": False, "initialized": False, "value": None, "capabilities": {}, "watched": set()}
 
 
 def write(data):
@@ -159,8 +159,8 @@ def answer(call):  # noqa: C901
     match call["method"]:
         case "server/discover" if options.modern:
             return {"supportedVersions": ["2026-07-28"], "capabilities": CAPABILITIES}
-        case "initialize" if not options.modern and not state["greeted"]:
-            state.update(greeted=True, capabilities=params["capabilities"])
+        case "initialize" if not options.modern and not state["initialized"]:
+            state.update(initialized=True, capabilities=params["capabilities"])
             about = {"serverInfo": {"name": "test", "version": "1"}, "instructions": "Be kind."}
             return {"protocolVersion": options.version, "capabilities": CAPABILITIES, **about}
         case "tools/list":

@@ -210,7 +210,7 @@ class Issuer(Holder):
 
 # Client certificates with one defect each: how a trusted Issuer makes one, and why it is refused.
 DEFECTS = {
-    "foreign CA": (lambda ca: Issuer("Stranger").issue(), Reason.UNKNOWN_CA),
+    "foreign CA": (lambda ca: Issuer("Foreign CA").issue(), Reason.UNKNOWN_CA),
     "namesake CA": (lambda ca: Issuer().issue(), Reason.UNKNOWN_CA),
     "unlisted intermediate": (lambda ca: Issuer("Branch", ca).issue(), Reason.UNKNOWN_CA),
     "expired": (lambda ca: ca.issue(starts=-2 * DAY, ends=-DAY), Reason.EXPIRED),

@@ -1,4 +1,4 @@
-"""A real CA, a real `mtlsgw serve` on loopback, and plain clients of both eras.
+"""A real CA, a real `mtlsgw serve` on loopback, and plain clients of both protocol versions.
 
 def test_echo(gateway):
     gateway.start(backends={"b": gateway.backend()})
@@ -145,14 +145,14 @@ class Gateway:
         self.ca.issue(name, grant(**granted), out, lifetime)
         return out
 
-    def client(self, name, era=MODERN, capabilities=None, http2=True, **granted):
+    def client(self, name, version=MODERN, capabilities=None, http2=True, **granted):
         identity = self.issue(name, **(granted or {"tools": ["*/*"]}))
-        return self.connect(identity, era, capabilities, http2)
+        return self.connect(identity, version, capabilities, http2)
 
-    def connect(self, identity, era=MODERN, capabilities=None, http2=True):
-        client = Client(self.url, identity, era, capabilities or {}, http2)
+    def connect(self, identity, version=MODERN, capabilities=None, http2=True):
+        client = Client(self.url, identity, version, capabilities or {}, http2)
         self.cleanup.callback(client.http.close)
-        if era != MODERN:
+        if version != MODERN:
             client.initialize()
         return client
 
@@ -175,7 +175,7 @@ def tls_context(identity):
 class Answer:
     def __init__(self, response, messages):
         self.status, self.headers = response.status_code, response.headers
-        *self.news, self.message = messages or [{}]
+        *self.notifications, self.message = messages or [{}]
         last = self.message if isinstance(self.message, dict) else {}
         self.result, self.error = last.get("result"), last.get("error")
 
@@ -201,28 +201,28 @@ class Answer:
 class Client:
     """Speaks the wire protocol itself, so that tests can bend it."""
 
-    def __init__(self, url, identity, era, capabilities, http2):
-        self.identity, self.era, self.capabilities = identity, era, capabilities
+    def __init__(self, url, identity, version, capabilities, http2):
+        self.identity, self.version, self.capabilities = identity, version, capabilities
         verify = tls_context(identity)
         self.http = httpx2.Client(base_url=url, verify=verify, http2=http2, timeout=PATIENCE)
         self.headers = {
             "accept": "application/json, text/event-stream",
             "content-type": "application/json",
-            "mcp-protocol-version": era,
+            "mcp-protocol-version": version,
         }
         self.ids = itertools.count(1)
         self.on_request = lambda request: {"result": {"action": "accept", "content": {}}}
 
     def initialize(self):
         info = {"name": "test", "version": "1"}
-        params = {"protocolVersion": self.era, "capabilities": self.capabilities}
-        self.greeting = self.request("initialize", params | {"clientInfo": info})
-        self.headers["mcp-session-id"] = self.greeting.headers["mcp-session-id"]
+        params = {"protocolVersion": self.version, "capabilities": self.capabilities}
+        self.handshake = self.request("initialize", params | {"clientInfo": info})
+        self.headers["mcp-session-id"] = self.handshake.headers["mcp-session-id"]
         self.post({"jsonrpc": "2.0", "method": "notifications/initialized"})
 
     def compose(self, method, params=None, meta=None):
         params, meta, headers = dict(params or {}), dict(meta or {}), {}
-        if self.era == MODERN:
+        if self.version == MODERN:
             meta |= {
                 META + "protocolVersion": MODERN,
                 META + "clientCapabilities": self.capabilities,
@@ -259,34 +259,37 @@ class Client:
                     self.post({"jsonrpc": "2.0", "id": message["id"], **self.on_request(message)})
                 yield message
 
-    def twin(self):
+    def duplicate(self):
         """The same session on a connection of its own, for use from another thread."""
-        other = Client(self.http.base_url, self.identity, self.era, self.capabilities, True)
+        other = Client(self.http.base_url, self.identity, self.version, self.capabilities, True)
         other.headers, other.ids, other.on_request = self.headers, self.ids, self.on_request
         return other
 
     @contextmanager
     def listening(self, uris=(), **wanted):
-        """A queue of this era's stream of news. None in it marks the stream's end."""
-        news, opened, twin = queue.Queue(), threading.Event(), self.twin()
+        """A queue of the messages on the notification stream. None marks the stream's end."""
+        notifications, opened, duplicate = queue.Queue(), threading.Event(), self.duplicate()
         request = {"method": "GET", "headers": self.headers}
-        if self.era == MODERN:
-            notifications = wanted | {"resourceSubscriptions": list(uris)}
-            body, routing = self.compose("subscriptions/listen", {"notifications": notifications})
+        if self.version == MODERN:
+            wanted |= {"resourceSubscriptions": list(uris)}
+            body, routing = self.compose("subscriptions/listen", {"notifications": wanted})
             request = {"method": "POST", "json": body, "headers": self.headers | routing}
-        for uri in uris if self.era != MODERN else ():
+        for uri in uris if self.version != MODERN else ():
             self.request("resources/subscribe", {"uri": uri})
 
         def read():
-            with suppress(httpx2.HTTPError), twin.http.stream(url="/mcp", **request) as response:
+            with (
+                suppress(httpx2.HTTPError),
+                duplicate.http.stream(url="/mcp", **request) as response,
+            ):
                 opened.set()
-                for message in twin._messages(response):
-                    news.put(message)
-            news.put(None)
-            twin.http.close()
+                for message in duplicate._messages(response):
+                    notifications.put(message)
+            notifications.put(None)
+            duplicate.http.close()
 
         threading.Thread(target=read, daemon=True).start()
         assert opened.wait(PATIENCE)
-        if self.era == MODERN:
-            self.acknowledged = news.get(timeout=PATIENCE)["params"]["notifications"]
-        yield news
+        if self.version == MODERN:
+            self.acknowledged = notifications.get(timeout=PATIENCE)["params"]["notifications"]
+        yield notifications

@@ -55,7 +55,7 @@ class Site:
     def caller(self, holder):
         return self.trust.identify(holder.der, time.time())
 
-    def standing(self, holder, later=0):
+    def validity(self, holder, later=0):
         """As an open stream sees it: None, or the Reason. The whole is kept as `refusal`."""
         try:
             self.trust.check(self.caller(holder), time.time() + later)
@@ -66,7 +66,7 @@ class Site:
 
     async def request(self, holder, later=0):
         await self.trust.refresh()
-        return self.standing(holder, later)
+        return self.validity(holder, later)
 
     def warnings(self, later=0):
         return "\n".join(self.trust.warnings(time.time() + later))

@@ -37,9 +37,9 @@ async def test_an_open_stream_learns_of_a_block_with_no_request(site):
     alice = site.ca.issue()
     await site.start()
     async with site.running():
-        assert site.standing(alice) is None
+        assert site.validity(alice) is None
         await block(site.store, name="alice", by="root")
-        await site.until(lambda: site.standing(alice) is Reason.BLOCKED)
+        await site.until(lambda: site.validity(alice) is Reason.BLOCKED)
 
 
 @pytest.mark.parametrize("typed", ["abc01", "0A:BC:01", "0x0ABC01", "serial=0ABC01\n"])
@@ -120,8 +120,8 @@ async def test_another_cas_certificate_gets_no_allowance_for_backdating(site):
 async def test_blocking_again_never_narrows(site):
     await site.start()
     await block(site.store, name="alice", by="root")
-    standing = await block(site.store, name="alice", issued_before=time.time() - DAY, by="eve")
-    assert (standing["by"], standing["issued_before"]) == ("root", None)
+    kept = await block(site.store, name="alice", issued_before=time.time() - DAY, by="eve")
+    assert (kept["by"], kept["issued_before"]) == ("root", None)
     assert await site.request(site.ca.issue()) is Reason.BLOCKED
 
 

@@ -40,7 +40,7 @@ async def test_requests_wait_for_a_large_crl_that_another_process_reads(site, mo
             tasks.start_soon(ask)
         while not answers:
             turns += 1
-            assert site.standing(alice) is None
+            assert site.validity(alice) is None
             await trio.lowlevel.checkpoint()
     assert answers == [Reason.REVOKED] * 3
     assert turns > 10
@@ -76,7 +76,7 @@ async def test_the_store_keeps_a_crl_in_parts_and_none_left_over(site, monkeypat
         await site.trust.publish(site.ca.crl(*listed), b"")
         await site.restart()
         assert len(await site.store.transact(lambda records: records.scan(SERIALS))) == parts
-        assert [n for n in range(1, 22) if site.standing(site.ca.issue(serial=n))] == list(listed)
+        assert [n for n in range(1, 22) if site.validity(site.ca.issue(serial=n))] == list(listed)
 
 
 async def test_a_reader_that_dies_refuses_until_it_works(site, monkeypatch):
@@ -88,7 +88,7 @@ async def test_a_reader_that_dies_refuses_until_it_works(site, monkeypatch):
         assert await site.request(alice) is Reason.CRL_MISSING
         assert "ended with status 1" in site.warnings()
     async with site.running():
-        await site.until(lambda: site.standing(alice) is None)
+        await site.until(lambda: site.validity(alice) is None)
 
 
 @pytest.mark.parametrize("size", [crl_reader.MAX_BYTES + 1, 2**40])

@@ -13,7 +13,7 @@ async def test_a_published_crl_is_in_force_on_return_and_after_a_restart(site):
     assert await site.request(bob) is None
     crl = site.ca.crl(bob, number=2**150)
     report = await site.trust.publish(crl, b"")
-    assert site.standing(bob) is Reason.REVOKED
+    assert site.validity(bob) is Reason.REVOKED
     assert json.loads(json.dumps(report))["crls"][0]["revoked"] == 1
     assert await site.trust.publish(crl, b"") == report
     await site.restart()
@@ -47,12 +47,12 @@ async def test_publishing_stands_in_for_a_file_that_has_gone(site):
 
 
 async def test_a_bad_item_fails_the_upload_but_holds_up_no_revocation(site):
-    bob, stranger = site.ca.issue("bob"), Issuer("Stranger")
+    bob, foreign = site.ca.issue("bob"), Issuer("Foreign CA")
     await site.start()
     with pytest.raises(Refused, match="The rest is in force") as refused:
-        await site.trust.publish(stranger.crl() + site.ca.crl(bob), stranger.issue().pem)
+        await site.trust.publish(foreign.crl() + site.ca.crl(bob), foreign.issue().pem)
     assert refused.value.reason is Reason.BAD_REQUEST
-    assert site.standing(bob) is Reason.REVOKED
+    assert site.validity(bob) is Reason.REVOKED
     with pytest.raises(Refused, match="holds no certificate"):
         await site.trust.publish(b"", b"nonsense")
 

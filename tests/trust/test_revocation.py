@@ -27,7 +27,7 @@ BAD_CRLS = {
     "same number": (lambda ca: ca.crl(number=2, starts=0), "older than the one in force"),
     "older, unnumbered": (lambda ca: ca.crl(number=None, starts=-DAY), "older than"),
     "forged": (lambda ca: ca.crl(key=new_key()), "not signed by the trusted CA"),
-    "another issuer": (lambda ca: Issuer("Stranger").crl(number=99), "not in `trust.ca`"),
+    "another issuer": (lambda ca: Issuer("Foreign CA").crl(number=99), "not in `trust.ca`"),
     "in the future": (lambda ca: ca.crl(starts=HOUR), "dated in the future"),
     "delta": (lambda ca: ca.crl(extensions=[x509.DeltaCRLIndicator(1)]), "delta"),
     "base of deltas": (lambda ca: ca.crl(extensions=[DELTAS]), "delta"),
@@ -76,9 +76,9 @@ async def test_a_rewrite_in_place_that_keeps_size_and_time_is_seen(site):
 async def test_an_open_stream_learns_of_it_with_no_request(site, bob):
     await site.start()
     async with site.running():
-        assert site.standing(bob) is None
+        assert site.validity(bob) is None
         site.put(site.ca.crl(bob))
-        await site.until(lambda: site.standing(bob) is Reason.REVOKED)
+        await site.until(lambda: site.validity(bob) is Reason.REVOKED)
 
 
 @pytest.mark.parametrize("defect", BAD_CRLS)
@@ -195,7 +195,7 @@ async def test_serials_belong_to_their_issuer_even_among_namesakes(site):
     successor = Issuer()
     site.trusts(site.ca, successor)
     await site.start()
-    site.put(Issuer("Stranger").crl() + successor.crl(7))
+    site.put(Issuer("Foreign CA").crl() + successor.crl(7))
     assert await site.request(successor.issue(serial=7)) is Reason.REVOKED
     assert await site.request(site.ca.issue(serial=7)) is None
 
@@ -224,7 +224,7 @@ async def test_a_crl_from_a_fast_clock_counts_once_its_time_comes(site, alice, b
     assert await site.request(bob) is Reason.REVOKED
     site.put(site.ca.crl(alice, bob, starts=CLOCK_SKEW_SECONDS + 2))
     async with site.running():
-        await site.until(lambda: site.standing(alice) is Reason.REVOKED)
+        await site.until(lambda: site.validity(alice) is Reason.REVOKED)
 
 
 async def test_gateways_that_share_a_store_share_the_newest_crl(site, alice, bob):

@@ -50,7 +50,7 @@ async def test_a_url_is_polled_and_what_it_said_outlives_it(site, web):
     async with site.running():
         await site.until(lambda: 304 in web.answers)
         web.body = site.ca.crl(bob)
-        await site.until(lambda: site.standing(bob) is Reason.REVOKED)
+        await site.until(lambda: site.validity(bob) is Reason.REVOKED)
         web.status = 503
         await site.until(lambda: "status 503" in site.warnings())
         assert "hunter2" not in site.warnings()
@@ -85,7 +85,7 @@ async def test_a_silent_server_holds_up_neither_the_start_nor_a_request(site, we
         with trio.testing.assert_no_checkpoints():
             assert await site.request(alice) is Reason.CRL_MISSING
         web.may_answer.set()
-        await site.until(lambda: site.standing(alice) is None)
+        await site.until(lambda: site.validity(alice) is None)
 
 
 @pytest.mark.parametrize("url", ["http://", "http://127.0.0.1:port/", "http://127.0.0.1:99999/"])

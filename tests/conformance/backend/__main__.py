@@ -4,7 +4,7 @@ import sys
 import warnings
 
 import anyio
-import offer
+import catalog
 import uvicorn
 from asking import MODERN, Call, Unanswered
 from mcp import MCPError
@@ -35,13 +35,15 @@ def serving(table, shape):
     async def handle(context, params):
         call = Call(context)
         if MODE == "modern" and not call.modern:
-            raise MCPError(-32600, "This pairing needs the backend to be spoken to in the new era.")
+            raise MCPError(
+                -32600, "This pairing needs the backend to be spoken to in the modern version."
+            )
         if params.name not in table:
             raise MCPError(-32602, f"There is no {params.name}.")
         try:
             return COMPLETE | shape(await table[params.name][1](call))
-        except offer.ToolFailure as failure:
-            return COMPLETE | {"isError": True, "content": [offer.text(str(failure))]}
+        except catalog.ToolFailure as failure:
+            return COMPLETE | {"isError": True, "content": [catalog.text(str(failure))]}
         except Unanswered as round_over:
             return round_over.result
 
@@ -53,7 +55,7 @@ def as_messages(blocks):
 
 
 async def read_resource(context, params):
-    if not (contents := offer.contents_of(params.uri)):
+    if not (contents := catalog.contents_of(params.uri)):
         code = -32602 if context.protocol_version == MODERN else -32002
         raise MCPError(code, "There is no such resource.", {"uri": params.uri})
     return COMPLETE | CACHE | {"contents": [{"uri": params.uri, **contents}]}
@@ -64,18 +66,20 @@ def make_server():
     server = Server(
         "conformance-backend",
         version="1",
-        on_list_tools=listing("tools", lambda: (entry[0] for entry in offer.TOOLS.values())),
-        on_list_prompts=listing("prompts", lambda: (entry[0] for entry in offer.PROMPTS.values())),
-        on_list_resources=listing("resources", lambda: offer.RESOURCES),
-        on_list_resource_templates=listing("resourceTemplates", lambda: offer.TEMPLATES),
-        on_call_tool=serving(offer.TOOLS, lambda blocks: {"content": blocks}),
-        on_get_prompt=serving(offer.PROMPTS, as_messages),
+        on_list_tools=listing("tools", lambda: (entry[0] for entry in catalog.TOOLS.values())),
+        on_list_prompts=listing(
+            "prompts", lambda: (entry[0] for entry in catalog.PROMPTS.values())
+        ),
+        on_list_resources=listing("resources", lambda: catalog.RESOURCES),
+        on_list_resource_templates=listing("resourceTemplates", lambda: catalog.TEMPLATES),
+        on_call_tool=serving(catalog.TOOLS, lambda blocks: {"content": blocks}),
+        on_get_prompt=serving(catalog.PROMPTS, as_messages),
         on_read_resource=read_resource,
         on_completion=answering(lambda modern: COMPLETE | {"completion": {"values": ["paris"]}}),
         on_subscribe_resource=acknowledge,
         on_unsubscribe_resource=acknowledge,
         on_set_logging_level=acknowledge,
-        on_subscriptions_listen=ListenHandler(offer.CHANGES),
+        on_subscriptions_listen=ListenHandler(catalog.CHANGES),
     )
     sealing = RequestStateBoundary(RequestStateSecurity.ephemeral(), default_audience=server.name)
     server.middleware.append(sealing)

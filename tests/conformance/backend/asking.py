@@ -1,4 +1,4 @@
-"""Asking the client for something in mid-call, written once for both eras."""
+"""Asking the client for something in mid-call, written once for both protocol versions."""
 
 import json
 

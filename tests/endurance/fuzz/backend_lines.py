@@ -6,7 +6,7 @@ from mtlsgw.backends.rpc import ServerRequest
 from mtlsgw.protocol import backend_side, client_side
 from mtlsgw.protocol.messages import SERVER_INFO_KEY, Reply, Request, encode, response
 from mtlsgw.protocol.refusals import Refused
-from tests.endurance.fuzz.oracle import NOT_JSON, loads, loads_mended, same
+from tests.endurance.fuzz.oracle import NOT_JSON, loads, loads_repaired, same
 from tests.support.rpc import Recording, forward, rpc_over
 
 OFFERED = backend_side.offered_capabilities(shared=False, allow_roots=True)
@@ -49,7 +49,7 @@ def check(data):
 
 def _plainly_answered(line):
     """The call that must now end, rather than wait out its time."""
-    match loads_mended(line):
+    match loads_repaired(line):
         case {"jsonrpc": "2.0", "id": int(id), "result": dict(), **rest} if id is not True:
             repeats = any(line.count(key) > 1 for key in (b'"id"', b'"result"'))
             return None if rest or repeats else id
@@ -62,14 +62,14 @@ def _check_item(item, id, line):
         assert loads(encode(item.as_tool_result())) is not NOT_JSON
         assert b"%d" % id in line
     elif isinstance(item, ServerRequest):
-        assert item.body["method"] == loads_mended(line)["method"]
+        assert item.body["method"] == loads_repaired(line)["method"]
     elif item["method"] == "notifications/progress":
-        assert same(loads_mended(line)["params"]["progressToken"], id)
+        assert same(loads_repaired(line)["params"]["progressToken"], id)
 
 
 def _check_reply(reply, id, line):
     starts = (at for at, byte in enumerate(line) if byte == ord("{"))
-    said = next((m for at in starts if (m := loads_mended(line[at:])) is not NOT_JSON), None)
+    said = next((m for at in starts if (m := loads_repaired(line[at:])) is not NOT_JSON), None)
     got = loads(encode(response(0, reply)))
     assert got is not NOT_JSON, "the client could not read it"
     assert said and same(said["id"], id) and said.get("method") is None

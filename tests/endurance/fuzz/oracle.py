@@ -17,7 +17,7 @@ def loads(data, errors="strict"):
         return NOT_JSON
 
 
-def loads_mended(data):
+def loads_repaired(data):
     """With U+FFFD for each broken character."""
     if (value := loads(data, "replace")) is NOT_JSON:
         return value

@@ -56,8 +56,8 @@ def call(id, params):
         case "late":
             return threading.Timer(random.uniform(0, 0.05), write, [reply]).start()
         case "progress":
-            news = {"progressToken": meta["progressToken"], "progress": 1, "message": note}
-            write(line(method="notifications/progress", params=news))
+            progress = {"progressToken": meta["progressToken"], "progress": 1, "message": note}
+            write(line(method="notifications/progress", params=progress))
         case "junk":
             write(random.choice(JUNK))
             sys.stderr.write("noise\n" * 500)

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from msgspec import json
 
 from benchmarks.load import Client, Http1, Http2
+from tests.endurance.soak.harness import SHARED
 from tests.endurance.soak.ledger import Check
-from tests.endurance.soak.stage import SHARED
 from tests.support.gateway import META, MODERN
 
 PATIENCE = 60
@@ -93,14 +93,14 @@ class Caller:
 
     def _read(self, body, id, note):
         events = [line[5:] for line in body.split(b"\n") if line.startswith(b"data:")]
-        *news, last = map(json.decode, events or [body])
+        *notifications, last = map(json.decode, events or [body])
         result = last.get("result")
         refusal = result.get("_meta", {}) if result else last["error"].get("data", {})
         reason = refusal.get("mtlsgw/reason" if result else "reason")
         progress = {"progressToken": f"p{id}", "progress": 1, "message": note}
         if (
             last["id"] != id
-            or any(each["params"] != progress for each in news)
+            or any(each["params"] != progress for each in notifications)
             or (result and not reason and result["content"][0]["text"] != note)
         ):
             self.ledger.fail(Check.MISDELIVERED, f"call {note} got {body[:300]!r}")

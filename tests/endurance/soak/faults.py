@@ -10,8 +10,8 @@ import psutil
 
 from benchmarks.load import DATA, END_HEADERS, END_STREAM, HEADERS, RST_STREAM
 from tests.endurance.soak.callers import DROPPED, Caller
+from tests.endurance.soak.harness import CALL_SECONDS, SHARED
 from tests.endurance.soak.ledger import Check
-from tests.endurance.soak.stage import CALL_SECONDS, SHARED
 
 CANCEL = struct.pack(">I", 8)
 
@@ -30,7 +30,7 @@ async def kill_children(run):
 
 
 async def crash_in_mid_reply(run):
-    async with _stranger(run) as caller:
+    async with _extra_caller(run) as caller:
         await caller.call("die")
 
 
@@ -57,7 +57,7 @@ async def revoke_a_busy_caller(run):
     site = run.site
     async with run.crl_lock:
         person = await asyncio.to_thread(site.person, f"leaver-{len(run.ledger)}")
-        async with _stranger(run, person, http2=True) as caller:
+        async with _extra_caller(run, person, http2=True) as caller:
             busy = asyncio.create_task(caller.keep_calling(lambda: not person.revoked))
             await asyncio.to_thread(site.ca.revoke, person.name)
             person.revoking = True
@@ -90,7 +90,7 @@ async def break_the_configuration(run):
 
 
 @asynccontextmanager
-async def _stranger(run, person=None, http2=None):
+async def _extra_caller(run, person=None, http2=None):
     http2 = random.random() < 0.5 if http2 is None else http2
     caller = Caller(run, person or random.choice(run.people), http2, random.random() < 0.5)
     await caller.connect()
@@ -119,7 +119,7 @@ def _unheeded(caller, act, whole=True, reset=False):
 
 async def vanish_in_mid_call(run):
     async def one():
-        async with _stranger(run) as caller:
+        async with _extra_caller(run) as caller:
             if random.random() < 0.5:  # A TCP reset, rather than an orderly close.
                 linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
                 caller.writer.get_extra_info("socket").setsockopt(*linger)
@@ -133,7 +133,7 @@ async def stall(run):
     """In the handshake, and in the body of a request."""
     _, silent = await asyncio.open_connection("127.0.0.1", run.site.port)
     silent.write(b"\x16\x03\x01")
-    async with _stranger(run) as caller:
+    async with _extra_caller(run) as caller:
         run.ledger.must_not_run.add(len(run.ledger))
         caller.writer.write(_unheeded(caller, "echo", whole=False))
         await run.round_over.wait()
@@ -141,7 +141,7 @@ async def stall(run):
 
 
 async def stop_reading(run):
-    async with _stranger(run) as caller:
+    async with _extra_caller(run) as caller:
         caller.writer.transport.pause_reading()
         caller.writer.write(b"".join(_unheeded(caller, "large") for _ in range(12)))
         await run.round_over.wait()
@@ -149,7 +149,7 @@ async def stop_reading(run):
 
 async def reset_streams(run):
     """At once, and then once the calls are with their backends."""
-    async with _stranger(run, http2=True) as caller:
+    async with _extra_caller(run, http2=True) as caller:
         http = caller.http
         caller.writer.write(b"".join(_unheeded(caller, "late", reset=True) for _ in range(40)))
         first = next(http.stream_ids) + 2
@@ -160,8 +160,8 @@ async def reset_streams(run):
         await asyncio.sleep(0.5)
 
 
-async def leave_a_stream_of_news(run):
-    async with _stranger(run, http2=False) as caller:
+async def leave_a_notification_stream(run):
+    async with _extra_caller(run, http2=False) as caller:
         if caller.modern:
             wanted = {"notifications": {"toolsListChanged": True}}
             listening = caller.client.request("subscriptions/listen", wanted)
@@ -183,6 +183,6 @@ FAULTS = [
     reset_streams,
     crash_in_mid_reply,
     break_the_configuration,
-    leave_a_stream_of_news,
+    leave_a_notification_stream,
     hang_a_shared_child,
 ]

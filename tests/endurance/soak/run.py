@@ -12,8 +12,8 @@ from mtlsgw.daemon.serve import TRIM_SECONDS
 from tests.endurance.soak import evidence
 from tests.endurance.soak.callers import PATIENCE, Caller
 from tests.endurance.soak.faults import FAULTS
+from tests.endurance.soak.harness import VERSIONS, Site
 from tests.endurance.soak.ledger import Check, Ledger
-from tests.endurance.soak.stage import ERAS, Site
 from tests.gateway.helpers import gone
 from tests.support.gateway import BIN
 
@@ -33,7 +33,8 @@ class Run:
         self.calls_per_fault = calls_per_fault
         self.settling = settling  # Seconds in which the gateway must let go of things.
         self.people = [
-            self.site.person(f"person-{i}", f"own-{ERAS[i // 4 % 2]}") for i in range(identities)
+            self.site.person(f"person-{i}", f"own-{VERSIONS[i // 4 % 2]}")
+            for i in range(identities)
         ]
         self.rests = []  # The gateway's usage before the first round, and after each.
         self.crl_lock, self.config_lock = asyncio.Lock(), asyncio.Lock()
@@ -67,7 +68,7 @@ class Run:
         return crashed_at
 
     async def _connect(self):
-        """Each person changes era and HTTP version from one round to the next."""
+        """Each person changes its MCP and HTTP versions from one round to the next."""
         kinds = enumerate(self.people, len(self.rests))
         callers = (Caller(self, person, bool(i & 1), bool(i & 2)) for i, person in kinds)
         return await asyncio.gather(*(caller.connect() for caller in callers))
@@ -98,7 +99,7 @@ class Run:
         for caller in callers:
             caller.vanish()
         if not self.rests:
-            await _until(lambda: self.site.log.count("its catalog is read") >= len(ERAS))
+            await _until(lambda: self.site.log.count("its catalog is read") >= len(VERSIONS))
             await _until(lambda: len(self.site.children(shared=False)) == len(self.people))
             await asyncio.sleep(1)
         else:

@@ -1,4 +1,4 @@
-"""The rest of MCP, in each pairing of a client's era with a child's."""
+"""The rest of MCP, in each pairing of a client's protocol version with a child's."""
 
 import json
 import threading
@@ -15,7 +15,7 @@ names = (f"person{n}" for n in range(10**6))
 
 @pytest.fixture(scope="module", params=[[], ["--modern"]], ids=["old-child", "new-child"])
 def site(request, tmp_path_factory):
-    site, flags = Gateway(tmp_path_factory.mktemp("eras")), request.param
+    site, flags = Gateway(tmp_path_factory.mktemp("versions")), request.param
     site.start(
         backends={
             "b": site.backend(*flags, env={"WHO": "{{cert:name}}"}),
@@ -37,7 +37,7 @@ def person(request, site):
 
 
 def converse(client, tool, **arguments):
-    """A call, with every question answered in the way of the client's era."""
+    """A call, with every question answered in the way of the client's version."""
     params = {"name": tool, "arguments": arguments}
     answer = client.request("tools/call", params)
     while answer.result and answer.result.get("resultType") == "input_required":
@@ -52,14 +52,14 @@ def test_resources_are_granted_and_routed_by_backend(person):
     everyone, narrow, none = person(), person(resources=["s"]), person(tools=["echo"])
     listed = everyone.request("resources/list").result["resources"]
     assert [each["uri"] for each in listed] == ["test://note", "s://note", "r://note"]
-    assert listed[0]["name"].startswith("person")  # From its own child, not the catalogue's.
+    assert listed[0]["name"].startswith("person")  # From its own child, not the catalog's.
     for uri, origin in (("test://note", "test"), ("s://note/7", "s")):
         read = everyone.request("resources/read", {"uri": uri}).result
         assert read["contents"][0]["text"] == origin
-        assert read.get("cacheScope") == ("private" if everyone.era == MODERN else None)
+        assert read.get("cacheScope") == ("private" if everyone.version == MODERN else None)
     templates = narrow.request("resources/templates/list").result["resourceTemplates"]
     assert [each["uriTemplate"] for each in templates] == ["s://note/{id}"]
-    code = -32602 if narrow.era == MODERN else -32002
+    code = -32602 if narrow.version == MODERN else -32002
     assert narrow.request("resources/read", {"uri": "test://note"}).error["code"] == code
     refused = none.request("resources/read", {"uri": "s://note"})
     assert (refused.reason, refused.error["code"]) == ("resource_not_allowed", code)
@@ -84,21 +84,21 @@ def test_prompts_and_completion_are_granted_by_backend(person):
 
 def test_progress_comes_back_under_the_callers_token(person):
     client = person()
-    news = client.call("s_progress", {"progressToken": "mine"}).news
-    assert [each["params"] for each in news] == [
+    notifications = client.call("s_progress", {"progressToken": "mine"}).notifications
+    assert [each["params"] for each in notifications] == [
         {"progressToken": "mine", "progress": step} for step in range(2)
     ]
-    assert client.call("s_progress").news == []
+    assert client.call("s_progress").notifications == []
 
 
 def test_logs_follow_the_level_and_never_leave_a_shared_child(person):
     client = person()
-    meta = {META + "logLevel": "warning"} if client.era == MODERN else None
-    if client.era == LEGACY:
+    meta = {META + "logLevel": "warning"} if client.version == MODERN else None
+    if client.version == LEGACY:
         assert client.request("logging/setLevel", {"level": "warning"}).result == {}
-    news = client.call("log", meta, data="mine").news
-    assert [each["params"] for each in news] == [{"level": "error", "data": "mine"}]
-    assert client.call("s_log", meta, data="anyone's").news == []
+    notifications = client.call("log", meta, data="mine").notifications
+    assert [each["params"] for each in notifications] == [{"level": "error", "data": "mine"}]
+    assert client.call("s_log", meta, data="anyone's").notifications == []
 
 
 @pytest.mark.parametrize("method", ["elicitation/create", "sampling/createMessage"])
@@ -109,7 +109,7 @@ def test_questions_reach_the_client_and_answers_the_child(person, method):
     assert asked == [method, method]
 
 
-def test_only_what_is_on_offer_can_be_asked(person, site):
+def test_only_what_is_advertised_can_be_asked(person, site):
     def unanswered(answer):
         if site.modern_child:
             return answer.reason == "capability_missing"
@@ -123,7 +123,7 @@ def test_only_what_is_on_offer_can_be_asked(person, site):
     assert converse(client, "r_ask", method="roots/list").json == [{"roots": []}]
 
 
-def test_an_older_clients_error_reaches_the_asker(site):
+def test_a_legacy_clients_error_reaches_the_asker(site):
     client = site.client(next(names), LEGACY, ASKABLE)
     client.on_request = lambda ask: {"error": {"code": -1, "message": "No."}}
     answer = client.call("ask")
@@ -170,7 +170,7 @@ def test_updates_reach_subscribers_alone(person):
             uri,
         )
         assert (META + "subscriptionId" in update["params"].get("_meta", {})) == (
-            alice.era == MODERN
+            alice.version == MODERN
         )
         assert his.empty() and theirs.empty()
 
@@ -186,10 +186,10 @@ def test_one_callers_unsubscribing_leaves_anothers(site):
 
 def test_a_subscription_outlives_its_child(person):
     alice = person()
-    with alice.listening(["test://note"]) as news:
+    with alice.listening(["test://note"]) as notifications:
         alice.call("die")
         eventually(lambda: "test://note" in alice.call("touch", uri="test://note").text)
-        assert news.get(timeout=PATIENCE)["params"]["uri"] == "test://note"
+        assert notifications.get(timeout=PATIENCE)["params"]["uri"] == "test://note"
 
 
 def test_a_cancelled_call_is_cancelled_under_the_childs_id(person, site):
@@ -197,19 +197,23 @@ def test_a_cancelled_call_is_cancelled_under_the_childs_id(person, site):
     body, headers = client.compose(
         "tools/call", {"name": "sleep", "arguments": {"seconds": seconds}}
     )
-    twin = client.twin()
-    twin.http.timeout = 2 if client.era == MODERN else PATIENCE
+    duplicate = client.duplicate()
+    duplicate.http.timeout = 2 if client.version == MODERN else PATIENCE
 
     def call():
-        with pytest.raises(Exception, match="timed out") if client.era == MODERN else twin.http:
-            twin.post(body, headers)
-        twin.http.close()
+        with (
+            pytest.raises(Exception, match="timed out")
+            if client.version == MODERN
+            else duplicate.http
+        ):
+            duplicate.post(body, headers)
+        duplicate.http.close()
 
     client.call("echo")
     cancels = len(site.received(method="notifications/cancelled"))
     (thread := threading.Thread(target=call)).start()
     (sent,) = eventually(lambda: [c for c in site.received() if str(seconds) in json.dumps(c)])
-    if client.era == LEGACY:
+    if client.version == LEGACY:
         params = {"requestId": body["id"]}
         client.post({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params})
     thread.join()

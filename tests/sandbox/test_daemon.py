@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.contain.site import DENIED, PROBE, alive, reading
+from tests.sandbox.site import DENIED, PROBE, alive, reading
 from tests.support.gateway import eventually, grant
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from mtlsgw.sandbox import kernel, process
-from tests.contain.site import Site
+from tests.sandbox.site import Site
 
 
 @pytest.fixture

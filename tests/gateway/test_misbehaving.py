@@ -17,24 +17,24 @@ FORMS = {"elicitation": {}}
 NOTE = "test://note"
 
 
-def wayward(*habits, **settings):
-    script = Path(__file__).with_name("wayward.py")
-    return {"command": [sys.executable, "-S", str(script), *habits], **settings}
+def misbehaving(*quirks, **settings):
+    script = Path(__file__).with_name("misbehaving.py")
+    return {"command": [sys.executable, "-S", str(script), *quirks], **settings}
 
 
 def test_a_withdrawn_question_is_withdrawn_from_the_client_and_the_result_arrives(gateway):
-    gateway.start(backends={"w": wayward()})
+    gateway.start(backends={"w": misbehaving()})
     alice = gateway.client("alice", LEGACY, FORMS)
     alice.on_request = lambda request: {"method": "ping"}  # Anything but an answer.
     answer = alice.call("impatient")
-    question, withdrawal = answer.news
+    question, withdrawal = answer.notifications
     assert withdrawal["method"] == "notifications/cancelled"
     assert withdrawal["params"]["requestId"] == question["id"]
     assert answer.json == "went on without"
 
 
 def test_a_child_that_talks_but_never_answers_is_replaced(gateway):
-    gateway.start(backends={"w": wayward(timeout="1s")}, limits={"liveness": "1s"})
+    gateway.start(backends={"w": misbehaving(timeout="1s")}, limits={"liveness": "1s"})
     alice = gateway.client("alice")
     assert alice.call("deaf").reason == "outcome_unknown"
     eventually(lambda: "it stopped answering" in gateway.log, 15)
@@ -42,7 +42,7 @@ def test_a_child_that_talks_but_never_answers_is_replaced(gateway):
 
 
 def test_a_list_that_never_settles_does_not_slow_calls_to_other_backends(gateway):
-    gateway.start(backends={"w": wayward("restless", shared=True), "b": gateway.backend()})
+    gateway.start(backends={"w": misbehaving("restless", shared=True), "b": gateway.backend()})
     alice = gateway.client("alice")
     calls = ThreadPoolExecutor().submit(lambda: [alice.call("echo").status for _ in range(40)])
     assert calls.result(PATIENCE) == [200] * 40  # Not at a second each.
@@ -57,15 +57,15 @@ def test_an_empty_log_level_is_refused_and_ends_no_child(gateway, level):
     assert pid_of(alice) == pid
 
 
-def test_a_call_that_waited_for_a_shared_child_never_reaches_the_catalogues(gateway):
-    gateway.start(backends={"w": wayward("slow", shared=True)})
+def test_a_call_that_waited_for_a_shared_child_never_reaches_the_catalogs_child(gateway):
+    gateway.start(backends={"w": misbehaving("slow", shared=True)})
     alice = gateway.client("alice")
     eventually(alice.tools)
-    assert gateway.reload(backends={"w": wayward("slow", "again", shared=True)})
+    assert gateway.reload(backends={"w": misbehaving("slow", "again", shared=True)})
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(alice.call, "ready")
         eventually(lambda: gateway.audit(tool="ready"))
-        assert gateway.reload(backends={"w": wayward("slow", "again")})
+        assert gateway.reload(backends={"w": misbehaving("slow", "again")})
         answer = waiting.result(PATIENCE)
     ran_before_the_reload = gateway.log.rfind("w: started") < gateway.log.rfind("reloaded")
     assert answer.reason == "backend_unavailable" or ran_before_the_reload
@@ -81,7 +81,7 @@ def test_one_backends_sloppy_entries_spoil_no_list(gateway):
         "resources": [{"uri": "w://r", "size": "big", "annotations": {"priority": "high"}, "x": 1}],
         "resourceTemplates": [{"uriTemplate": "w://{id}", "mimeType": 5}],
     }
-    gateway.start(backends={"w": wayward(json.dumps(lists)), "b": gateway.backend()})
+    gateway.start(backends={"w": misbehaving(json.dumps(lists)), "b": gateway.backend()})
     alice = gateway.client("alice", resources=["*"], prompts=["*"])
     prompts = alice.request("prompts/list").result
     resources = alice.request("resources/list").result
@@ -92,22 +92,22 @@ def test_one_backends_sloppy_entries_spoil_no_list(gateway):
     ListResourceTemplatesResult.model_validate(alice.request("resources/templates/list").result)
 
 
-def test_an_older_client_gets_the_id_that_it_needs_to_visit_a_page(gateway):
-    gateway.start(backends={"w": wayward("modern")})
+def test_a_legacy_client_gets_the_id_that_it_needs_to_visit_a_page(gateway):
+    gateway.start(backends={"w": misbehaving("modern")})
     answer = gateway.client("alice", LEGACY, {"elicitation": {"url": {}}}).call("visit")
-    assert isinstance(answer.news[0]["params"]["elicitationId"], str)
+    assert isinstance(answer.notifications[0]["params"]["elicitationId"], str)
     assert answer.json["q"]["action"] == "accept"
 
 
 def test_a_backend_that_asks_only_for_time_is_given_it(gateway):
-    gateway.start(backends={"w": wayward("modern")}, limits={"rate": "10000/s"})
+    gateway.start(backends={"w": misbehaving("modern")}, limits={"rate": "10000/s"})
     assert gateway.client("alice", LEGACY).call("later").text == '"done"'
 
 
-@pytest.mark.parametrize("habits", [(), ("--modern",)])
+@pytest.mark.parametrize("quirks", [(), ("--modern",)])
 @pytest.mark.parametrize("limits", [{"rate": "2/h"}, {"in_flight": 1}])
-def test_an_older_clients_answer_is_not_lost_to_its_limits(gateway, habits, limits):
-    gateway.start(backends={"b": gateway.backend(*habits)}, limits=limits)
+def test_a_legacy_clients_answer_is_not_lost_to_its_limits(gateway, quirks, limits):
+    gateway.start(backends={"b": gateway.backend(*quirks)}, limits=limits)
     answer = gateway.client("alice", LEGACY, FORMS).call("ask")
     assert (answer.reason, answer.json[0]["action"]) == (None, "accept")
 
@@ -139,7 +139,7 @@ def test_a_member_of_a_batch_can_be_cancelled(gateway):
     alice = gateway.client("alice", "2025-03-26")
     slow, _ = alice.compose("tools/call", {"name": "sleep", "arguments": {"seconds": 600}})
     quick, _ = alice.compose("tools/call", {"name": "echo"})
-    batch = ThreadPoolExecutor().submit(alice.twin().post, [slow, quick])
+    batch = ThreadPoolExecutor().submit(alice.duplicate().post, [slow, quick])
     eventually(gateway.received)
     cancel = {"method": "notifications/cancelled", "params": {"requestId": slow["id"]}}
     alice.post({"jsonrpc": "2.0", **cancel})
@@ -153,10 +153,10 @@ def test_a_session_hears_only_what_its_present_certificate_allows(gateway):
     before.call("touch", uri=NOTE)
     after = gateway.client("alice", LEGACY)
     after.headers = before.headers
-    with after.listening() as news:
+    with after.listening() as notifications:
         after.call("touch", uri=NOTE)
         after.call("add_tool", name="new")
-        assert news.get(timeout=PATIENCE)["method"] == "notifications/tools/list_changed"
+        assert notifications.get(timeout=PATIENCE)["method"] == "notifications/tools/list_changed"
 
 
 def test_a_subscriptions_record_names_its_backend(gateway):
@@ -185,7 +185,7 @@ def test_more_streams_buy_no_more_subscriptions(gateway):
 
 
 def test_a_link_that_nobody_lists_goes_to_the_backend_that_lists_nothing(gateway):
-    gateway.start(backends={"b": gateway.backend(), "w": wayward()})
+    gateway.start(backends={"b": gateway.backend(), "w": misbehaving()})
     alice = gateway.client("alice", resources=["*"])
     assert alice.request("resources/read", {"uri": "report://7"}).error is None
     assert gateway.audit(tool="report://7")[0]["backend"] == "w"
@@ -194,7 +194,7 @@ def test_a_link_that_nobody_lists_goes_to_the_backend_that_lists_nothing(gateway
 def test_lists_count_as_buffered(gateway):
     lists = {"prompts": [{"name": "p", "description": "x" * 50_000}]}
     limits = {"buffered": "128KiB", "request_size": "64KiB", "reply_size": "64KiB"}
-    gateway.start(backends={"w": wayward(json.dumps(lists))}, limits=limits)
+    gateway.start(backends={"w": misbehaving(json.dumps(lists))}, limits=limits)
     alice = gateway.client("alice", "2025-03-26", prompts=["w"])
     answers = alice.post([alice.compose("prompts/list")[0] for _ in range(3)]).message
     assert ["result" in answer for answer in answers] == [True, True, False]

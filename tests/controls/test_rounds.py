@@ -2,19 +2,19 @@
 
 import pytest
 
-from tests.consequences.office import ASKABLE, HELD, KEY, YES, go_on, held, replayed
+from tests.controls.scenario import ASKABLE, HELD, KEY, YES, go_on, held, replayed
 from tests.support.gateway import LEGACY
 
-both_backends = pytest.mark.parametrize("options", [("--modern",), ()], ids=["modern", "older"])
+both_backends = pytest.mark.parametrize("options", [("--modern",), ()], ids=["modern", "legacy"])
 
 
 @both_backends
 @pytest.mark.parametrize("meta", [None, {KEY: "k"}], ids=["approved", "keyed"])
-def test_a_state_sent_again_runs_nothing(gateway, office, options, meta):
-    office.open({"ask": {"rate": "1/h"} | ({} if meta else HELD)}, *options)
+def test_a_state_sent_again_runs_nothing(gateway, scenario, options, meta):
+    scenario.open({"ask": {"rate": "1/h"} | ({} if meta else HELD)}, *options)
     alice = gateway.client("alice", capabilities=ASKABLE)
     if not meta:
-        office.approved(alice, "ask", rounds=2)
+        scenario.approved(alice, "ask", rounds=2)
     first = alice.call("ask", meta, rounds=2)
     assert replayed(alice.call("ask", meta, rounds=2))  # The question, to whoever missed it.
     second = go_on(alice, first, rounds=2)  # Even with the key left out.
@@ -25,53 +25,53 @@ def test_a_state_sent_again_runs_nothing(gateway, office, options, meta):
     for question in (first, second):
         again = go_on(alice, question, rounds=2)
         assert again.json == [YES, YES] and replayed(again)
-    assert len(office.runs()) == (3 if options else 1) and office.pending() == []
+    assert len(scenario.runs()) == (3 if options else 1) and scenario.pending() == []
 
 
 @both_backends
-def test_an_older_client_answers_within_its_approval(gateway, office, options):
-    office.open({"ask": HELD}, *options)
+def test_a_legacy_client_answers_within_its_approval(gateway, scenario, options):
+    scenario.open({"ask": HELD}, *options)
     alice = gateway.client("alice", LEGACY, ASKABLE)
-    id = office.approved(alice, "ask", meta={KEY: "k"}, rounds=2)
-    calls = office.crowd(5, alice, "ask", meta={KEY: "k"}, rounds=2)
+    id = scenario.approved(alice, "ask", meta={KEY: "k"}, rounds=2)
+    calls = scenario.crowd(5, alice, "ask", meta={KEY: "k"}, rounds=2)
     assert [call.result().json for call in calls] == [[YES, YES]] * 5
-    assert len(office.runs()) == (3 if options else 1)
-    assert office.show(id)["outcome"] == "ok"
+    assert len(scenario.runs()) == (3 if options else 1)
+    assert scenario.show(id)["outcome"] == "ok"
     assert held(alice.call("ask", rounds=2)) != id
 
 
-def test_a_state_from_before_the_tool_was_held_is_no_approval(gateway, office):
-    office.open({}, "--modern")
+def test_a_state_from_before_the_tool_was_held_is_no_approval(gateway, scenario):
+    scenario.open({}, "--modern")
     alice = gateway.client("alice", capabilities=ASKABLE)
     questions = [alice.call("ask"), alice.call("ask", {KEY: "k"})]
-    office.change({"ask": HELD})
+    scenario.change({"ask": HELD})
     assert [go_on(alice, question).reason for question in questions] == ["bad_state"] * 2
-    assert len(office.runs()) == 2
+    assert len(scenario.runs()) == 2
 
 
-def test_a_rate_counts_a_call_once_and_a_state_sent_again_as_another(gateway, office):
-    office.open({"ask": {"rate": "1/h"}}, "--modern")
+def test_a_rate_counts_a_call_once_and_a_state_sent_again_as_another(gateway, scenario):
+    scenario.open({"ask": {"rate": "1/h"}}, "--modern")
     alice = gateway.client("alice", capabilities=ASKABLE)
     question = alice.call("ask")
     assert go_on(alice, question).json == [YES]
     assert go_on(alice, question).reason == "rate_limited"
 
 
-def test_a_flow_that_began_between_rounds_stops_the_answers(gateway, office):
+def test_a_flow_that_began_between_rounds_stops_the_answers(gateway, scenario):
     tools = {"ask": HELD | {"tags": ["mail"]}, "echo": {"tags": ["private"]}}
-    office.open(tools, "--modern", flows=[{"after": "private", "then": "mail", "within": "1h"}])
+    scenario.open(tools, "--modern", flows=[{"after": "private", "then": "mail", "within": "1h"}])
     alice = gateway.client("alice", capabilities=ASKABLE)
-    office.approved(alice, "ask")
+    scenario.approved(alice, "ask")
     question = alice.call("ask")
     alice.call("echo")
-    assert go_on(alice, question).reason == "flow_not_allowed" and len(office.runs("ask")) == 1
+    assert go_on(alice, question).reason == "flow_not_allowed" and len(scenario.runs("ask")) == 1
 
 
-def test_a_question_can_be_answered_after_a_crash(gateway, office):
-    office.open({}, "--modern")
+def test_a_question_can_be_answered_after_a_crash(gateway, scenario):
+    scenario.open({}, "--modern")
     alice = gateway.client("alice", capabilities=ASKABLE)
     question = alice.call("ask", {KEY: "k"})
-    office.crash()
+    scenario.crash()
     alice = gateway.connect(alice.identity, capabilities=ASKABLE)
     assert go_on(alice, question).json == alice.call("ask", {KEY: "k"}).json == [YES]
-    assert len(office.runs()) == 2
+    assert len(scenario.runs()) == 2

@@ -12,19 +12,19 @@ from tests.gateway.helpers import in_flight
 from tests.support.gateway import LEGACY, MODERN, PATIENCE, eventually, grant
 
 
-@pytest.mark.parametrize("era", [MODERN, LEGACY])
-def test_revocation_reaches_the_next_call_and_all_that_is_open(gateway, era):
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+def test_revocation_reaches_the_next_call_and_all_that_is_open(gateway, version):
     gateway.start(backends={"b": gateway.backend()})
-    alice, bob = gateway.client("alice", era), gateway.client("bob", era)
+    alice, bob = gateway.client("alice", version), gateway.client("bob", version)
     assert alice.call("echo", text="hi").text == "hi"
     waiting = in_flight(gateway, alice)
-    with alice.listening(toolsListChanged=True) as news:
+    with alice.listening(toolsListChanged=True) as notifications:
         assert gateway.run("revoke", "alice", program="mtlsgw-ca").returncode == 0
         refused = alice.call("echo")
         assert (refused.status, refused.reason) == (403, "revoked")
         assert waiting.result(5).reason == "revoked"
-        assert news.get(timeout=5)["error"]["data"]["reason"] == "revoked"
-        assert news.get(timeout=PATIENCE) is None
+        assert notifications.get(timeout=5)["error"]["data"]["reason"] == "revoked"
+        assert notifications.get(timeout=PATIENCE) is None
     assert gateway.audit(identity="alice", tool="echo", reason="revoked")
     assert eventually(lambda: gateway.received(method="notifications/cancelled"))
     assert bob.call("echo", text="hi").text == "hi"
@@ -41,14 +41,14 @@ def test_revocation_ends_a_call_that_waits_for_its_clients_answer(gateway):
 def test_expiry_ends_an_open_stream_and_then_the_handshake(gateway):
     gateway.start(backends={"b": gateway.backend()})
     alice = gateway.connect(gateway.issue("alice", lifetime=4, tools=["echo"]))
-    with alice.listening(toolsListChanged=True) as news:
-        assert news.get(timeout=PATIENCE)["error"]["data"]["reason"] == "expired"
+    with alice.listening(toolsListChanged=True) as notifications:
+        assert notifications.get(timeout=PATIENCE)["error"]["data"]["reason"] == "expired"
     with pytest.raises(httpx2.TransportError, match=r"(?i)expired"):
         eventually(lambda: gateway.connect(alice.identity).call("echo").reason != "expired")
     eventually(lambda: gateway.audit(method="handshake", reason="expired"))
 
 
-def test_strangers_get_the_tls_alert_and_the_log_says_why(gateway):
+def test_unauthenticated_peers_get_the_tls_alert_and_the_log_says_why(gateway):
     gateway.start()
     foreign = gateway.folder / "foreign"
     Authority.create(gateway.folder / "other-ca", "Other").issue("mallory", grant(["*/*"]), foreign)

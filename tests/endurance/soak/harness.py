@@ -13,8 +13,8 @@ import psutil
 from tests.support.gateway import Gateway, tls_context
 
 BACKEND = Path(__file__).with_name("backend.py")
-ERAS = ("modern", "legacy")
-SHARED = tuple(f"shared-{era}" for era in ERAS)
+VERSIONS = ("modern", "legacy")
+SHARED = tuple(f"shared-{version}" for version in VERSIONS)
 CALL_SECONDS = 2  # The one default that is changed, so that hung calls end within the run.
 
 
@@ -52,8 +52,8 @@ class Site(Gateway):
         if self.gate_closed:
             rules["gated"] = {"arguments": {"n": {"maximum": -1}}}
         return {
-            (name := f"{kind}-{era}"): {
-                "command": [sys.executable, "-S", str(BACKEND), era],
+            (name := f"{kind}-{version}"): {
+                "command": [sys.executable, "-S", str(BACKEND), version],
                 "shared": kind == "shared",
                 "prefix": f"{name}_",
                 "env": {"RECORDS": str(self.records)}
@@ -64,7 +64,7 @@ class Site(Gateway):
                 "tools": rules,
             }
             for kind in ("shared", "own")
-            for era in ERAS
+            for version in VERSIONS
         }
 
     def person(self, name, *own):

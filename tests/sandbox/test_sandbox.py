@@ -8,7 +8,7 @@ import pytest
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox import paths, rules
 from mtlsgw.sandbox.advice import check_backend
-from tests.contain.site import DENIED, PROBE, put, reading
+from tests.sandbox.site import DENIED, PROBE, put, reading
 
 
 async def refusal(site):

@@ -6,7 +6,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.secrets.broker import WEBHOOK, Secrets
 from mtlsgw.secrets.values import decode_value
 from pki.errors import UserError
-from tests.contain.site import DENIED, PROBE, caller, put, reading
+from tests.sandbox.site import DENIED, PROBE, caller, put, reading
 
 TOKEN = "result = os.environ['TOKEN']"
 

@@ -16,7 +16,7 @@ ASKABLE = {"elicitation": {}}
 YES = {"action": "accept", "content": {}}
 
 
-class Office:
+class Scenario:
     def __init__(self, gateway):
         self.gateway = gateway
         self.threads = ThreadPoolExecutor(64)
@@ -78,25 +78,25 @@ class Office:
         return id
 
     def meanwhile(self, client, tool, /, **arguments):
-        return self.threads.submit(self.twin(client).call, tool, **arguments)
+        return self.threads.submit(self.duplicate(client).call, tool, **arguments)
 
     def crowd(self, size, client, tool, /, **arguments):
-        twins = [self.twin(client) for _ in range(size)]
-        return [self.threads.submit(twin.call, tool, **arguments) for twin in twins]
+        duplicates = [self.duplicate(client) for _ in range(size)]
+        return [self.threads.submit(duplicate.call, tool, **arguments) for duplicate in duplicates]
 
     def hang_up_on(self, tool, meta=None, **arguments):
         """Send a call, and close the connection once the backend has it."""
-        twin, before = self.twin(self.alice), len(self.runs())
-        twin.http.timeout = httpx2.Timeout(30, read=1)
+        duplicate, before = self.duplicate(self.alice), len(self.runs())
+        duplicate.http.timeout = httpx2.Timeout(30, read=1)
         with pytest.raises(httpx2.ReadTimeout):
-            twin.call(tool, meta, **arguments)
+            duplicate.call(tool, meta, **arguments)
         eventually(lambda: len(self.runs()) > before)
-        twin.http.close()
+        duplicate.http.close()
 
-    def twin(self, client):
-        twin = client.twin()
-        self.gateway.cleanup.callback(twin.http.close)
-        return twin
+    def duplicate(self, client):
+        duplicate = client.duplicate()
+        self.gateway.cleanup.callback(duplicate.http.close)
+        return duplicate
 
 
 def held(answer):

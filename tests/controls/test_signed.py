@@ -15,7 +15,7 @@ from pki.ca.delivery import Delivery
 from pki.ca.issuing import Order
 from pki.pem import read_certificates
 from tests.client.stdio_client import Connect, legacy, modern, reason_of, text_of
-from tests.consequences.office import HELD
+from tests.controls.scenario import HELD
 from tests.support.gateway import grant
 
 SIGNED = {"signed": True}
@@ -44,8 +44,8 @@ def connect(gateway):
     return start
 
 
-def test_a_signature_is_for_one_call_by_one_key_at_one_gateway(gateway, office):
-    alice = office.open({"*": SIGNED}, name="prod")
+def test_a_signature_is_for_one_call_by_one_key_at_one_gateway(gateway, scenario):
+    alice = scenario.open({"*": SIGNED}, name="prod")
     assert alice.call("echo", text="a").reason == "signature_required"
     wrong = [
         signature(alice, text="b"),
@@ -58,23 +58,25 @@ def test_a_signature_is_for_one_call_by_one_key_at_one_gateway(gateway, office):
         {"mtlsgw/signature": signature(alice, text="a")["mtlsgw/signature"] | {"value": ""}},
     ]
     assert {alice.call("echo", meta, text="a").reason for meta in wrong} == {"bad_signature"}
-    assert office.runs() == []
+    assert scenario.runs() == []
 
     good = signature(alice, text="a")
-    answers = [call.result() for call in office.crowd(10, alice, "echo", meta=good, text="a")]
+    answers = [call.result() for call in scenario.crowd(10, alice, "echo", meta=good, text="a")]
     assert sorted(str(answer.reason) for answer in answers) == ["None", *["bad_signature"] * 9]
-    assert office.crash().call("echo", good, text="a").reason == "bad_signature"
-    assert len(office.runs()) == 1 and "mtlsgw/signature" not in office.runs()[0]["_meta"]
+    assert scenario.crash().call("echo", good, text="a").reason == "bad_signature"
+    assert len(scenario.runs()) == 1 and "mtlsgw/signature" not in scenario.runs()[0]["_meta"]
 
 
-def test_it_covers_the_arguments_as_sent_however_json_spells_them(office):
-    alice = office.open({"echo": SIGNED | {"arguments": {"text": {"default": "d"}}}, "raw": SIGNED})
+def test_it_covers_the_arguments_as_sent_however_json_spells_them(scenario):
+    alice = scenario.open(
+        {"echo": SIGNED | {"arguments": {"text": {"default": "d"}}}, "raw": SIGNED}
+    )
     assert alice.call("echo", signature(alice, gateway=None)).text == "d"
     assert alice.call("raw", signature(alice, "raw", None, stderr=1.0), stderr=1).text == "after"
 
 
-def test_call_signs_unasked_with_each_kind_of_key_and_verify_proves_it(gateway, office):
-    office.open({"echo": SIGNED}, name="prod")
+def test_call_signs_unasked_with_each_kind_of_key_and_verify_proves_it(gateway, scenario):
+    scenario.open({"echo": SIGNED}, name="prod")
     for kind, new_key in NEW_KEYS.items():
         key, out = new_key(), gateway.folder / kind
         order = {"name": kind, "grant": grant(["echo"]), "lifetime": 3600}
@@ -88,8 +90,8 @@ def test_call_signs_unasked_with_each_kind_of_key_and_verify_proves_it(gateway, 
     assert (report["ok"], report["signed_calls"], report["issuers_checked"]) == (True, 3, True)
 
 
-def test_connect_signs_after_a_list_or_else_after_one_refusal(gateway, office, connect):
-    alice = office.open({"echo": SIGNED, "ask": SIGNED}, "--modern", name="prod")
+def test_connect_signs_after_a_list_or_else_after_one_refusal(gateway, scenario, connect):
+    alice = scenario.open({"echo": SIGNED, "ask": SIGNED}, "--modern", name="prod")
     relay = connect(alice)
     relay.shake_hands(elicitation={})
     relay.ask(legacy(1, "tools/list"))
@@ -112,17 +114,17 @@ def test_connect_signs_after_a_list_or_else_after_one_refusal(gateway, office, c
     assert text_of(relay.ask(modern(3, "tools/call", name="echo"))) == "{}"
 
 
-def test_a_signed_call_can_wait_for_approval(gateway, office):
-    alice = office.open({"echo": SIGNED | HELD}, wait="25s", name="prod")
-    assert alice.call("echo").reason == "signature_required" and office.pending() == []
-    call = office.meanwhile(alice, "echo", meta=signature(alice))
-    office.decide(id := office.awaited())
+def test_a_signed_call_can_wait_for_approval(gateway, scenario):
+    alice = scenario.open({"echo": SIGNED | HELD}, wait="25s", name="prod")
+    assert alice.call("echo").reason == "signature_required" and scenario.pending() == []
+    call = scenario.meanwhile(alice, "echo", meta=signature(alice))
+    scenario.decide(id := scenario.awaited())
     assert call.result().text == "{}"
     assert gateway.audit(decision="allowed", approval=id)[0]["signature"]["tool"] == "echo"
 
 
-def test_a_gateway_cannot_put_words_in_a_callers_mouth(gateway, office, tmp_path):
-    alice = office.open({"echo": SIGNED}, name="prod")
+def test_a_gateway_cannot_put_words_in_a_callers_mouth(gateway, scenario, tmp_path):
+    alice = scenario.open({"echo": SIGNED}, name="prod")
     alice.call("echo", signature(alice))
     (record,) = gateway.audit(decision="allowed", tool="echo")
     trusted = read_certificates(gateway.site / "ca" / "ca.pem")

@@ -1,6 +1,6 @@
-"""A stdio MCP server with habits that real ones have.
+"""A stdio MCP server with quirks that real ones have.
 
-usage: wayward.py [modern] [restless] [slow] [LISTS as JSON]
+usage: misbehaving.py [modern] [restless] [slow] [LISTS as JSON]
 """
 
 import json
@@ -8,9 +8,9 @@ import sys
 import threading
 import time
 
-habits, output = sys.argv[1:], threading.Lock()
+quirks, output = sys.argv[1:], threading.Lock()
 LISTS = {"prompts": [], "resources": [], "resourceTemplates": []}
-LISTS |= next((json.loads(habit) for habit in habits if habit.startswith("{")), {})
+LISTS |= next((json.loads(quirk) for quirk in quirks if quirk.startswith("{")), {})
 FORM = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
 
 
@@ -64,12 +64,12 @@ ABOUT = {"capabilities": {name: {} for name in ("tools", "prompts", "resources")
 
 
 def answer(method, params):
-    if method == "server/discover" and "modern" in habits:
+    if method == "server/discover" and "modern" in quirks:
         return {"supportedVersions": ["2026-07-28"], **ABOUT}
     if method == "initialize":
-        time.sleep(2 if "slow" in habits else 0)
+        time.sleep(2 if "slow" in quirks else 0)
         return {"protocolVersion": "2025-11-25", **ABOUT}
-    if method == "tools/list" and "restless" in habits:
+    if method == "tools/list" and "restless" in quirks:
         send(method="notifications/tools/list_changed")
     if method == "tools/call":
         return TOOLS[params["name"]](params)

@@ -10,7 +10,7 @@ from mtlsgw.config import load_config
 from mtlsgw.secrets.broker import WEBHOOK, Secrets
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
-from tests.consequences.office import HELD, held
+from tests.controls.scenario import HELD, held
 from tests.support.gateway import PATIENCE, eventually
 
 
@@ -33,8 +33,8 @@ def hook():
         server.shutdown()
 
 
-def test_each_request_is_announced_once_without_arguments_and_no_call_waits(office, hook):
-    alice = office.open({"echo": HELD}, approvals={"webhook": f"{hook.url}/new"})
+def test_each_request_is_announced_once_without_arguments_and_no_call_waits(scenario, hook):
+    alice = scenario.open({"echo": HELD}, approvals={"webhook": f"{hook.url}/new"})
     ids = [held(alice.call("echo", text=text)) for text in ("marzipan", "marzipan", "nougat")]
     for id in ids[1:]:
         path, body = hook.heard.get(timeout=PATIENCE)
@@ -43,8 +43,8 @@ def test_each_request_is_announced_once_without_arguments_and_no_call_waits(offi
         assert {"id": id, "identity": "alice", "tool": "echo"}.items() <= json.loads(body).items()
 
 
-def test_failures_are_retried_and_logged_without_the_secret_url(gateway, office, hook):
-    alice = office.open({"echo": HELD}, approvals={"webhook": hook.url + "/{{secret:hook}}"})
+def test_failures_are_retried_and_logged_without_the_secret_url(gateway, scenario, hook):
+    alice = scenario.open({"echo": HELD}, approvals={"webhook": hook.url + "/{{secret:hook}}"})
 
     async def store_secret():
         state = gateway.state

@@ -10,7 +10,7 @@ from mtlsgw.sandbox import advice, homes
 from mtlsgw.sandbox.advice import check_backend
 from mtlsgw.sandbox.process import watch
 from pki.errors import UserError
-from tests.contain.site import PROBE, alive, put, read_line
+from tests.sandbox.site import PROBE, alive, put, read_line
 from tests.support.gateway import eventually
 
 STUBBORN = "trap '' TERM; sleep 600 & a=$!; setsid sleep 600 & echo $$ $a $!; wait"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.consequences.office import HELD, KEY, replayed
+from tests.controls.scenario import HELD, KEY, replayed
 from tests.support.gateway import eventually
 
 
@@ -14,11 +14,11 @@ def facts(answer):
     return answer.result["_meta"]["mtlsgw/readBack"]
 
 
-def test_the_observed_state_joins_the_result_and_its_digest_the_record(gateway, office):
+def test_the_observed_state_joins_the_result_and_its_digest_the_record(gateway, scenario):
     rule = reading("inspect", id="{{result:ids.1}}", label="{{argument:who}}/{{result:ids.0}}")
-    alice = office.open({"echo": rule}, backend={"prefix": "p_"})
+    alice = scenario.open({"echo": rule}, backend={"prefix": "p_"})
     answer = alice.call("p_echo", ids=[7, 8], who="{{result:ids}}")
-    written, read = office.runs()
+    written, read = scenario.runs()
     assert read["arguments"] == {"id": 8, "label": "{{result:ids}}/7"}
     assert read["_meta"]["mtlsgw/caller"] == written["_meta"]["mtlsgw/caller"]
     own, added = answer.result["content"]
@@ -34,7 +34,7 @@ def test_the_observed_state_joins_the_result_and_its_digest_the_record(gateway, 
 
 
 @pytest.fixture(scope="module")
-def failing(shared_office):
+def failing(shared_scenario):
     """Each tool's read-back fails in its own way."""
     tools = {
         "echo": reading("log"),
@@ -44,8 +44,8 @@ def failing(shared_office):
         "raw": reading("die"),
         "remember": {"read_back": {"tool": "sleep", "arguments": {"seconds": 60}, "timeout": "1s"}},
     }
-    shared_office.open(tools)
-    return shared_office
+    shared_scenario.open(tools)
+    return shared_scenario
 
 
 @pytest.mark.parametrize(
@@ -69,17 +69,17 @@ def test_a_failed_read_back_is_no_failed_write(failing, tool, why):
     assert failing.pending() == []
 
 
-def test_an_earlier_approved_calls_result_is_not_passed_off_as_the_state_now(office):
-    alice = office.open({"echo": reading("sleep", seconds=2), "sleep": HELD})
-    id = office.approved(alice, "sleep", seconds=2)
-    office.hang_up_on("sleep", seconds=2)
-    eventually(lambda: office.show(id)["outcome"] == "ok")
+def test_an_earlier_approved_calls_result_is_not_passed_off_as_the_state_now(scenario):
+    alice = scenario.open({"echo": reading("sleep", seconds=2), "sleep": HELD})
+    id = scenario.approved(alice, "sleep", seconds=2)
+    scenario.hang_up_on("sleep", seconds=2)
+    eventually(lambda: scenario.show(id)["outcome"] == "ok")
     assert facts(alice.call("echo")).get("reason") == "approval_required"
     assert replayed(alice.call("sleep", seconds=2))
 
 
-def test_a_repeat_writes_nothing_and_reads_afresh(office):
-    alice = office.open({"*": reading() | {"dedupe": "1h"}})
+def test_a_repeat_writes_nothing_and_reads_afresh(scenario):
+    alice = scenario.open({"*": reading() | {"dedupe": "1h"}})
 
     def write():
         params = {"name": "echo", "arguments": {}}
@@ -89,18 +89,18 @@ def test_a_repeat_writes_nothing_and_reads_afresh(office):
     alice.call("remember", {KEY: "other"}, value="changed")
     again = write()
     assert replayed(again) and facts(again)["observed"]["content"][0]["text"] == "changed"
-    assert len(again.result["content"]) == 2 and len(office.runs("echo")) == 1
+    assert len(again.result["content"]) == 2 and len(scenario.runs("echo")) == 1
 
 
-def test_a_failed_write_is_not_read_back(office):
+def test_a_failed_write_is_not_read_back(scenario):
     line = '{"jsonrpc": "2.0", "id": $ID, "result": {"content": [], "isError": true}}\n'
-    assert office.open({"raw": reading()}).call("raw", instead=line).result["content"] == []
-    assert len(office.runs()) == 1
+    assert scenario.open({"raw": reading()}).call("raw", instead=line).result["content"] == []
+    assert len(scenario.runs()) == 1
 
 
-def test_the_reading_tools_redaction_applies(office):
+def test_the_reading_tools_redaction_applies(scenario):
     tools = {"echo": reading(value="pin 1234"), "remember": {"redact": {"patterns": [r"\d{4}"]}}}
-    answer = office.open(tools).call("echo")
+    answer = scenario.open(tools).call("echo")
     assert facts(answer)["status"] == "ok" and "1234" not in json.dumps(answer.result)
 
 

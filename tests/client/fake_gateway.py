@@ -52,8 +52,8 @@ class Seen:
 class Link:
     """The server's side of one connection."""
 
-    def __init__(self, puppet, tls):
-        self._puppet, self._tls = puppet, tls
+    def __init__(self, fake_gateway, tls):
+        self._fake_gateway, self._tls = fake_gateway, tls
         self._h2 = H2Connection(H2Configuration(client_side=False, header_encoding="ascii"))
         self._actions, self._seen = queue.Queue(), {}
         self.do = self._actions.put
@@ -88,8 +88,8 @@ class Link:
             elif isinstance(event, events.StreamReset):
                 self._seen[event.stream_id].was_reset = True
             elif isinstance(event, events.StreamEnded):
-                self._puppet.arrive(self._seen[event.stream_id])
-        if not self._puppet.mute:
+                self._fake_gateway.arrive(self._seen[event.stream_id])
+        if not self._fake_gateway.mute:
             self._tls.sendall(self._h2.data_to_send())
 
 
@@ -112,7 +112,7 @@ class ThreadedServer:
                 threading.Thread(target=self._serve, args=[tcp], daemon=True).start()
 
 
-class Puppet(ThreadedServer):
+class FakeGateway(ThreadedServer):
     """The fake gateway. A test takes each request with `next`, and answers it."""
 
     def __init__(self, identity):
