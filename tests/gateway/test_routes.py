@@ -58,3 +58,14 @@ def test_a_delegate_has_no_route_that_needs_a_certificates_own_holder(gateway):
     for route in MTLS_ROUTES:
         own = route.credential in (routes.HOLDER, routes.PUBLISHER)
         assert refused(delegate, route) == own, route
+
+
+def test_only_paths_that_people_type_may_end_in_a_slash():
+    def handler(path):
+        return routes.find(routes.MTLS, "GET", path).handler
+
+    assert [handler(path) for path in ("/mcp/", "/console/", "/api/v1/whoami/")] == [
+        "mcp",
+        "console_home",
+        "not_found",
+    ]

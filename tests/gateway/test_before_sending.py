@@ -1,0 +1,70 @@
+"""A request that is allowed, while its backend is slow to start or has stopped reading."""
+
+import sys
+
+import httpx2
+import pytest
+
+from tests.support.gateway import eventually
+
+KEY = {"mtlsgw/idempotencyKey": "k"}
+UNRELIABLE = """
+import json, os, sys, time
+results = {
+    "initialize": {"protocolVersion": "2025-11-25", "capabilities": dict(tools={}, resources={})},
+    "tools/list": {"tools": [{"name": name, "inputSchema": {} } for name in ("work", "deafen")]},
+}
+for call in map(json.loads, sys.stdin):
+    params = call.get("params", {})
+    if deaf := params.get("name") == "deafen":
+        os.close(0)
+    if "id" in call and params.get("uri") != "test://unanswered":
+        result = results.get(call["method"], {"content": []})
+        print(json.dumps({"jsonrpc": "2.0", "id": call["id"], "result": result}), flush=True)
+    time.sleep(30 * deaf)
+"""
+
+
+def unreliable(**settings):
+    return {"b": {"command": [sys.executable, "-c", UNRELIABLE], **settings}}
+
+
+def give_up_on_a_call(gateway, meta):
+    gateway.start(backends={"b": gateway.backend("--delay", "3", tools={"echo": {"rate": "1/h"}})})
+    alice = gateway.client("alice")
+    eventually(alice.tools)
+    impatient = gateway.connect(alice.identity)
+    impatient.http.timeout = httpx2.Timeout(30, read=1)
+    with pytest.raises(httpx2.ReadTimeout):
+        impatient.call("echo", meta, text="hi")
+    impatient.http.close()
+    [result] = eventually(lambda: gateway.audit(type="result", tool="echo"))
+    return alice, result["outcome"]
+
+
+def test_a_keyed_call_goes_on_if_its_client_leaves_while_the_child_starts(gateway):
+    alice, outcome = give_up_on_a_call(gateway, KEY)
+    assert outcome == "ok" and alice.call("echo", KEY, text="hi").text == "hi"
+    assert len(gateway.received()) == 1
+
+
+def test_any_other_call_is_recorded_as_cancelled(gateway):
+    _, outcome = give_up_on_a_call(gateway, None)
+    assert outcome == "cancelled" and not gateway.received()
+
+
+def test_a_call_that_is_sent_again_has_one_record_so_its_signature_verifies(gateway):
+    gateway.start(name="test", backends=unreliable(tools={"work": {"signed": True}}))
+    alice = gateway.client("alice")
+    assert alice.call("deafen").reason is None
+    assert gateway.run("call", "work", "{}", identity=alice.identity).returncode == 0
+    assert "backend b for alice failed" in gateway.log
+    assert [r["type"] for r in gateway.audit(tool="work")] == ["decision", "result"]
+    gateway.stop()
+    assert "each signature holds" in gateway.run("audit", "verify").stdout
+
+
+def test_one_unanswered_subscription_does_not_end_the_others(gateway):
+    alice = gateway.start(backends=unreliable(timeout="1s")).client("alice", resources=["b"])
+    with alice.listening(["test://1", "test://unanswered", "test://2"]):
+        assert alice.acknowledged == {"resourceSubscriptions": ["test://1", "test://2"]}
