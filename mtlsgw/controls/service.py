@@ -82,7 +82,15 @@ class Controls:
             case Duplicate(execution):
                 await self._await_duplicate(call, execution)
             case Held(approval, is_new):
-                await self._await_approval(call, approval, is_new)
+                state.approval = state.joined[call.as_shown] = approval.id
+                if is_new:
+                    self._announce("approval_requested", approval)
+                if approval.state == "denied":
+                    raise _denied(approval)
+                if approval.state == "pending":
+                    await self._await_approver(call, approval)
+                else:  # Approved, or used by an earlier round of this call.
+                    await self._verify_approver(call, approval)
         return False
 
     async def preview(self, call: AuthorizedCall) -> Literal["go", "held", "duplicate"]:
@@ -155,31 +163,27 @@ class Controls:
         why = "Waiting for this same call, which is under way"
         await self._wait(call, idempotency.KIND, has_ended, why, math.inf)
 
-    async def _await_approval(self, call: AuthorizedCall, approval: Approval, is_new: bool) -> None:
-        """Return when the gate might answer differently. Refuse if denied, or out of time."""
+    async def _verify_approver(self, call: AuthorizedCall, approval: Approval) -> None:
+        """Let the gate's next pass say Go if the approver is valid, or else void the approval."""
+        await self._trust().refresh()
+        if self.approver_is_valid(approval, call.settings):
+            call.state.verified = approval
+        elif approval.state == "used":
+            why = f"The approver of request {approval.id} is no longer valid, so this call stops."
+            refusal = Refused(Reason.APPROVAL_DENIED, why, data={"approval": approval.id})
+            await self._change(call, lambda table: _stop(table, approval, refusal))
+            raise refusal
+        elif await self._change(call, lambda table: _reopen(table, approval)):
+            self._announce("approval_reopened", approval)
+
+    async def _await_approver(self, call: AuthorizedCall, approval: Approval) -> None:
+        """Wait until a pending request is decided or expires. Refuse once the wait is used up."""
 
         def is_decided(table: ExecutionTable, now: float) -> bool:
             latest = table.approvals.get(approval.id)
             return self.stopping or latest is None or latest.state_at(now) != "pending"
 
         state = call.state
-        state.approval = state.joined[call.as_shown] = approval.id
-        if is_new:
-            self._announce("approval_requested", approval)
-        if approval.state == "denied":
-            raise _denied(approval)
-        if approval.state != "pending":  # Approved, or used by an earlier round of this call.
-            await self._trust().refresh()
-            if self.approver_is_valid(approval, call.settings):
-                state.verified = approval
-            elif approval.state == "used":
-                why = (
-                    f"The approver of request {approval.id} is no longer valid, so this call stops."
-                )
-                raise Refused(Reason.APPROVAL_DENIED, why, data={"approval": approval.id})
-            elif await self._change(call, lambda table: _reopen(table, approval)):
-                self._announce("approval_reopened", approval)
-            return
         if state.wait_until is None:
             state.wait_until = trio.current_time() + call.settings.approvals.wait
         if trio.current_time() >= state.wait_until or self.stopping:
@@ -316,6 +320,13 @@ def _reopen(table: ExecutionTable, approval: Approval) -> bool:
         return False
     table.approvals.save(msgspec.structs.replace(approval, state="pending", decision=None))
     return True
+
+
+def _stop(table: ExecutionTable, approval: Approval, refusal: Refused) -> None:
+    """End the approved call between two of its rounds. The same call then needs a new approval."""
+    if (execution := table.get(approval.execution)) and execution.state == "asking":
+        execution.delivered = True
+        table.end(execution, StoredResult.of(refusal), refusal.reason.value)
 
 
 def _approval_required(approval: Approval) -> Refused:

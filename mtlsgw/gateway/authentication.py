@@ -77,7 +77,8 @@ class Authenticator:
         """Set `exchange.caller` by the configuration, CRLs and blocks as they are now, or refuse.
 
         This authenticates a request, and is also `exchange.revalidate`. It does nothing if the
-        request has not waited since the last time: trio clears the mark at a task's every wait.
+        request has not waited since the last time. To know that, it leaves a mark in the task's
+        `custom_sleep_data`, which trio documents that it clears whenever the task is rescheduled.
         """
         task = trio.lowlevel.current_task()
         if task.custom_sleep_data is exchange:

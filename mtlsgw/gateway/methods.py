@@ -105,7 +105,10 @@ def _list(context: RequestContext, member: str, entries: Raw) -> Reply:
 async def stream(
     exchange: HttpExchange, listeners: Listeners, listener: Listener, tag: Json | None = None
 ) -> None:
-    """Send a listener's notifications to its client, each with `tag` in its `_meta`."""
+    """Send a listener's notifications to its client, each with `tag` in its `_meta`.
+
+    If the caller's grants change, the stream ends. Its next stream is decided by the new ones.
+    """
     listener.attached = True
     try:
         while not listeners.closed or listener.items:
@@ -114,8 +117,11 @@ async def stream(
             if quiet.cancelled_caught:
                 await exchange.keep_alive()
             elif message is END:
-                return
+                return None
             else:
+                await exchange.revalidate()
+                if exchange.caller.grants != listener.caller.grants:  # A reload changed a scope.
+                    return listener.items.appendleft(message)
                 await exchange.notify(_tagged(message, tag) if tag else message)
     finally:
         listener.attached = False

@@ -36,13 +36,16 @@ class Observer:
 
     def allowed(self, context: RequestContext, decision: Decision) -> Permit:
         """Write an allowed decision's record, and return its permit. No record, no call."""
+        self._record_allowed(context, decision)
+        return Permit(context.exchange.caller, context.request, decision.backend, decision.params)
+
+    def _record_allowed(self, context: RequestContext, decision: Decision) -> None:
         assert decision.refusal is None
         entry = context.entry = _entry(context, decision)
         if context.call and context.call.state.audit_fields:
             entry.extra = (entry.extra or {}) | context.call.state.audit_fields
         self._audit.allowed(entry)  # Refuses if the log cannot be written.
         context.started = time.perf_counter()
-        return Permit(context.exchange.caller, context.request, decision.backend, decision.params)
 
     async def sync(self) -> None:
         """Wait until the records so far are on the disk, or refuse."""
@@ -73,10 +76,11 @@ class Observer:
         self.finished(context, context.outcome, cause.reason if cause else None)
 
     def cancelled_unsent(self, context: RequestContext, decision: Decision) -> None:
-        """Record an allowed request whose client gave up while its backend was starting."""
+        """Record an allowed request whose client gave up during step 5. It gets no permit."""
         if context.exchange.interruption is None:  # Else the app records the sweep's refusal.
             with suppress(Refused):
-                self.allowed(context, decision)
+                self._record_allowed(context, decision)
+                context.entry.extra = {"sent": False}
                 self.finished(context, "cancelled")
 
     def rejected(self, entry: AuditEntry, refusal: Refused) -> None:

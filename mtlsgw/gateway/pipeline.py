@@ -113,21 +113,21 @@ class Pipeline:
             if decision.refusal:
                 raise decision.refusal
             # 4. Controls.
-            may_go = await self._apply_controls(context, decision)
-            # 5. Wait for the backend.
+            if not await self._apply_controls(context, decision):
+                await exchange.revalidate()
+                continue
             try:
-                session = await self._await_backend(context, decision) if may_go else None
+                # 5. Wait for the backend, and 6. Revalidate.
+                session = await self._await_backend(context, decision)
+                if await self._revalidate(context, session):
+                    return decision, session
+                await trio.lowlevel.checkpoint_if_cancelled()
             except trio.Cancelled:
                 self._observer.cancelled_unsent(context, decision)
                 raise
-            # 6. Revalidate.
-            unchanged = await self._revalidate(context, session)
-            if may_go and unchanged:
-                return decision, session
-            if may_go:
-                changes += 1
-                if context.call:
-                    await self._controls.release(context.call)
+            changes += 1
+            if context.call:
+                await self._controls.release(context.call)
         raise _changed()
 
     async def _apply_controls(self, context: RequestContext, decision: Decision) -> bool:
@@ -182,6 +182,7 @@ class Pipeline:
             reply = await self._send_once(context, context.call, decision, permit, session)
         else:
             reply = await self._send(context, decision, permit, session)
+        context.outcome = reply.outcome  # For its record, even if it is cancelled from here on.
         if decision.flow_tags:
             settings = self._backends.settings
             await self._controls.mark_flows(context.exchange.caller, decision.flow_tags, settings)

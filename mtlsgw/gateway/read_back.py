@@ -40,8 +40,6 @@ async def read_back(
     if reply.outcome != "ok" or reply.result is None:
         return
     name = context.view.merged.name_of(tool.backend, tool.read_back.tool)
-    # Whatever ends the request from here on, the write is on record as done.
-    context.outcome = reply.outcome
     context.entry.extra = {"read_back": {"tool": name, "status": "failed", "reason": "cancelled"}}
     facts: Json
     try:

@@ -295,7 +295,9 @@ async def test_a_later_round_needs_its_approver_to_be_valid_still(clock, node, a
     id = await node.approved()
     round, approvers.blocked = await asking(node, "held"), blocked
     assert await node.outcome("held", "k", round) == ("approval_denied" if blocked else "go")
-    assert await node.state(id) == "used"
+    approvers.blocked = False
+    assert await node.outcome("held", "k", round) == ("approval_denied" if blocked else "done")
+    assert await node.state(id) == "used" and await node.request() != id
 
 
 async def test_a_call_that_goes_with_no_approval_names_none(clock, node):

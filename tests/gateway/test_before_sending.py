@@ -29,8 +29,9 @@ def unreliable(**settings):
     return {"b": {"command": [sys.executable, "-c", UNRELIABLE], **settings}}
 
 
-def give_up_on_a_call(gateway, meta):
-    gateway.start(backends={"b": gateway.backend("--delay", "3", tools={"echo": {"rate": "1/h"}})})
+def give_up_on_a_call(gateway, meta, reload=False):
+    backend = gateway.backend("--delay", "3", tools={"echo": {"rate": "1/h", "tags": ["in"]}})
+    gateway.start(backends={"b": backend}, flows=[{"after": "in", "then": "in", "within": "1s"}])
     alice = gateway.client("alice")
     eventually(alice.tools)
     impatient = gateway.connect(alice.identity)
@@ -38,19 +39,21 @@ def give_up_on_a_call(gateway, meta):
     with pytest.raises(httpx2.ReadTimeout):
         impatient.call("echo", meta, text="hi")
     impatient.http.close()
+    assert not reload or gateway.reload()
     [result] = eventually(lambda: gateway.audit(type="result", tool="echo"))
-    return alice, result["outcome"]
+    return alice, (result["outcome"], result.get("sent"))
 
 
 def test_a_keyed_call_goes_on_if_its_client_leaves_while_the_child_starts(gateway):
     alice, outcome = give_up_on_a_call(gateway, KEY)
-    assert outcome == "ok" and alice.call("echo", KEY, text="hi").text == "hi"
+    assert outcome == ("ok", None) and alice.call("echo", KEY, text="hi").text == "hi"
     assert len(gateway.received()) == 1
 
 
-def test_any_other_call_is_recorded_as_cancelled(gateway):
-    _, outcome = give_up_on_a_call(gateway, None)
-    assert outcome == "cancelled" and not gateway.received()
+@pytest.mark.parametrize(("meta", "reload"), [(None, False), (KEY, True)])
+def test_any_other_call_is_recorded_as_cancelled_and_not_sent(gateway, meta, reload):
+    _, outcome = give_up_on_a_call(gateway, meta, reload)
+    assert outcome == ("cancelled", False) and not gateway.received()
 
 
 def test_a_call_that_is_sent_again_has_one_record_so_its_signature_verifies(gateway):

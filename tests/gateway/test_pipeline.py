@@ -8,6 +8,7 @@ from typing import get_args
 
 import mcp_types
 import pytest
+import trio
 
 import mtlsgw
 from mtlsgw.backends.rpc import OWN_METHODS
@@ -192,3 +193,19 @@ def test_a_change_of_roots_is_recorded_for_each_backend_that_it_reaches(gateway)
     narrower.post({"jsonrpc": "2.0", "method": ROOTS_CHANGED})
     assert gateway.audit(method=ROOTS_CHANGED)[1]["decision"] == "refused"
     assert alice.call("aecho").reason is None and len(gateway.received("a", ROOTS_CHANGED)) == 1
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        trio.lowlevel.checkpoint,
+        trio.lowlevel.cancel_shielded_checkpoint,
+        lambda: trio.sleep(0.001),
+        lambda: trio.to_thread.run_sync(int),
+    ],
+)
+async def test_trio_clears_the_mark_by_which_a_revalidation_is_skipped(wait):
+    task = trio.lowlevel.current_task()
+    task.custom_sleep_data = "validated"
+    await wait()
+    assert task.custom_sleep_data is None
