@@ -52,8 +52,9 @@ class Stdio:
     """
 
     def __init__(self, on_closed: Callable[[], None]) -> None:
-        self._input = os.fdopen(os.dup(0), "rb", READ_BUFFER_BYTES)
-        self._output = os.fdopen(os.dup(1), "wb")
+        # Both stay open until the process exits, since an abandoned thread may still be reading.
+        self._input = os.fdopen(os.dup(0), "rb", READ_BUFFER_BYTES, closefd=False)
+        self._output = os.fdopen(os.dup(1), "wb", closefd=False)
         sys.stdout = sys.stderr  # A stray print would break the protocol.
         self._writing = trio.StrictFIFOLock()
         self._on_closed = on_closed

@@ -2,6 +2,7 @@
 
 import importlib
 import ssl
+from contextlib import aclosing
 from io import BytesIO
 from typing import TYPE_CHECKING
 
@@ -58,10 +59,11 @@ async def download(
                 if response.status_code != 200:
                     raise OSError(f"the server answered with status {response.status_code}")
                 body = BytesIO()
-                async for chunk in response.aiter_raw():
-                    body.write(chunk)
-                    if body.tell() > max_bytes:
-                        raise OSError(f"it is over {max_bytes >> 20} MiB")
+                async with aclosing(response.aiter_raw()) as chunks:
+                    async for chunk in chunks:
+                        body.write(chunk)
+                        if body.tell() > max_bytes:
+                            raise OSError(f"it is over {max_bytes >> 20} MiB")
                 return body, {k.lower(): v for k, v in response.headers.raw}.get(b"etag")
     except trio.TooSlowError:
         raise OSError(f"it did not arrive within {seconds:g} seconds") from None

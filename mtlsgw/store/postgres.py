@@ -182,6 +182,9 @@ class Postgres:
                 _migrate(transaction)
         except psycopg.Error as error:
             raise UserError(f"cannot open the store: {describe(error)}") from None
+        except UserError:
+            self.close()
+            raise
 
     @contextmanager
     def transaction(self, lock: str | None) -> Iterator[Transaction]:
