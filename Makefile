@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test coverage lint bench
 .DEFAULT_GOAL := help
 
 # A target is listed with the text after the two hash signs on its line.
@@ -18,6 +18,12 @@ demo: .venv/installed ## Show the gateway at work, with a throwaway CA
 
 test: .venv/installed ## Run the tests that need nothing from outside
 	$(BIN)/pytest -q -n auto
+
+coverage: .venv/installed ## Run the same tests, and report the branch coverage
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -q -n auto
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 lint: .venv/installed ## Check style, formatting, types and import layers
 	$(BIN)/ruff check .

@@ -131,7 +131,8 @@ def test_inspect_shows_no_key_and_no_control_character(ca):
     assert r"a\x1b[2J" in ca.run("inspect odd.pem")
 
 
-def test_help_imports_nothing_slow():
+def test_help_imports_nothing_slow(monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # coverage.py imports sqlite3.
     command = [sys.executable, "-X", "importtime", "-m", "pki.cli", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "issue-server" in result.stdout

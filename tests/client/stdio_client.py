@@ -1,6 +1,7 @@
 """`mtlsgw connect` as an MCP client runs it, and the messages that such a client sends."""
 
 import json
+import os
 import queue
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import tempfile
 import threading
 
 from mtlsgw.protocol.messages import CAPABILITIES_KEY, MODERN, VERSION_KEY
-from tests.support.gateway import PATIENCE
+from tests.support.gateway import PATIENCE, let_coverage_save
 
 MTLSGW = [sys.executable, "-m", "mtlsgw"]
+# An MCP client may pass no environment, so `connect` gets only what the test run itself needs.
+INHERITED = ("COVERAGE_PROCESS_CONFIG",)
 
 
 def mtlsgw(*arguments, **options):
@@ -69,7 +72,7 @@ class Connect:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={},
+            env={name: os.environ[name] for name in INHERITED if name in os.environ},
         )
         self._lines = queue.Queue()
         self.passed_over = []
@@ -115,6 +118,7 @@ class Connect:
         return self.passed_over + [self.receive() for _ in range(self._lines.qsize())]
 
     def close(self):
+        let_coverage_save(self.process, self.process.stdin.close)
         self.process.kill()
         self.process.wait()
         self._reader.join()

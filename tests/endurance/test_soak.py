@@ -1,5 +1,6 @@
 """A small soak passes, and one against a sabotaged gateway fails every check."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from tests.endurance.soak.faults import FAULTS
 from tests.endurance.soak.ledger import Check
 from tests.endurance.soak.run import Run
 
+ROOT = Path(__file__).parents[2]
 SABOTAGE = Path(__file__).with_name("sabotage")
 
 
@@ -25,7 +27,7 @@ def test_each_check_can_fail(tmp_path):
     run, struck = Run(tmp_path / "soak", identities=4, faults=(), settling=3), tmp_path / "struck"
     struck.mkdir()
     environment = {
-        "PYTHONPATH": str(SABOTAGE),
+        "PYTHONPATH": os.pathsep.join([str(SABOTAGE), str(ROOT)]),
         "SABOTAGE": str(struck),
         "AUDIT_LOG": str(run.site.state / "audit" / "audit.jsonl"),
     }

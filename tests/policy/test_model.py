@@ -14,6 +14,7 @@ from mtlsgw.protocol.refusals import Refused
 from pki.grant import Access, parse_flags
 from tests.policy import reference
 from tests.policy.parts import backend, definition, grant, issue, make_catalog
+from tests.support.gateway import let_coverage_save
 
 
 def as_grant(plain):
@@ -74,6 +75,7 @@ def test_backends_receive_exactly_the_calls_that_the_model_allows(gateway):
                     assert (client.call(name, **arguments).reason is None) == bool(verdict)
                     if verdict:
                         expected[verdict[0]].append(verdict[1:3])
+        let_coverage_save(gateway.process, gateway.process.terminate)
         gateway.stop(signal.SIGKILL)
     for name, calls in expected.items():
         received = [(m["params"]["name"], m["params"]["arguments"]) for m in gateway.received(name)]

@@ -32,6 +32,7 @@ BIN = Path(sys.executable).parent
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 META = "io.modelcontextprotocol/"
 PATIENCE = 30
+UNDER_COVERAGE = "COVERAGE_PROCESS_CONFIG" in os.environ
 
 
 def eventually(condition, seconds=PATIENCE):
@@ -41,6 +42,14 @@ def eventually(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def let_coverage_save(process, ask_to_exit):
+    """Call this before a kill that only saves time: a killed process records no coverage."""
+    if UNDER_COVERAGE:
+        with suppress(subprocess.TimeoutExpired, BrokenPipeError):
+            ask_to_exit()
+            process.wait(10)
 
 
 def free_port():
@@ -126,6 +135,7 @@ class Gateway:
     def close(self):
         self.cleanup.close()
         if self.process and self.process.poll() is None:
+            let_coverage_save(self.process, self.process.terminate)
             self.stop(signal.SIGKILL)
         print(self.log[-8000:])
         assert "Traceback" not in self.log
