@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tests.bridge.parts import ROOT
-from tests.support.gateway import PATIENCE, eventually
+from tests.support.gateway import PATIENCE, assert_no_crash, eventually
 
 
 def wants(*calls):
@@ -31,7 +31,7 @@ def agent(gateway, api):
         command = [sys.executable, ROOT / "examples/agent.py", *where, "--model", "m", *options]
         env = os.environ | {"AGENT_API_KEY": "key"}
         done = subprocess.run([*command, "Say hi"], capture_output=True, text=True, env=env)
-        assert "Traceback" not in done.stderr
+        assert_no_crash(done.stderr)
         return done
 
     return run

@@ -61,7 +61,9 @@ def test_openssl_accepts_them_strictly(ca, issued):
 
 @pytest.mark.outside
 @pytest.mark.timeout(600)
-def test_pkilint_finds_nothing(ca, issued):
+def test_pkilint_finds_nothing(ca, issued, monkeypatch):
+    monkeypatch.delenv("PYTHONWARNINGS")  # pkilint itself uses the deprecated DSA interface.
+
     def findings(tool, *arguments):
         command = [PKILINT / tool, "lint", "--severity", "WARNING", *arguments]
         result = subprocess.run(command, capture_output=True, text=True, check=False)

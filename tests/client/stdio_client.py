@@ -9,18 +9,18 @@ import tempfile
 import threading
 
 from mtlsgw.protocol.messages import CAPABILITIES_KEY, MODERN, VERSION_KEY
-from tests.support.gateway import PATIENCE, let_coverage_save
+from tests.support.gateway import PATIENCE, assert_no_crash, let_coverage_save
 
 MTLSGW = [sys.executable, "-m", "mtlsgw"]
 # An MCP client may pass no environment, so `connect` gets only what the test run itself needs.
-INHERITED = ("COVERAGE_PROCESS_CONFIG",)
+INHERITED = ("PYTHONWARNINGS", "COVERAGE_PROCESS_CONFIG")
 
 
 def mtlsgw(*arguments, **options):
     command = [*MTLSGW, *map(str, arguments)]
     options.setdefault("input", "")
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
-    assert "Traceback" not in done.stderr, done.stderr
+    assert_no_crash(done.stderr)
     return done
 
 
@@ -125,4 +125,4 @@ class Connect:
         log = self.log
         for file in (self.process.stdin, self.process.stdout, self._log):
             file.close()
-        assert "Traceback" not in log, log
+        assert_no_crash(log)

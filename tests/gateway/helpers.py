@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import psutil
 
 from tests.support.gateway import eventually
@@ -19,6 +17,6 @@ def pid_of(client, tool="inspect"):
 def in_flight(gateway, client, seconds=600):
     """A future for a call that the backend has received."""
     before = len(gateway.received())
-    future = ThreadPoolExecutor().submit(client.duplicate().call, "sleep", seconds=seconds)
+    future = client.in_background(lambda duplicate: duplicate.call("sleep", seconds=seconds))
     eventually(lambda: len(gateway.received()) > before)
     return future

@@ -139,7 +139,7 @@ def test_a_member_of_a_batch_can_be_cancelled(gateway):
     alice = gateway.client("alice", "2025-03-26")
     slow, _ = alice.compose("tools/call", {"name": "sleep", "arguments": {"seconds": 600}})
     quick, _ = alice.compose("tools/call", {"name": "echo"})
-    batch = ThreadPoolExecutor().submit(alice.duplicate().post, [slow, quick])
+    batch = alice.in_background(lambda duplicate: duplicate.post([slow, quick]))
     eventually(gateway.received)
     cancel = {"method": "notifications/cancelled", "params": {"requestId": slow["id"]}}
     alice.post({"jsonrpc": "2.0", **cancel})

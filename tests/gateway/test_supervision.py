@@ -158,6 +158,6 @@ def test_a_reload_while_a_call_sits_out_a_back_off_leaves_one_child(gateway):
     alice = gateway.client("alice")
     for _ in range(3):  # Each death doubles the pause, up to a second here.
         assert alice.call("die").reason == "outcome_unknown"
-    waiting = ThreadPoolExecutor().submit(pid_of, alice.duplicate())
+    waiting = alice.in_background(pid_of)
     assert gateway.reload()
     assert waiting.result(30) == pid_of(alice)

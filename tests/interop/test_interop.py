@@ -48,6 +48,8 @@ def substance(played):
     return json.loads(re.sub(r"\d{4}-\d\d-\d\dT|\w{3,6}day\b", "", text))  # Midnight may pass.
 
 
+# The Python SDK leaves an event stream without closing the generators that read it.
+@pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
 @pytest.mark.parametrize("client", CLIENTS)
 @pytest.mark.parametrize("name", SERVERS)
 def test_lists_and_results_equal_the_servers_own(name, client, servers, gateway):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import ssl
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
@@ -111,7 +112,9 @@ def test_a_delegate_loses_its_people_with_its_validity(site, gateway):
     assert present(client, site.delegated()).call("echo").status == 200
     gateway.run("block", "bot/token/bob", identity=admin)
     assert client.call("echo").status == 200
-    assert present(client.duplicate(), site.delegated("bob")).call("echo").reason == "blocked"
+    for_bob = present(client.duplicate(), site.delegated("bob"))
+    with closing(for_bob.http):
+        assert for_bob.call("echo").reason == "blocked"
     gateway.run("block", "bot", identity=admin)
     assert present(client, site.delegated()).call("echo").reason == "blocked"
     revoked = site.through(site.delegate("other"), site.delegated())

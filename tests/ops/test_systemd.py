@@ -1,6 +1,7 @@
 """The guide, followed on a host with real systemd. The tests share it, and leave it sound."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -55,7 +56,8 @@ def host(tmp_path_factory):
 def supply(machine, dist):
     """What a real host would fetch from the network, and the operator's own copy of mtlsgw."""
     build = [sys.executable, "-m", "build", "--outdir", dist, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
+    env = os.environ | {"PYTHONWARNINGS": ""}  # The build tools' warnings are not ours.
+    subprocess.run(build, check=True, capture_output=True, env=env)
     for folder in (dist, TOOLS / "wheels", TOOLS / "npm", Path(__file__).with_name("registry.py")):
         machine.copy(folder, "/opt")
     machine.write("/etc/pip.conf", "[install]\nno-index=1\nfind-links=/opt/wheels\ncompile=0\n")

@@ -18,7 +18,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -42,6 +43,11 @@ def eventually(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def assert_no_crash(stderr):
+    """Python reports an error in a finalizer, such as a ResourceWarning, as "Exception ignored"."""
+    assert not re.search("(?m)Traceback|^Exception ignored", stderr), stderr[-8000:]
 
 
 def let_coverage_save(process, ask_to_exit):
@@ -138,7 +144,7 @@ class Gateway:
             let_coverage_save(self.process, self.process.terminate)
             self.stop(signal.SIGKILL)
         print(self.log[-8000:])
-        assert "Traceback" not in self.log
+        assert_no_crash(self.log)
 
     @property
     def log(self):
@@ -172,7 +178,7 @@ class Gateway:
         options = {"capture_output": True, "text": True, "timeout": 100, "cwd": self.site}
         command = [BIN / program, *map(str, arguments)]
         done = subprocess.run(command, input=input or "", env=os.environ | env, **options)
-        assert "Traceback" not in done.stderr, done.stderr
+        assert_no_crash(done.stderr)
         return done
 
 
@@ -270,10 +276,20 @@ class Client:
                 yield message
 
     def duplicate(self):
-        """The same session on a connection of its own, for use from another thread."""
+        """The same session on a second connection, for another thread. The caller closes it."""
         other = Client(self.http.base_url, self.identity, self.version, self.capabilities, True)
         other.headers, other.ids, other.on_request = self.headers, self.ids, self.on_request
         return other
+
+    def in_background(self, work):
+        """A future for `work(client)`, which runs in a thread with a duplicate of this client."""
+        duplicate = self.duplicate()
+
+        def run():
+            with closing(duplicate.http):
+                return work(duplicate)
+
+        return ThreadPoolExecutor().submit(run)
 
     @contextmanager
     def listening(self, uris=(), **wanted):
