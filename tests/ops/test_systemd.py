@@ -275,7 +275,8 @@ def test_upgrading_from_a_git_url(host):
     remember(host, "carol", "older")
     host.run("""
         mkdir source && cd source && tar -xf /opt/dist/*.tar.gz --strip-components=1 --no-same-owner
-        sed -i 's/^version = .*/version = "99.0"/' pyproject.toml
+        rm PKG-INFO  # A clone has none, and the build would take its version from there.
+        sed -i 's/^__version__ = .*/__version__ = "99.0"/' mtlsgw/__init__.py
         git init -q && git add . && git -c user.name=a -c user.email=a@example.com commit -qm Newer
     """)
     host.run("SOURCE=git+file:///root/source\n" + commands("Upgrade")[0])
