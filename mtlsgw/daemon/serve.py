@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 FIRST_CATALOG_SECONDS = 5  # So that a first list is whole, unless a backend is slow.
 LAST_SHIPMENT_SECONDS = 10
 TRIM_SECONDS = 2
+GC_THRESHOLD = 4000  # Objects. At Python's 700, a few dozen calls in flight start a collection.
 NEEDS_RESTART = ("listen", "monitor", "state_dir", "store", "store_key")
 
 
@@ -96,6 +97,7 @@ class Daemon:
 
     def _announce(self, sockets: list[socket.socket], for_tokens: list[socket.socket]) -> None:
         gc.freeze()  # What start-up made is never freed, so the collector can skip it.
+        gc.set_threshold(GC_THRESHOLD)
         self._status = f"listening on {_urls(sockets)}"
         if for_tokens:
             self._status += f" and, for tokens, on {_urls(for_tokens)}"

@@ -58,9 +58,7 @@ class App:
             elif await self._authenticate(exchange):
                 await self._serve(exchange)
         except Refused as refusal:
-            # These would keep the parsed request alive for as long as the client does not read.
-            refusal.__traceback__ = refusal.__context__ = None
-            self._runtime.observer.rejected(exchange.audit_entry(), refusal)
+            self._runtime.observer.rejected(exchange.audit_entry(), refusal.without_frames())
             if not exchange.answered:
                 await exchange.refuse(refusal)
         except HungUp:

@@ -79,7 +79,7 @@ class Pipeline:
                 # 7. Record the decision.
                 permit = observer.allowed(context, decision)
             except Refused as refusal:
-                refusal = await self._step_up(context, refusal)  # Rewords it for a token.
+                refusal = await self._step_up(context, refusal.without_frames())
                 observer.refused(context, refusal)
                 return refusal_reply(request.method, refusal)
             try:
@@ -88,14 +88,15 @@ class Pipeline:
             except BaseException as error:
                 observer.failed(context, error)
                 if isinstance(error, Refused):
-                    return refusal_reply(request.method, error)
+                    return refusal_reply(request.method, error.without_frames())
                 raise
             # 10. Record the result.
-            observer.finished(context, reply.outcome)
+            observer.finished(context, context.outcome)
             return reply
         finally:
             if context.call:  # Give back the key and the approval of a call that was not sent.
                 await self._controls.release(context.call)
+                context.call = None  # It refers back to the context, which must be freed now.
 
     async def _authorize(self, context: RequestContext) -> tuple[Decision, BackendSession | None]:
         """Repeat steps 2 to 6 until nothing has changed under them."""

@@ -127,6 +127,11 @@ class Refused(Exception):
         self.detail = detail
         self.data = data or {}
 
+    def without_frames(self) -> Self:
+        """Drop the traceback and the cause, which would keep a large request in memory."""
+        self.__traceback__ = self.__context__ = None
+        return self
+
     def as_error(self) -> dict[str, Any]:
         """The refusal as a JSON-RPC error object."""
         data = {"reason": self.reason.value, **self.data}
