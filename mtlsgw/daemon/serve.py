@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 FIRST_CATALOG_SECONDS = 5  # So that a first list is whole, unless a backend is slow.
 LAST_SHIPMENT_SECONDS = 10
 TRIM_SECONDS = 2
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # See mallopt(3).
 GC_THRESHOLD = 4000  # Objects. At Python's 700, a few dozen calls in flight start a collection.
 NEEDS_RESTART = ("listen", "monitor", "state_dir", "store", "store_key")
 
@@ -194,10 +195,18 @@ def _allow_many_files() -> None:
 
 
 async def return_freed_memory() -> None:
-    """Hand freed memory back to the system. By itself, glibc keeps what large replies took."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Other C libraries have none.
-    while trim:
-        trim(0)
+    """Hand freed memory back to the system every few seconds, and not in between.
+
+    By itself, glibc keeps what a very large reply took. It also shrinks the heap after each reply
+    of medium size, so that the next one pays a page fault for each page again.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):  # Other C libraries have none.
+        return
+    libc.mallopt(M_MMAP_THRESHOLD, 2**22)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**23)
+    while True:
+        libc.malloc_trim(0)
         await trio.sleep(TRIM_SECONDS)
 
 
