@@ -99,6 +99,7 @@ class HttpExchange:
     body_size: int = 0
     streaming: bool = False
     answered: bool = False
+    on_delivered: tuple[Callable[[], Awaitable[None]], ...] = ()  # See `answer`.
 
     def revalidate(self) -> Awaitable[None]:
         """`Authenticator.validate`: refuse unless the caller is still valid."""
@@ -193,10 +194,20 @@ class HttpExchange:
         await self._stream(b":\n\n", more=True)
 
     async def answer(self, status: int, message: object, headers: Headers = ()) -> None:
-        """End the response with this message, or with none."""
+        """End the response with this message, or with none.
+
+        If all of it is written and the client is still there, `on_delivered` is then called.
+        """
         self.answered = True
         if self.streaming:
-            return await self._stream(b"" if message is None else _event(message), more=False)
+            await self._stream(b"" if message is None else _event(message), more=False)
+        else:
+            await self._send_whole(status, message, headers)
+        if self.on_delivered and await self.peer.link.flush() and not self.hung_up:
+            for callback in self.on_delivered:
+                await callback()
+
+    async def _send_whole(self, status: int, message: object, headers: Headers) -> None:
         body = b"" if message is None else encode(message)
         head = [(b"content-length", b"%d" % len(body)), *headers]
         if body:
@@ -217,6 +228,7 @@ class HttpExchange:
 
     async def refuse(self, refusal: Refused) -> None:
         """Answer with a refusal that came from outside the pipeline."""
+        self.on_delivered = ()  # The results that it waited for are not in this answer.
         if self.in_console:
             return await self._refusal_page(self, refusal)
         status = self.status_for(refusal)

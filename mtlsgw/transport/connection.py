@@ -44,6 +44,9 @@ class Link(Protocol):
     def cut(self) -> None:
         """Close now, and abandon any open requests."""
 
+    async def flush(self) -> bool:
+        """Wait until the kernel has all that was sent. False if the connection broke."""
+
 
 class ConnectionHandler(Protocol):
     """The gateway's part in each connection. Its methods must not block."""
@@ -95,6 +98,10 @@ class InboundConnection:
         self._end()
         with contextlib.suppress(OSError):
             self._wire.socket.shutdown(socket.SHUT_RDWR)
+
+    async def flush(self) -> bool:
+        await self._wire.flushed()
+        return not self._wire.broken
 
     def drop(self) -> None:
         """Close the socket and free its buffers."""
