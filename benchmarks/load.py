@@ -185,7 +185,7 @@ class Client:
         if self.modern:
             headers += (("mcp-method", method),)
             headers += (("mcp-name", params["name"]),) if "name" in params else ()
-            params["_meta"] = {
+            params["_meta"] = params.get("_meta", {}) | {
                 "io.modelcontextprotocol/protocolVersion": MODERN,
                 "io.modelcontextprotocol/clientInfo": {"name": "load", "version": "1"},
                 "io.modelcontextprotocol/clientCapabilities": {},
