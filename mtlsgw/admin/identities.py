@@ -1,12 +1,14 @@
 """What any caller may ask about itself, and how an administrator stops one."""
 
 import time
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 
 from mtlsgw.admin.request import AdminRequest
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.identity import blocks
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -55,9 +57,8 @@ async def list_blocks(request: AdminRequest) -> list[Json]:
 
 async def block(request: AdminRequest, body: BlockBody) -> Json:
     before = time.time() if body.issued_before == "now" else body.issued_before
-    subject = body.name or body.serial
-    async with request.change("block", subject, issued_before=before, note=body.note):
-        return await blocks.block(
+    async with _change(request, "block", body, issued_before=before, note=body.note) as entry:
+        in_force = await blocks.block(
             request.runtime.store,
             name=body.name,
             serial=body.serial,
@@ -65,14 +66,25 @@ async def block(request: AdminRequest, body: BlockBody) -> Json:
             by=request.caller.name,
             note=body.note,
         )
+        entry.extra = {"block_at": in_force["at"]}  # For `audit.replay`.
+        return in_force
 
 
 async def unblock(request: AdminRequest, target: BlockTarget) -> Json:
     subject = target.name or target.serial
-    async with request.change("unblock", subject):
+    async with _change(request, "unblock", target) as entry:
         lifted = await blocks.unblock(request.runtime.store, name=target.name, serial=target.serial)
         if lifted is None:
             raise Refused(
                 Reason.NOT_FOUND, f"{subject} is not blocked; `mtlsgw status` lists who is."
             )
+        entry.extra = {"block_at": lifted["at"]}
         return lifted
+
+
+def _change(
+    request: AdminRequest, act: str, target: BlockTarget, **values: object
+) -> AbstractAsyncContextManager[AuditEntry]:
+    """The record says whether the target is a name or a serial, so that it can be replayed."""
+    subject = target.name or target.serial
+    return request.change(act, subject, identity=target.name, serial=target.serial, **values)

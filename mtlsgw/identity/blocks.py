@@ -11,21 +11,24 @@ otherwise whoever stole the key could come back with the next renewal. For this,
 the key of each certificate that the gateway has seen. A published renewal whose key is of unknown
 age counts as old, and is blocked with its name.
 
-Blocks are kept in the store. `Blocklist` holds a copy in memory, so a check needs no I/O.
+Blocks are kept in the store. `Blocklist` holds a copy in memory, so a check needs no I/O. A block
+whose record is damaged covers all of its target, which the record's key names.
 """
 
 import math
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 import trio
 from cryptography import x509
 
 from mtlsgw.identity.caller import Caller, Token, is_subject_name
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.store import typed
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki import names
@@ -34,8 +37,9 @@ from pki.errors import UserError
 from pki.verify import find_extension, format_time
 
 KIND = "block"  # The kind of a block's record in the store, and the lock for changing one.
-FORMAT = 1
+FORMAT: Literal[1] = 1
 MAX_NOTE = 500
+LAST_TIME = 2**37
 
 # The kind of the records of keys seen, and their lock. KEY is a `Caller.key_id`.
 # - "serial/SERIAL/KEY" and "name/NAME/KEY" hold the earliest time of issue that was seen.
@@ -44,6 +48,17 @@ SEEN = "keys_seen_v1"
 
 # A block as it is stored and shown: name, serial, issued_before, by, note, at (Unix seconds).
 Block = dict[str, Any]
+Time = Annotated[float, msgspec.Meta(ge=0, lt=LAST_TIME)]
+
+
+class _StoredBlock(msgspec.Struct):
+    format: Literal[1]
+    name: str | None
+    serial: str | None
+    issued_before: Time | None
+    by: str
+    note: str
+    at: Time
 
 
 # Setting and lifting blocks.
@@ -62,20 +77,14 @@ async def block(
 
     Blocking the same target again can widen its block, but never narrows it.
     """
-    name, serial = _target(name, serial)
-    if issued_before is not None and not (name and 0 < issued_before < 2**37):
-        raise Refused(Reason.BAD_REQUEST, "`--issued-before` takes a date, and goes with a name.")
-    if len(note) > MAX_NOTE:
-        raise Refused(Reason.BAD_REQUEST, f"The note is over {MAX_NOTE} characters; shorten it.")
-    wanted = {"format": FORMAT, "name": name, "serial": serial, "issued_before": issued_before}
-    wanted |= {"by": by, "note": note, "at": time.time()}
+    wanted = new_block(name=name, serial=serial, issued_before=issued_before, by=by, note=note)
 
     def put(records: Transaction) -> Block:
-        existing: Block | None = records.get(KIND, _key(name, serial))
+        existing = _get(records, target_of(wanted))
         if existing and covers_until(existing) > covers_until(wanted):
             return existing
-        records.put(KIND, _key(name, serial), wanted)
-        return wanted
+        records.put(KIND, target_of(wanted), dated := wanted | {"at": records.now})
+        return dated
 
     in_force = await store.transact(put, lock=KIND)
     # Certificates are dated in whole seconds, so the block covers all of its last second. Wait
@@ -92,8 +101,7 @@ async def unblock(
     key = _key(*_target(name, serial))
 
     def delete(records: Transaction) -> Block | None:
-        existing: Block | None = records.get(KIND, key)
-        if existing:
+        if existing := _get(records, key):
             records.delete(KIND, key)
         return existing
 
@@ -101,7 +109,74 @@ async def unblock(
 
 
 async def list_blocks(store: Store) -> list[Block]:
-    return list((await store.transact(lambda records: records.scan(KIND))).values())
+    return list((await store.transact(read_blocks)).values())
+
+
+def new_block(
+    *,
+    name: str | None = None,
+    serial: str | None = None,
+    issued_before: float | None = None,
+    by: str,
+    note: str = "",
+    at: float = 0,
+) -> Block:
+    """Build a block's record. Refuse one that could match nobody."""
+    name, serial = _target(name, serial)
+    if issued_before is not None and not (name and 0 < issued_before < LAST_TIME):
+        raise Refused(Reason.BAD_REQUEST, "`--issued-before` takes a date, and goes with a name.")
+    if len(note) > MAX_NOTE:
+        raise Refused(Reason.BAD_REQUEST, f"The note is over {MAX_NOTE} characters; shorten it.")
+    return msgspec.structs.asdict(_StoredBlock(FORMAT, name, serial, issued_before, by, note, at))
+
+
+def put_back(records: Transaction, known: Iterable[Block]) -> list[Block]:
+    """Put blocks that the store may have lost in force again. Hold the lock KIND.
+
+    Of two blocks on one target the wider stays, with the later `at`, so that `lift_if_same` cannot
+    take it for the older one. Returns those that are new or were widened.
+    """
+    added = []
+    for entry in known:
+        existing = _get(records, target_of(entry))
+        if existing is None or covers_until(entry) > covers_until(existing):
+            added.append(entry)
+        both = [entry, existing or entry]
+        merged = max(both, key=lambda each: (covers_until(each), each["at"]))
+        merged = merged | {"at": max(each["at"] for each in both)}
+        if merged != existing:
+            records.put(KIND, target_of(entry), merged)
+    return added
+
+
+def lift_if_same(records: Transaction, target: str, at: float | None) -> None:
+    """Lift the block on a target, only if it is the one that was set at `at`."""
+    if (existing := _get(records, target)) and existing["at"] == at:
+        records.delete(KIND, target)
+
+
+def read_blocks(records: Transaction) -> dict[str, Block]:
+    """All blocks, by their target."""
+    rows = records.execute("SELECT key, value FROM records WHERE kind = ? ORDER BY key", (KIND,))
+    return {target: _decode(target, value) for target, value in rows}
+
+
+def _get(records: Transaction, target: str) -> Block | None:
+    rows = records.execute("SELECT value FROM records WHERE kind = ? AND key = ?", (KIND, target))
+    return _decode(target, rows[0][0]) if rows else None
+
+
+def _decode(target: str, value: bytes) -> Block:
+    kind, _, who = target.partition("/")
+    name, serial = (who, None) if kind == "name" else (None, who)
+    damaged = _StoredBlock(FORMAT, name, serial, None, "unknown", "its record is damaged", 0)
+    entry = typed.decode(value, _StoredBlock, damaged)
+    return msgspec.structs.asdict(entry if _key(entry.name, entry.serial) == target else damaged)
+
+
+def target_of(entry: Block) -> str:
+    """The key of a block's record: name/NAME or serial/SERIAL."""
+    return _key(entry["name"], entry["serial"])
 
 
 def _key(name: str | None, serial: str | None) -> str:
@@ -131,6 +206,7 @@ def _target(name: str | None, serial: str | None) -> tuple[str | None, str | Non
 class _ActiveBlocks:
     """The blocks in force, indexed for checking."""
 
+    entries: list[Block] = field(default_factory=list)
     by_name: dict[str, Block] = field(default_factory=dict)
     by_serial: dict[str, Block] = field(default_factory=dict)
     by_key: dict[str | None, Block] = field(default_factory=dict)
@@ -152,6 +228,11 @@ class Blocklist:
         self._changed = changed
         self._active = _ActiveBlocks()
         self._lock = trio.Lock()
+
+    @property
+    def known(self) -> list[Block]:
+        """The blocks as they were last read, for `put_back`."""
+        return self._active.entries
 
     def check(self, caller: Caller) -> None:
         """Raise Refused if a block covers this caller."""
@@ -201,7 +282,8 @@ class Blocklist:
 def _read(records: Transaction) -> _ActiveBlocks:
     """Read the blocks, and extend each to the keys that it covers."""
     active = _ActiveBlocks()
-    for target, entry in records.scan(KIND).items():
+    for target, entry in read_blocks(records).items():
+        active.entries.append(entry)
         may_be_prefix = len(entry["serial"] or "") >= names.MIN_START_DIGITS
         seen = records.scan(SEEN, target if may_be_prefix else f"{target}/")
         issued = {key.rpartition("/")[2]: at for key, at in seen.items()}

@@ -1,0 +1,106 @@
+"""Reading administrators' acts back from the audit log, for a store that has lost them.
+
+Where the log leaves a doubt, the outcome is the one that restricts. An act with no result, as after
+a crash, may have happened: so it counts if it blocks or forgets, and not if it lifts a block.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+
+from mtlsgw.audit.format import END, parse_stamp
+from mtlsgw.audit.query import WINDOW
+from mtlsgw.audit.reader import Reader
+from mtlsgw.identity import blocks
+from mtlsgw.protocol.refusals import Refused
+from mtlsgw.store.records import Transaction
+
+BLOCK, UNBLOCK, FORGET = "admin/block", "admin/unblock", "admin/forget"
+SPAN = 10 * WINDOW  # An act's result is at most this many records after its decision.
+
+
+class LoggedRecord(msgspec.Struct):
+    """The fields of a decision or a result that an act is rebuilt from."""
+
+    seq: int
+    time: str
+    request: str = ""
+    identity: str = ""
+    method: str = ""
+    decision: str = ""
+    tool: str = ""  # The name or serial, as it was typed.
+    values: dict[str, Any] = {}
+    of: int | None = None
+    outcome: str = ""
+    block_at: float | None = None  # The `at` of the block that was set or lifted.
+
+
+class Act(NamedTuple):
+    """A block, unblock or forget that took effect, or may have."""
+
+    decision: LoggedRecord
+    result: LoggedRecord | None
+
+
+def read_acts(reader: Reader, start: int) -> list[Act]:
+    """The acts that ended at or after record `start`, oldest first. This blocks.
+
+    A long log takes a while, so call it before the transaction that uses the acts.
+    """
+    acts = []
+    for decision in _records(reader, max(start - SPAN, 0), END, b'"method":"admin/'):
+        if decision.decision != "allowed" or decision.method not in (BLOCK, UNBLOCK, FORGET):
+            continue
+        later = _records(reader, decision.seq + 1, decision.seq + SPAN, decision.request.encode())
+        result = next((each for each in later if each.of == decision.seq), None)
+        if result is None:
+            if decision.method != UNBLOCK and decision.seq >= start:
+                acts.append(Act(decision, None))
+        elif result.outcome == "ok" and result.seq >= start:
+            acts.append(Act(decision, result))
+    return acts
+
+
+def replay_blocks(records: Transaction, acts: Iterable[Act]) -> None:
+    """Bring the blocks up to date with these acts. Hold the lock `blocks.KIND`.
+
+    No block is narrowed, and an unblock lifts only the very block that it lifted before. So the
+    nodes of a fleet can replay their logs in any order, and more than once.
+    """
+    replayed: dict[str, float] = {}
+    for decision, result in acts:
+        at = result.block_at if result else None
+        for entry in _blocks_of(decision, at):
+            target = blocks.target_of(entry)
+            if decision.method == BLOCK:
+                blocks.put_back(records, [entry])
+                replayed[target] = entry["at"]
+            elif decision.method == UNBLOCK:  # Version 0.1.0 did not record `block_at`.
+                blocks.lift_if_same(records, target, at or replayed.get(target))
+
+
+def _records(reader: Reader, start: int, stop: int, text: bytes) -> Iterator[LoggedRecord]:
+    """Yield the records that contain `text`. Damaged lines are left to the verifier."""
+    for line in reader.lines(start, stop, text):
+        if text in line:
+            with suppress(ValueError):
+                yield msgspec.json.decode(line, type=LoggedRecord)
+
+
+def _blocks_of(decision: LoggedRecord, at: float | None) -> Iterator[blocks.Block]:
+    """Version 0.1.0 did not record whether the target was a name or a serial, so try both."""
+    values = decision.values
+    name, serial = values.get("identity"), values.get("serial")
+    either = [(decision.tool, None), (None, decision.tool)]
+    for target in [(name, serial)] if name or serial else either:
+        with suppress(Refused):
+            yield blocks.new_block(
+                name=target[0],
+                serial=target[1],
+                issued_before=values.get("issued_before"),
+                by=decision.identity,
+                note=values.get("note", ""),
+                at=at or parse_stamp(decision.time),
+            )
