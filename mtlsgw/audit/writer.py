@@ -99,6 +99,11 @@ class AuditLog:
     def head(self) -> Head:
         return self._file.head
 
+    @property
+    def kept_from(self) -> int:
+        """The first record that has not been pruned."""
+        return self._file.tip.kept_from
+
     def free_bytes(self) -> int:
         try:
             return shutil.disk_usage(self.folder).free
