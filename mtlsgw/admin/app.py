@@ -48,7 +48,7 @@ HANDLERS: dict[str, Handler] = {
 
 async def administer(runtime: Runtime, exchange: HttpExchange) -> None:
     """Serve one request of the API or the console."""
-    if exchange.in_console:
+    if exchange.route.handler not in HANDLERS:
         from mtlsgw.admin.console.app import serve  # Commands alone never need it in memory.
 
         return await serve(AdminRequest(runtime, exchange))

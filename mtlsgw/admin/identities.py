@@ -6,13 +6,17 @@ from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
+import trio
 
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.audit.records import AuditEntry
-from mtlsgw.identity import blocks
+from mtlsgw.gateway.runtime import Runtime
+from mtlsgw.identity import blocks, known
+from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import grant_as_json
+from pki.names import serial_prefixes
 
 
 class BlockTarget(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,6 +31,7 @@ class BlockBody(BlockTarget):
 
     issued_before: float | Literal["now"] | None = None  # "now" is by the gateway's clock.
     note: str = ""
+    confirm: bool = False  # Needed to block yourself.
 
 
 async def whoami(request: AdminRequest) -> Json:
@@ -56,18 +61,41 @@ async def list_blocks(request: AdminRequest) -> list[Json]:
 
 
 async def block(request: AdminRequest, body: BlockBody) -> Json:
+    """Return the block in force, with `known`, `nearest` and `warning` about its target."""
     before = time.time() if body.issued_before == "now" else body.issued_before
-    async with _change(request, "block", body, issued_before=before, note=body.note) as entry:
-        in_force = await blocks.block(
-            request.runtime.store,
-            name=body.name,
-            serial=body.serial,
-            issued_before=before,
-            by=request.caller.name,
-            note=body.note,
+    order: Json = {"name": body.name, "serial": body.serial, "issued_before": before}
+    order |= {"by": request.caller.name, "note": body.note}
+    wanted = blocks.new_block(**order)
+    if not body.confirm and _is_own(wanted, request.caller):
+        raise Refused(
+            Reason.CONFIRMATION_REQUIRED,
+            "That is you. Once you are blocked, only another administrator can lift the block."
+            " Nothing was done; confirm it to go ahead.",
         )
+    about = await _look_up(request.runtime, wanted)
+    async with _change(request, "block", body, issued_before=before, note=body.note) as entry:
+        in_force = await blocks.block(request.runtime.store, **order)
         entry.extra = {"block_at": in_force["at"]}  # For `audit.replay`.
-        return in_force
+        return in_force | about
+
+
+def _is_own(entry: blocks.Block, caller: Caller) -> bool:
+    if entry["name"]:
+        return blocks.fold_name(entry["name"]) == blocks.fold_name(caller.name)
+    return entry["serial"] in serial_prefixes(caller.serial or "")
+
+
+async def _look_up(runtime: Runtime, entry: blocks.Block) -> Json:
+    if await runtime.store.transact(lambda records: known.is_known(records, entry)):
+        return {"known": True, "nearest": [], "warning": None}
+    nearest = []
+    if name := entry["name"]:
+        names = await runtime.store.transact(known.all_names)
+        nearest = await trio.to_thread.run_sync(known.nearest, name, names)
+    who = f"Nobody named {name}" if name else f"No certificate with serial {entry['serial']}"
+    hint = f" The nearest names: {', '.join(nearest)}." if nearest else ""
+    warning = f"{who} is known to this gateway, so the block may stop nobody.{hint}"
+    return {"known": False, "nearest": nearest, "warning": warning}
 
 
 async def unblock(request: AdminRequest, target: BlockTarget) -> Json:

@@ -108,6 +108,7 @@ ROUTES = (
     Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit/counts", "audit_counts"),
     Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit/chain", "audit_chain"),
     # The console
+    Route(MTLS, HOLDER, ANY, "GET /", "console_home"),
     Route(MTLS, HOLDER, ANY, "GET /console", "console_home"),
     Route(MTLS, HOLDER, ANY, "GET /console/me", "console_me"),
     Route(MTLS, HOLDER, APPROVER, "GET /console/approvals", "console_queue"),

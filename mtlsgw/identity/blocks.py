@@ -18,8 +18,10 @@ whose record is damaged covers all of its target, which the record's key names.
 import math
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -29,7 +31,7 @@ from cryptography import x509
 from mtlsgw.identity.caller import Caller, Token, is_subject_name
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store import typed
-from mtlsgw.store.records import Transaction
+from mtlsgw.store.records import AFTER_ALL_KEYS, Transaction
 from mtlsgw.store.store import Store
 from pki import names
 from pki.durations import BACKDATE_SECONDS
@@ -40,11 +42,23 @@ KIND = "block"  # The kind of a block's record in the store, and the lock for ch
 FORMAT: Literal[1] = 1
 MAX_NOTE = 500
 LAST_TIME = 2**37
+LONG_AGO = 0.0  # The time of issue of a key whose record is damaged. Every block covers it.
 
 # The kind of the records of keys seen, and their lock. KEY is a `Caller.key_id`.
 # - "serial/SERIAL/KEY" and "name/NAME/KEY" hold the earliest time of issue that was seen.
 # - "renewal/NAME/KEY/SERIAL" marks a published renewal. Its date does not show its key's age.
+# - "person/NAME/" marks a name that a block can reach a token's holder by.
 SEEN = "keys_seen_v1"
+
+# Reads the records under each prefix in a JSON list. It is one query for all blocks, because
+# requests wait while changed blocks are read. Both forms force one index search for each prefix:
+# left to itself, PostgreSQL can compare every prefix with every record.
+_UNDER = "WHERE kind = ? AND r.key >= p.value AND r.key < p.value || ?"
+_IN_SQLITE = f"SELECT p.value, r.key, r.value FROM json_each(?) p CROSS JOIN records r {_UNDER}"
+_IN_POSTGRES = (
+    "SELECT p.value, found.* FROM json_array_elements_text(?::json) p,"
+    f" LATERAL (SELECT r.key, r.value FROM records r {_UNDER} OFFSET 0) found"
+)
 
 # A block as it is stored and shown: name, serial, issued_before, by, note, at (Unix seconds).
 Block = dict[str, Any]
@@ -208,6 +222,7 @@ class _ActiveBlocks:
 
     entries: list[Block] = field(default_factory=list)
     by_name: dict[str, Block] = field(default_factory=dict)
+    by_any_case: dict[str, list[Block]] = field(default_factory=dict)  # The same, for people.
     by_serial: dict[str, Block] = field(default_factory=dict)
     by_key: dict[str | None, Block] = field(default_factory=dict)
 
@@ -227,6 +242,7 @@ class Blocklist:
         self._store = store
         self._changed = changed
         self._active = _ActiveBlocks()
+        self._people: set[str] = set()  # Whose names are recorded, or are about to be.
         self._lock = trio.Lock()
 
     @property
@@ -248,10 +264,14 @@ class Blocklist:
         """Check the delegate, then every name that an administrator may know the person by."""
         if caller.delegate:
             self.check(caller.delegate)
-        known_as = token.person.casefold(), token.subject.casefold()
-        for name, entry in self._active.by_name.items():
-            known = name in (fold_name(caller.name), caller.owner) or name.casefold() in known_as
-            if known and token.issued <= covers_until(entry):
+        known_as = _names_of_person(caller, token)
+        if not known_as <= self._people:
+            self._people |= known_as
+            self.unrecorded.add(caller)
+        exact = filter(None, map(self._active.by_name.get, (fold_name(caller.name), caller.owner)))
+        folded = token.person.casefold(), token.subject.casefold()
+        for entry in chain(exact, *(self._active.by_any_case.get(name, ()) for name in folded)):
+            if token.issued <= covers_until(entry):
                 raise _refusal(token.person, "login", entry)
 
     async def catch_up(self) -> None:
@@ -269,9 +289,9 @@ class Blocklist:
         def save_and_read(records: Transaction) -> _ActiveBlocks:
             for caller in callers:
                 _record(records, caller)
-            return _read(records)
+            return _read(records, _IN_POSTGRES if self._store.shared else _IN_SQLITE)
 
-        active = await self._store.transact(save_and_read, lock=SEEN)
+        active = await self._store.transact(save_and_read, lock=SEEN if callers else None)
         self.blocks_changed, self.keys_changed = changes
         self.unrecorded -= callers
         if active != self._active:
@@ -279,25 +299,42 @@ class Blocklist:
             self._changed()
 
 
-def _read(records: Transaction) -> _ActiveBlocks:
+def _read(records: Transaction, query: str) -> _ActiveBlocks:
     """Read the blocks, and extend each to the keys that it covers."""
-    active = _ActiveBlocks()
-    for target, entry in read_blocks(records).items():
-        active.entries.append(entry)
-        may_be_prefix = len(entry["serial"] or "") >= names.MIN_START_DIGITS
-        seen = records.scan(SEEN, target if may_be_prefix else f"{target}/")
-        issued = {key.rpartition("/")[2]: at for key, at in seen.items()}
+    active = _ActiveBlocks(list(read_blocks(records).values()))
+    prefixes = [_prefixes(entry) for entry in active.entries]
+    wanted = msgspec.json.encode([*filter(None, chain(*prefixes))]).decode()
+    seen: dict[str | None, dict[str, bytes]] = defaultdict(dict)
+    for prefix, key, value in records.execute(query, (wanted, SEEN, AFTER_ALL_KEYS)):
+        seen[prefix][key] = value
+    for entry, (of_keys, of_renewals) in zip(active.entries, prefixes, strict=True):
+        issued = {
+            key.rpartition("/")[2]: typed.decode(value, float, LONG_AGO)
+            for key, value in seen[of_keys].items()
+        }
         active.by_key |= {key: entry for key, at in issued.items() if at <= covers_until(entry)}
         if not entry["name"]:
             active.by_serial[entry["serial"]] = entry
             continue
-        name = fold_name(entry["name"])
-        active.by_name[name] = entry
-        for renewal in records.scan(SEEN, f"renewal/{name}/"):
+        active.by_name[fold_name(entry["name"])] = entry
+        active.by_any_case.setdefault(entry["name"].casefold(), []).append(entry)
+        for renewal in seen[of_renewals]:
             *_, key, serial = renewal.split("/")
             if key not in issued:  # Its key's age is unknown, so count it as old.
                 active.by_serial.setdefault(serial, entry)
     return active
+
+
+def _prefixes(entry: Block) -> tuple[str, str | None]:
+    """How the records of a block's keys begin in SEEN, and those of its renewals."""
+    if entry["name"]:
+        return f"{target_of(entry)}/", f"renewal/{fold_name(entry['name'])}/"
+    may_be_prefix = len(entry["serial"]) >= names.MIN_START_DIGITS
+    return target_of(entry) + ("" if may_be_prefix else "/"), None
+
+
+def _names_of_person(caller: Caller, token: Token) -> set[str]:
+    return {fold_name(caller.name), caller.owner, token.person.casefold(), token.subject.casefold()}
 
 
 def _refusal(name: str, credential: str, entry: Block) -> Refused:
@@ -355,11 +392,16 @@ def _renewal_key(caller: Caller) -> str:
 
 
 def _record(records: Transaction, caller: Caller) -> None:
+    if caller.token:
+        for name in _names_of_person(caller, caller.token):
+            if not typed.read(records, SEEN, f"person/{name}/", bool, False):
+                records.put(SEEN, f"person/{name}/", True)
+        return
     issued = issued_at(caller)
     keys = [f"serial/{caller.serial}/{caller.key_id}"]
-    if not records.get(SEEN, _renewal_key(caller)):
+    if not typed.read(records, SEEN, _renewal_key(caller), bool, True):
         keys.append(f"name/{fold_name(caller.name)}/{caller.key_id}")
     for key in keys:
-        earliest = records.get(SEEN, key)
+        earliest = typed.read(records, SEEN, key, float, LONG_AGO)
         if earliest is None or issued < earliest:
             records.put(SEEN, key, issued)

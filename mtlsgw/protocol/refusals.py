@@ -99,6 +99,7 @@ class Reason(enum.StrEnum):
     UNKNOWN_SESSION = "unknown_session", 404, MESSAGE_REFUSED
     ORIGIN_NOT_ALLOWED = "origin_not_allowed", 403, MESSAGE_REFUSED
     NOT_FOUND = "not_found", 404, MESSAGE_REFUSED
+    CONFIRMATION_REQUIRED = "confirmation_required", 409, MESSAGE_REFUSED
     WRONG_HTTP_METHOD = "wrong_http_method", 405, MESSAGE_REFUSED
     WRONG_CONTENT_TYPE = "wrong_content_type", 415, MESSAGE_REFUSED
     TOO_LARGE = "too_large", 413, MESSAGE_REFUSED

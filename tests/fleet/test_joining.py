@@ -30,7 +30,7 @@ def test_a_lone_gateway_moves_over_with_all_that_it_had(fleet):
     lone.start()
     alice, mallory = lone.client("alice", LEGACY), lone.issue("mallory", tools=["*/*"])
     admin = lone.issue("root", roles=Role.ADMIN)
-    assert lone.run("block", "mallory", identity=admin).returncode == 0
+    assert lone.run("block", "mallory", identity=admin).returncode == 3  # She never connected.
     assert alice.call("echo", meta={KEY: "k"}, text="before").text == "before"
 
     url = fleet.postgres.url(fleet.database, password=None)

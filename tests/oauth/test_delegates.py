@@ -201,7 +201,7 @@ def test_neither_the_delegate_nor_its_person_approves_the_call(site, gateway):
 
 def test_a_block_behind_one_delegate_takes_its_name_in_any_case(site, gateway):
     admin, bot = gateway.issue("root", roles=Role.ADMIN), site.start().delegate("Bot")
-    assert gateway.run("block", "BOT/token/al", identity=admin).returncode == 0
+    assert gateway.run("block", "BOT/token/al", identity=admin).returncode == 3  # Not yet seen.
     assert site.through(bot, site.delegated("al")).call("echo").reason == "blocked"
     assert site.through(bot, site.delegated("Al")).call("echo", text="other").text == "other"
     assert site.client(site.token("al")).call("echo", text="alone").text == "alone"

@@ -141,7 +141,7 @@ def test_a_block_ends_calls_on_both_ports(site, gateway, name):
 def test_a_block_of_what_was_issued_before_spares_only_a_new_login(site, gateway):
     admin, then = gateway.issue("root", roles=Role.ADMIN), int(time.time()) - 100
     site.start()
-    assert gateway.run("block", "alice", "--issued-before", "now", identity=admin).returncode == 0
+    assert gateway.run("block", "alice", "--issued-before", "now", identity=admin).returncode == 3
     for claims in ({"iat": then}, {"auth_time": then}, {"iat": None}):
         assert site.client(site.token(**claims)).call("echo").reason == "blocked"
     assert site.client(site.token()).call("echo", text="new").text == "new"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from mtlsgw.identity.blocks import block, list_blocks, unblock
+from mtlsgw.identity.blocks import KIND, SEEN, block, list_blocks, new_block, put_back, unblock
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.authority import Authority
@@ -178,3 +178,39 @@ async def test_changed_blocks_that_cannot_be_read_refuse_everyone(site, monkeypa
             with pytest.raises(Refused, match="cannot reach its store"):
                 await site.trust.refresh()
     assert await site.request(site.ca.issue()) is Reason.BLOCKED
+
+
+async def test_reading_the_blocks_takes_as_many_queries_however_many_there_are(site, monkeypatch):
+    trust, queries, execute = await site.start(), [], site.store.database._execute
+    monkeypatch.setattr(
+        site.store.database, "_execute", lambda *query: queries.append(query) or execute(*query)
+    )
+
+    async def queries_after(count):
+        more = [new_block(name=f"n{number}", by="root") for number in range(count)]
+        await site.store.transact(lambda records: put_back(records, more))
+        queries.clear()
+        await trust.refresh()
+        return len(queries)
+
+    assert 0 < await queries_after(1) == await queries_after(1000)
+
+
+@pytest.mark.parametrize("value", [b"", b"\xff\x00", b"\x01", b"\xa0", "text"])
+async def test_a_damaged_record_never_lifts_a_block(site, value):
+    lost, bob = site.ca.issue(starts=-DAY), site.ca.issue("bob", starts=-DAY)
+    await site.start()
+    assert await site.request(lost) is await site.request(bob) is None
+    await block(site.store, name="alice", issued_before=time.time() - 2 * HOUR, by="root")
+    await block(site.store, serial=bob.serial, by="root")
+    await site.trust.refresh()
+    damage = "UPDATE records SET value = ? WHERE kind IN (?, ?)"
+    await site.store.transact(lambda records: records.execute(damage, (value, KIND, SEEN)))
+    await site.restart()
+    for holder in (lost, site.ca.issue(), bob, site.ca.issue("bob", key=bob.key)):
+        assert await site.request(holder) is Reason.BLOCKED
+    assert [entry["note"] for entry in await list_blocks(site.store)] == [
+        "its record is damaged"
+    ] * 2
+    assert await unblock(site.store, name="alice")
+    assert await site.request(lost) is None
