@@ -18,11 +18,12 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.audit import shipping
-from mtlsgw.audit.format import END, Head, Totals, audit_folder, position_of, stamp
-from mtlsgw.audit.query import MAX_DECODED, WINDOW, Filter, Joiner, Page, Row
+from mtlsgw.audit.chains import ChainCopy, Part, Place
+from mtlsgw.audit.format import END, MAX_UNSIGNED, Head, Totals, audit_folder, position_of, stamp
+from mtlsgw.audit.query import MAX_DECODED, WINDOW, Filter, Joiner, Page, Row, SourcedRow
 from mtlsgw.audit.reader import Reader, Summary, differences
 from mtlsgw.audit.shipping import COLUMNS, KEY_PURPOSE, MINUTE, Block, Chain
-from mtlsgw.audit.verify import Finding, Verify, VerifyReport
+from mtlsgw.audit.verify import FOREIGN_KEY, Finding, Verify, VerifyReport
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
@@ -36,6 +37,7 @@ BATCH = 64  # Blocks, each of about 64 KiB at most.
 # this many lines, so the last slot can stand for the block's end.
 SLOTS = 4096
 LAST_ID = END - 1
+PART_RECORDS = 20_000
 
 UNKNOWN_NODE = "an unknown node"
 
@@ -182,10 +184,10 @@ class Merge:
                 heapq.heappush(waiting, each)
         yield from (row for _, row in sorted(waiting))
 
-    def newest_first(self, cursor: int | None = None) -> Iterator[tuple[int, Row | None]]:
+    def newest_first(self, cursor: int | None = None) -> Iterator[tuple[int, SourcedRow | None]]:
         """Yield each row with its cursor. None in place of a row shows the search's progress."""
         start = (self._until, 0, 0) if cursor is None else self._sort_key_at(cursor)
-        waiting: list[tuple[SortKey, Row | None]] = []
+        waiting: list[tuple[SortKey, SourcedRow | None]] = []
         top = min(start[0], self._until)[:MINUTE] + "~", LAST_ID
         for block in self._blocks("last_time", "<", top, self._since, not_after=start[0]):
             edge = block.last_time, block.id, SLOTS - 1
@@ -195,7 +197,7 @@ class Merge:
             waiting.sort(key=lambda each: each[0])
         yield from (_with_cursor(*each) for each in reversed(waiting))
 
-    def last(self, count: int) -> list[Row]:
+    def last(self, count: int) -> list[SourcedRow]:
         return list(islice((row for _, row in self.newest_first() if row), count))[::-1]
 
     def _sort_key_at(self, cursor: int) -> SortKey:
@@ -242,7 +244,7 @@ class Merge:
             if row["seq"] <= block.last_seq
         ]
 
-    def _join_results(self, joiner: Joiner, block: Block) -> Iterator[Row]:
+    def _join_results(self, joiner: Joiner, block: Block) -> Iterator[SourcedRow]:
         """Read on in the chain for the results of this block's calls."""
         later = chain_lines(self._store, block.chain, block.last_seq + 1, block.last_seq + WINDOW)
         while joiner.is_waiting and (line := next(later, None)) is not None:
@@ -265,11 +267,13 @@ def chain_lines(store: Store, chain: str, start: int, through: int) -> Iterator[
         most = min(4 * most, BATCH)
 
 
-def with_node(rows: Iterable[Row], chain: Chain) -> Iterator[Row]:
-    return (row | {"node": chain.node, "chain": chain.chain} for row in rows)
+def with_node(rows: Iterable[SourcedRow], chain: Chain) -> Iterator[SourcedRow]:
+    for row in rows:
+        row.update(node=chain.node, chain=chain.chain)
+        yield row
 
 
-def _with_cursor(key: SortKey, row: Row | None) -> tuple[int, Row | None]:
+def _with_cursor(key: SortKey, row: SourcedRow | None) -> tuple[int, SourcedRow | None]:
     return key[1] * SLOTS + key[2], row
 
 
@@ -299,15 +303,64 @@ def verify_fleet(
 def _check(
     reader: FleetReader, chain: Chain, keys: Keys, heads: list[Head], verify: Verify
 ) -> VerifyReport:
-    if not hmac.compare_digest(chain.proof, chain.proof_under(keys.derive(KEY_PURPOSE))):
-        return _failed_report(
-            chain.chain, chain.first, "is signed by a key that no node of this fleet gave"
-        )
-    reached = Head(chain.chain, chain.last_seq, chain.hash.decode(errors="replace"))
-    own = [reached, *(head for head in heads if head.chain == chain.chain)]
-    key = Ed25519PublicKey.from_public_bytes(chain.key)
+    if (key := _trusted_key(chain, keys)) is None:
+        return _failed_report(chain.chain, chain.first, FOREIGN_KEY)
+    own = [_head_of(chain), *(head for head in heads if head.chain == chain.chain)]
     return verify(reader.every_line(chain), key, own, chain.size)
+
+
+def _trusted_key(chain: Chain, keys: Keys) -> Ed25519PublicKey | None:
+    is_ours = hmac.compare_digest(chain.proof, chain.proof_under(keys.derive(KEY_PURPOSE)))
+    return Ed25519PublicKey.from_public_bytes(chain.key) if is_ours else None
+
+
+def _head_of(chain: Chain) -> Head:
+    return Head(chain.chain, chain.last_seq, chain.hash.decode(errors="replace"))
 
 
 def _failed_report(chain: str, seq: int, text: str) -> VerifyReport:
     return VerifyReport(problems=[Finding(seq, text)], chain=chain)
+
+
+class StoreCopy:
+    """One node's chain in the database, as a `ChainCopy`. Each PART_RECORDS records are a part."""
+
+    place: Place = "store"
+    head_is_trusted = False
+    kept_from = 1
+
+    def __init__(self, store: Store, chain: Chain, keys: Keys) -> None:
+        self.node: str | None = chain.node
+        self.key, self.head = _trusted_key(chain, keys), _head_of(chain)
+        self.last_time = chain.last.time if chain.last else ""
+        self._store, self._first = store, chain.first
+
+    def lines(self, start: int, stop: int) -> Iterator[bytes]:
+        return chain_lines(self._store, self.head.chain, max(start, self._first), stop - 1)
+
+    def parts(self) -> Iterator[Part]:
+        start = LAST_ID
+        while (newest := self._select("max(last_seq)", self._first, start)[0]) is not None:
+            start = max(newest - newest % PART_RECORDS, self._first)
+            stop = newest - newest % PART_RECORDS + PART_RECORDS + MAX_UNSIGNED + 1
+            # `xmin` is the transaction that wrote a row, so any change to a block changes the sum.
+            state = self._select("count(*), sum(xmin::text::bigint)", start, stop + SLOTS)
+            yield Part(start, state, self.lines(start, stop))
+
+    def _select(self, columns: str, start: int, stop: int) -> tuple[Any, ...]:
+        where = "chain = ? AND last_seq >= ? AND last_seq < ?"
+        statement = f"SELECT {columns} FROM audit_blocks WHERE {where}"
+        parameters = self.head.chain, start, min(stop, LAST_ID)
+        return self._store.transact_here(lambda records: records.execute(statement, parameters))[0]
+
+
+def stored_copies(store: Store, keys: Keys) -> dict[str, ChainCopy]:
+    """Every chain in the database, but for those that are being pruned whole."""
+    chains = store.transact_here(shipping.read_chains)
+    return {name: StoreCopy(store, c, keys) for name, c in chains.items() if c.first <= c.last_seq}
+
+
+def beginnings(records: Transaction) -> tuple[tuple[Any, ...], ...]:
+    """Each chain's name, and the end of its first block."""
+    first = "SELECT min(last_seq) FROM audit_blocks b WHERE b.chain = c.chain"
+    return tuple(records.execute(f"SELECT chain, ({first}) FROM audit_chains c ORDER BY chain"))

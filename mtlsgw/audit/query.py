@@ -21,9 +21,17 @@ from pki.names import printable
 
 Row = dict[str, Any]
 
+
+class SourcedRow(dict[str, Any]):
+    """A row with the lines that it was made from, so that exactly those can be verified."""
+
+    __slots__ = ("lines",)
+    lines: tuple[bytes, ...]
+
+
 # The fields that both a decision and its result have.
 IN_BOTH = ("identity", "agent", "person", "tool", "backend", "request")
-FIELDS = (*IN_BOTH, "decision", "reason", "outcome")
+FIELDS = (*IN_BOTH, "decision", "reason", "outcome", "approval", "approver")
 
 # A result more than this many records after its decision is a row of its own. That limits what is
 # held in memory going forward, and what is read twice going back.
@@ -49,6 +57,9 @@ class Filter:
     decision: str | None = None
     reason: str | None = None
     outcome: str | None = None
+    approval: str | None = None  # Also finds the request's event, and the approver's act.
+    approver: str | None = None
+    any_case: bool = False  # Slow: every line must be decoded.
     only: Literal["calls", "events"] | None = None
     since: float | None = None
     until: float | None = None  # Not included.
@@ -58,7 +69,7 @@ class Filter:
         """Bytes that every line of a wanted row contains, so that others need no decoding."""
         if self.only == "events":
             return b'"type":"event"'
-        for name, text in self._wanted:
+        for name, text in () if self.any_case else self._wanted:
             if name in IN_BOTH or text == "refused":
                 return _as_logged(name, text)
         return b""
@@ -72,7 +83,17 @@ class Filter:
         if self.only and (row["type"] == "event") != (self.only == "events"):
             return False
         since, until = self.times
-        return since <= row["time"] < until and all(_has(row, *each) for each in self._wanted)
+        return since <= row["time"] < until and all(self._has(row, *each) for each in self._wanted)
+
+    def _has(self, row: Row, name: str, text: str) -> bool:
+        value, counted = row.get(name), row.get("reasons")
+        if name == "reason" and isinstance(counted, dict):
+            return any(_matches(each, text) for each in counted)
+        if name == "approval":
+            value = approval_of(row)
+        if not isinstance(value, str):
+            return False
+        return _matches(value.lower(), text.lower()) if self.any_case else _matches(value, text)
 
     @cached_property
     def _wanted(self) -> list[tuple[str, str]]:
@@ -85,11 +106,10 @@ class Filter:
         return "" if since is None else stamp(since), "~" if until is None else stamp(until)
 
 
-def _has(row: Row, name: str, text: str) -> bool:
-    value, counted = row.get(name), row.get("reasons")
-    if name == "reason" and isinstance(counted, dict):
-        return any(_matches(each, text) for each in counted)
-    return isinstance(value, str) and _matches(value, text)
+def approval_of(row: Row) -> Any:
+    """The id of the request for approval that a row is about, or None."""
+    is_act, values = row.get("method") in ("admin/approve", "admin/deny"), row.get("values")
+    return values.get("approval") if is_act and isinstance(values, dict) else row.get("approval")
 
 
 def _matches(value: str, text: str) -> bool:
@@ -108,7 +128,7 @@ def _as_logged(name: str, text: str) -> bytes:
 class Page(msgspec.Struct):
     """One page of a search, with the number of lines that could not be decoded."""
 
-    rows: list[Row]  # Newest first. It may be short or empty even though there are more.
+    rows: list[SourcedRow]  # Newest first. It may be short or empty even though there are more.
     cursor: int | None  # The next page's `before`; None at the log's beginning.
     unreadable: int = 0
 
@@ -123,8 +143,8 @@ class Joiner:
     def __init__(self, wanted: Filter) -> None:
         self.unreadable = 0
         self.wanted = wanted
-        self._rows: deque[Row] = deque()
-        self._open: dict[int, Row] = {}
+        self._rows: deque[SourcedRow] = deque()
+        self._open: dict[int, SourcedRow] = {}
         self._released = 0
 
     @property
@@ -136,7 +156,7 @@ class Joiner:
         yield from self.feed(lines)
         yield from self.release()
 
-    def feed(self, lines: Iterable[bytes]) -> Iterator[Row]:
+    def feed(self, lines: Iterable[bytes]) -> Iterator[SourcedRow]:
         """Take more lines, and yield the rows that are complete."""
         prefilter = self.wanted.prefilter
         for line in lines:
@@ -148,12 +168,12 @@ class Joiner:
             self._take(record)
             yield from self._ready(record["seq"] - WINDOW)
 
-    def release(self, through: int = END) -> Iterator[Row]:
+    def release(self, through: int = END) -> Iterator[SourcedRow]:
         """Stop waiting for the calls up to this record. Their results become rows of their own."""
         self._released = max(self._released, through)
         yield from self._ready(through)
 
-    def _take(self, record: Row) -> None:
+    def _take(self, record: SourcedRow) -> None:
         if record["type"] == "checkpoint":
             return
         if record["type"] != "result":
@@ -167,7 +187,7 @@ class Joiner:
         elif record["of"] <= self._released:
             self._rows.append(_unjoined(record))
 
-    def _ready(self, overdue: int) -> Iterator[Row]:
+    def _ready(self, overdue: int) -> Iterator[SourcedRow]:
         rows = self._rows
         while rows and (rows[0]["seq"] not in self._open or rows[0]["seq"] <= overdue):
             row = rows.popleft()
@@ -183,7 +203,7 @@ def page_of(
 
     The lines must begin at least WINDOW records after it, so that they include the rows' results.
     """
-    page, results, decoded = Page([], None), dict[int, Row](), 0
+    page, results, decoded = Page([], None), dict[int, SourcedRow](), 0
     for line in newest_first:
         if not (position := position_of(line)):
             page.unreadable += 1
@@ -204,7 +224,7 @@ def page_of(
     return page
 
 
-def _going_back(record: Row, results: dict[int, Row]) -> Row | None:
+def _going_back(record: SourcedRow, results: dict[int, SourcedRow]) -> SourcedRow | None:
     """Return the row that this record completes. A result waits in `results` for its decision."""
     if record["type"] == "checkpoint":
         return None
@@ -218,11 +238,12 @@ def _going_back(record: Row, results: dict[int, Row]) -> Row | None:
     return None
 
 
-def _decode(line: bytes) -> Row | None:
+def _decode(line: bytes) -> SourcedRow | None:
     try:
-        record = _decode_object(line)
+        record = SourcedRow(_decode_object(line))
     except (ValueError, RecursionError):
         return None
+    record.lines = (line,)
     record.pop("hash", None)
     get = record.get
     whole = type(get("seq")) is type(get("of", 0)) is int
@@ -236,15 +257,17 @@ def _is_late(result: Row) -> bool:
     return "of" not in result or bool(result["seq"] - result["of"] > WINDOW)
 
 
-def _join(call: Row, result: Row) -> None:
+def _join(call: SourcedRow, result: SourcedRow) -> None:
     seq, time = call["seq"], call["time"]
     call.update(result, seq=seq, time=time, type="decision")
+    call.lines += result.lines
     del call["of"]
 
 
-def _unjoined(result: Row) -> Row:
+def _unjoined(result: SourcedRow) -> SourcedRow:
     """Make a row of a result that is not joined to its decision."""
-    return result | {"decision": "allowed"}
+    result["decision"] = "allowed"
+    return result
 
 
 # Rendering. No text from a caller may act on a terminal or a spreadsheet.
@@ -258,7 +281,10 @@ CSV_HEADER = ",".join((*COLUMNS, "other"))
 
 _IN_COLUMNS = frozenset((*COLUMNS, "type"))
 
-IN_TEXT = ("agent", "person", "class", "approval", "replay_of", "count", "values", "detail", "node")
+IN_TEXT = (
+    *("agent", "person", "class", "approval", "approver", "replay_of", "count", "values"),
+    *("detail", "node"),
+)
 NOT_IN_EVENT_TEXT = ("seq", "time", "type", "event", "chain")
 
 BARE = re.compile(r'[^ "]+')

@@ -5,6 +5,7 @@ bisection on their number or time, and counts come from the totals in checkpoint
 verifies the log.
 """
 
+import re
 import sys
 import time
 from bisect import bisect_right
@@ -19,7 +20,7 @@ import msgspec
 from mtlsgw.audit import format
 from mtlsgw.audit.format import END, Checkpoint, Head, Position, Segment, Totals, stamp
 from mtlsgw.audit.query import WINDOW, Filter, Joiner, Page, Row, page_of
-from pki.durations import parse_duration
+from pki.durations import DAY, parse_duration
 from pki.errors import UserError
 
 # Seconds between looks at a followed log. A call waits as long for its result to join its row.
@@ -27,6 +28,10 @@ POLL = 0.25
 
 STDIN = Path("-")
 LINES_PER_STEP = 2000
+
+DAYS_AGO = {"today": 0, "yesterday": 1}
+# A unit of time in full or shortened. The group that matches is the letter for it.
+UNIT_WORD = re.compile(r"(?:(s)ec(?:ond)?|(m)in(?:ute)?|(h)(?:ou)?r|(d)ay|(w)eek)s?\b")
 
 
 class Summary(msgspec.Struct):
@@ -62,16 +67,13 @@ class Reader:
 
     def blocks(self, start: int, stop: int) -> Iterator[bytes]:
         """Yield the same records in blocks of whole lines. No block spans two files."""
-        for segment in self._segments(start, stop):
+        for segment in self.segments(start, stop):
             yield from segment.forward(*_offsets(segment, start, stop))
 
     def every_line(self) -> Iterator[bytes]:
         """Yield every line, for the verifier: damaged and unfinished ones too."""
-        for segment in self._segments():
-            for block in segment.forward(0, segment.end):
-                yield from block.split(b"\n")
-            if segment.end < segment.size:
-                yield segment.read(segment.end, segment.size)
+        for segment in self.segments():
+            yield from lines_in(segment)
 
     def page(self, wanted: Filter, limit: int = 100, before: int | None = None) -> Page:
         """Return up to `limit` wanted rows before record `before`, newest first."""
@@ -87,15 +89,15 @@ class Reader:
 
     def counts(self, edges: Sequence[float]) -> list[Totals]:
         """Count the decisions between each pair of these ascending times."""
-        begun = [first for segment in self._segments() if (first := segment.first())]
+        begun = [first for segment in self.segments() if (first := segment.first())]
         return differences([self._totals_at(stamp(edge), begun) for edge in edges])
 
     def summary(self) -> Summary:
         files = size = 0
         first = None
-        for segment in self._segments():
+        for segment in self.segments():
             files, size, first = files + 1, size + segment.size, first or segment.first()
-        for segment in self._segments(newest_first=True):
+        for segment in self.segments(newest_first=True):
             if first and (found := _last_checkpoint(segment, segment.end)):
                 checkpoint, line = found
                 position, last = format.position_of(line), segment.last()
@@ -108,10 +110,10 @@ class Reader:
         raise UserError(f"the audit log in {self.folder} has no checkpoint; it is damaged")
 
     def size(self) -> int:
-        return sum(segment.size for segment in self._segments())
+        return sum(segment.size for segment in self.segments())
 
     def _newest_first(self, start: int, stop: int, prefilter: bytes) -> Iterator[bytes]:
-        for segment in self._segments(start, stop, newest_first=True):
+        for segment in self.segments(start, stop, newest_first=True):
             for block in segment.backward(*_offsets(segment, start, stop)):
                 if prefilter in block:
                     yield from reversed(block.split(b"\n"))
@@ -121,13 +123,13 @@ class Reader:
     # Time runs forward within a file, but may have stepped back between two.
 
     def _first_since(self, time: str) -> int:
-        for segment in self._segments():
+        for segment in self.segments():
             if (last := segment.last()) and last.time >= time:
                 return _first_at(segment, time)
         return END
 
     def _first_beyond(self, time: str) -> int:
-        for segment in self._segments(newest_first=True):
+        for segment in self.segments(newest_first=True):
             if (first := segment.first()) and first.time < time:
                 return _first_at(segment, time)
         return 1
@@ -137,13 +139,13 @@ class Reader:
         # pruned.
         oldest = begun[0].seq if begun else 0
         seq = next((first.seq for first in reversed(begun) if first.time < time), oldest)
-        for segment in self._segments(seq):
+        for segment in self.segments(seq):
             offset = segment.find(lambda position: position.seq > seq and position.time >= time)
             if found := _last_checkpoint(segment, offset):
                 return found[0].totals
         return Totals()
 
-    def _segments(
+    def segments(
         self, start: int = 0, stop: int = END, *, newest_first: bool = False
     ) -> Iterator[Segment]:
         """Yield the files that hold records in that range. Use each before taking the next."""
@@ -175,6 +177,14 @@ class Reader:
             if not files:
                 raise UserError(f"there is no audit log in {self.folder}; has the gateway run?")
             yield dict(sorted(files.items()))
+
+
+def lines_in(segment: Segment) -> Iterator[bytes]:
+    """Yield every line of one file: damaged and unfinished ones too."""
+    for block in segment.forward(0, segment.end):
+        yield from block.split(b"\n")
+    if segment.end < segment.size:
+        yield segment.read(segment.end, segment.size)
 
 
 def differences(running: Sequence[Totals]) -> list[Totals]:
@@ -285,11 +295,20 @@ def _with_bar(lines: Iterator[bytes], size: int | None, label: str) -> Iterator[
 
 
 def parse_time(text: str) -> float:
-    """Parse an ISO 8601 time, in UTC unless it has an offset, or a duration before now."""
+    """Parse an ISO 8601 time, in UTC unless it has an offset, or a duration before now.
+
+    `today` and `yesterday` are the beginnings of those days in UTC.
+    """
+    now, words = time.time(), text.strip().lower()
+    if words == "now":
+        return now
+    if words in DAYS_AGO:
+        return (now // DAY - DAYS_AGO[words]) * DAY
+    words = re.sub(r"^(an?|last) ", "1 ", words.removesuffix("ago"))
     with suppress(ValueError):
-        return max(time.time() - parse_duration(text.strip().removesuffix("ago")), 0)
+        return max(now - parse_duration(UNIT_WORD.sub(r"\1\2\3\4\5", words)), 0)
     try:
-        moment = datetime.fromisoformat(text.strip())
+        moment = datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
     except (ValueError, OverflowError):
         raise UserError(

@@ -35,6 +35,7 @@ from pki.verify import check_key_strength, parsing
 # begins.
 BATCH = 256
 MAX_FINDINGS = 20
+FOREIGN_KEY = "is signed by a key that no node of this fleet gave"
 
 
 class Finding(msgspec.Struct):
@@ -54,6 +55,7 @@ class VerifyReport(msgspec.Struct):
     last: int = 0
     signed_through: int = 0
     head: str | None = None  # The head at record `signed_through`.
+    kept_from: int = 0  # That record says that the ones before this were pruned.
     closed: bool = False
     signed_calls: int = 0  # Calls with a valid signature by their caller.
     issuers_checked: bool = False  # Whether those callers' certificates were traced to a CA.
@@ -131,7 +133,6 @@ class _ChainVerifier:
         self._first_unsigned = 0  # The first record that no valid signature covers.
         self._last_checkpoint = 0
         self._forged = False  # Within a run of bad checkpoints, which is reported once.
-        self._kept_from: int | None = None
         self._unfinished = False  # A line was cut short, which is allowed only for the last.
 
     def step(self, line: bytes) -> None:
@@ -166,8 +167,8 @@ class _ChainVerifier:
         report.closed = report.closed and report.signed_through == report.last
         if self._unfinished:
             self._note(report.last + 1, "is unfinished, as a crash leaves it")
-        if self._kept_from and self._kept_from < report.first and not self._partial:
-            self._problem(self._kept_from, _missing(self._kept_from, report.first))
+        if 0 < report.kept_from < report.first and not self._partial:
+            self._problem(report.kept_from, missing(report.kept_from, report.first))
         for head in self._heads:
             self._check_head(head)
 
@@ -193,7 +194,7 @@ class _ChainVerifier:
         elif found is None:
             self._problem(expected, "is not a record")
         elif found.seq > expected:
-            self._problem(expected, _missing(expected, found.seq))
+            self._problem(expected, missing(expected, found.seq))
         elif found.seq < expected:
             self._problem(expected, f"has record {found.seq} in its place: repeated or reordered")
         else:
@@ -250,7 +251,7 @@ class _ChainVerifier:
         report, checkpoint = self.report, pending.checkpoint
         report.signed_through, report.closed = pending.seq, checkpoint.closed
         report.head = str(Head(checkpoint.chain, pending.seq, hash_of(pending.line).decode()))
-        self._first_unsigned, self._kept_from = pending.seq + 1, checkpoint.kept_from
+        self._first_unsigned, report.kept_from = pending.seq + 1, checkpoint.kept_from
         self._forged = False
 
     def _forgery(self, seq: int) -> None:
@@ -274,8 +275,7 @@ class _ChainVerifier:
         if head.chain != report.chain:
             self._problem(report.first, f"is of chain {report.chain}, not {head.chain}")
         elif head.seq > report.last:
-            text = f"is missing: the log reached record {head.seq}, so its end was cut off"
-            self._problem(report.last + 1, text)
+            self._problem(report.last + 1, cut_off(head))
         elif head.seq < report.first:
             self._note(head.seq, "is a head from before this log begins, so it was not checked")
         elif self._hashes[head.seq] != head.hash:
@@ -292,8 +292,12 @@ class _ChainVerifier:
         del notes[:-MAX_FINDINGS]
 
 
-def _missing(first: int, found: int) -> str:
+def missing(first: int, found: int) -> str:
     return "is missing" + (f", as are all up to {found - 1}" if found - first > 1 else "")
+
+
+def cut_off(head: Head) -> str:
+    return f"is missing: the log reached record {head.seq}, so its end was cut off"
 
 
 # Callers' signatures.
