@@ -19,6 +19,7 @@ from pki.errors import UserError
 T = TypeVar("T")
 BODY_LIMIT = 2**20
 MOST_FIELDS = 32
+URGENT = ("block", "forget", "restart")  # The changes that are recorded even on a full disk.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class AdminRequest:
         audit, address = self.runtime.audit, self.exchange.peer.link.address
         shown = {key: value for key, value in values.items() if value} or None
         entry = AuditEntry(self.caller, address, f"admin/{name}", subject, values=shown)
-        audit.allowed(entry)
+        audit.allowed(entry, urgent=name in URGENT)
         await audit.sync()
         started, outcome = time.perf_counter(), "failed"
         try:
@@ -61,7 +62,7 @@ class AdminRequest:
         except UserError as error:
             raise Refused(Reason.BAD_REQUEST, str(error)) from None
         finally:
-            audit.finished(entry, outcome, time.perf_counter() - started)
+            audit.finished(entry, outcome, time.perf_counter() - started, urgent=name in URGENT)
 
 
 def fields_of(encoded: bytes) -> dict[str, str]:

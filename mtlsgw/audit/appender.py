@@ -6,6 +6,9 @@ truncated again, and the chain does not advance.
 A new file is prepared under another name, with its first checkpoint, and then renamed. So every
 file begins with a checkpoint, wherever a crash happens. `recover` relies on that: it finds the last
 checkpoint and follows the hashes from there.
+
+The current file has a reserve on the disk (see `mtlsgw.reserve`), so the log goes on for a while
+after the disk has filled.
 """
 
 import errno
@@ -22,6 +25,7 @@ from typing import Any
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from mtlsgw import reserve
 from mtlsgw.audit import format
 from mtlsgw.audit.format import CURRENT, Checkpoint, Head, Segment, Totals, follows, hash_of
 from pki.errors import UserError
@@ -61,13 +65,22 @@ class Appender:
             self._open()
         else:
             self._begin_file()
+        # The size at which a record that is not urgent must first refill the reserve.
+        self._refill_at = 0
 
     @property
     def head(self) -> Head:
         return Head(self.tip.chain, self.tip.seq, self.tip.hash.decode())
 
-    def append(self, fields: bytes) -> None:
-        """Write one record. `fields` is a JSON object that begins with `type`."""
+    def append(self, fields: bytes, urgent: bool = False) -> None:
+        """Write one record. `fields` is a JSON object that begins with `type`.
+
+        Only an `urgent` one may use the last part of the reserve.
+        """
+        if self.size + len(fields) > self._refill_at and not urgent:
+            self._refill_at = self.size + reserve.refill(self._descriptor)
+            if self.size + len(fields) > self._refill_at:
+                raise _disk_full()
         if self.tip.unsigned >= format.MAX_UNSIGNED:
             self.checkpoint()
         self._write(self._content(fields))
@@ -83,6 +96,7 @@ class Appender:
         if self._renamed:
             sync_folder(self._path.parent)
             self._renamed = False
+        reserve.refill(self._descriptor)
 
     def require_free_space(self) -> None:
         """Raise OSError unless the disk has some free space.
@@ -114,18 +128,25 @@ class Appender:
         self._truncate_if_torn()
         self.sync()  # The next file must never reach the disk before the end of this one.
         old = self._descriptor
-        self._begin_file()
+        self._begin_file(needs_reserve=self.is_in_place())
+        self._refill_at = 0
+        with suppress(OSError):
+            reserve.release(old)
         os.close(old)
 
-    def _begin_file(self) -> None:
+    def _begin_file(self, needs_reserve: bool = False) -> None:
         # Time never goes back within a file. A new file starts from the clock, even if that is
         # behind.
         latest, self.tip.time = self.tip.time, 0
         draft = self._path.with_name(".next")
         try:
             line, digest = self._line(self._checkpoint(closed=False))
-            replace_file(draft, line, 0o600)  # First, because only this step needs disk space.
+            replace_file(draft, line, 0o600)  # First, because only these steps need disk space.
             descriptor = os.open(draft, FLAGS)
+            if not reserve.refill(descriptor) and needs_reserve:
+                os.close(descriptor)
+                draft.unlink()
+                raise _disk_full()
         except OSError:
             self.tip.time = latest
             raise

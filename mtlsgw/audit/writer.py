@@ -12,6 +12,9 @@ When the disk fails, what happens depends on the record:
 
 The log then stays unhealthy until the disk has free space again. The backlog is written first, then
 an `audit_resumed` event, and only then any new record.
+
+The exception is an urgent request, by which an administrator stops someone. Part of the file's
+reserve is kept for its two records, so they are written even on a full disk, ahead of the backlog.
 """
 
 import fcntl
@@ -34,6 +37,7 @@ from mtlsgw.audit.format import END, Head, audit_folder, stamp
 from mtlsgw.audit.records import AuditEntry
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.ratelimit import FixedWindow
+from mtlsgw.reserve import RESERVE_BYTES
 from mtlsgw.settings.model import Audit, Config
 from pki.errors import UserError
 from pki.files import opened, replace_file
@@ -110,10 +114,11 @@ class AuditLog:
         except OSError:
             return 0
 
-    def allowed(self, entry: AuditEntry) -> None:
+    def allowed(self, entry: AuditEntry, urgent: bool = False) -> None:
         """Record that a request is allowed, and set `entry.seq`. Raises Refused if it cannot."""
         try:
-            self._append(records.allowed_decision(entry, self.config_digest, self._digest_key))
+            record = records.allowed_decision(entry, self.config_digest, self._digest_key)
+            self._append(record, urgent)
         except (OSError, *records.ENCODING_ERRORS) as error:
             raise _unavailable(error) from None
         entry.seq = self._file.tip.seq
@@ -132,10 +137,15 @@ class AuditLog:
         self._unrecorded[name][refusal.reason.value] += 1
 
     def finished(
-        self, entry: AuditEntry, outcome: str, seconds: float, reason: Reason | None = None
+        self,
+        entry: AuditEntry,
+        outcome: str,
+        seconds: float,
+        reason: Reason | None = None,
+        urgent: bool = False,
     ) -> None:
         """Record the result of an allowed request. Never raises."""
-        self._append_or_queue(records.result, entry, outcome, seconds, reason)
+        self._append_or_queue(records.result, entry, outcome, seconds, reason, urgent=urgent)
 
     def event(self, name: str, /, **fields: Any) -> None:
         """Record something that is not a request, such as a reload. Never raises."""
@@ -159,8 +169,15 @@ class AuditLog:
                     raise _unavailable(error) from None
 
     def warnings(self) -> list[str]:
-        why = self.shipper and self.shipper.last_error
-        return [f"{self.unshipped} audit records wait to be shipped: {why}"] if why else []
+        found = []
+        if why := self.shipper and self.shipper.last_error:
+            found.append(f"{self.unshipped} audit records wait to be shipped: {why}")
+        if self.healthy and self.free_bytes() < RESERVE_BYTES:
+            found.append(
+                f"the disk of {self.folder} is full, and calls will be refused once the audit log"
+                " has used up its reserve; free some space"
+            )
+        return found
 
     @property
     def unshipped(self) -> int:
@@ -235,16 +252,20 @@ class AuditLog:
             log.warning("the audit log was not closed; it goes on from its last whole record")
             self.event("audit_recovered", **report)
 
-    def _append(self, record: bytes) -> None:
+    def _append(self, record: bytes, urgent: bool = False) -> None:
         try:
-            if self._failure is not None:
+            if urgent:
+                self._require_usable_file()
+            elif self._failure is not None:
                 self._write_pending()
-            self._file.append(record)
+            self._file.append(record, urgent)
         except OSError as error:
             self._fail(error)
             raise
 
-    def _append_or_queue(self, make: Callable[..., bytes], *facts: Any) -> None:
+    def _append_or_queue(
+        self, make: Callable[..., bytes], *facts: Any, urgent: bool = False
+    ) -> None:
         try:
             record = make(*facts)
         except records.ENCODING_ERRORS as error:
@@ -252,17 +273,20 @@ class AuditLog:
             self._backlog.lost += 1
             return
         try:
-            self._append(record)
+            self._append(record, urgent)
         except OSError:
             self._backlog.add(record)
+
+    def _require_usable_file(self) -> None:
+        if self._closed or self._sync_failed or self._file_moved:
+            raise OSError(self._failure)
 
     def _write_pending(self) -> None:
         """Write all that is pending and end a failure, or raise OSError.
 
         New records are written only after this succeeds, so the log keeps its order.
         """
-        if self._closed or self._sync_failed or self._file_moved:
-            raise OSError(self._failure)
+        self._require_usable_file()
         if self._failure is not None:
             self._file.require_free_space()
         self._archive()

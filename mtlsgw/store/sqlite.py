@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mtlsgw import reserve
 from mtlsgw.store.records import Transaction
 from pki.errors import UserError
 
@@ -18,6 +19,9 @@ MIGRATIONS = [
         "CREATE INDEX records_by_expiry ON records (expires)",
     ],
 ]
+# The kinds that `block`, `forget` and a start write. A transaction that changes one of them may use
+# the last part of the reserve.
+URGENT_KINDS = frozenset({"block", "keys_seen_v1", "secret-revision", "lock"})
 
 
 def store_path(state_dir: Path) -> Path:
@@ -25,7 +29,10 @@ def store_path(state_dir: Path) -> Path:
 
 
 class Sqlite:
-    """The `Database` of a single gateway. Opening it creates or migrates the file."""
+    """The `Database` of a single gateway. Opening it creates or migrates the file.
+
+    A commit needs room only in the write-ahead log, so that file has a reserve on the disk.
+    """
 
     errors: tuple[type[Exception], ...] = (sqlite3.Error,)
     conflicts: tuple[type[Exception], ...] = ()
@@ -40,6 +47,8 @@ class Sqlite:
             self._migrate(path)
         except sqlite3.Error as error:
             raise UserError(f"cannot open the store {path}: {error}") from None
+        # Closing a file drops the whole process's locks on it, but SQLite takes none on this one.
+        self._wal = Path(f"{path.resolve()}-wal").open("r+b", buffering=0)  # noqa: SIM115
 
     def _migrate(self, path: Path) -> None:
         if self._version() > len(MIGRATIONS):
@@ -63,8 +72,15 @@ class Sqlite:
         """`lock` is ignored: SQLite runs one writer at a time, so no transactions overlap."""
         with self._lock, self._db:
             self._execute("BEGIN IMMEDIATE")
-            yield Transaction(self._execute)
+            records = Transaction(self._execute)
+            yield records
+            if records.changed and not self._has_room(records.changed):
+                raise sqlite3.OperationalError("database or disk is full")
+
+    def _has_room(self, kinds: set[str]) -> bool:
+        return bool(reserve.refill(self._wal.fileno()) or kinds & URGENT_KINDS)
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
+            self._wal.close()

@@ -61,14 +61,20 @@ def fill_a_real_disk(folder):
     import trio
 
     log = open_log(folder / "state", rotate=20_000)
-    (folder / "ballast").write_bytes(bytes(100_000))
+    with (folder / "ballast").open("wb", buffering=0) as ballast:
+        ballast.write(bytes(log.free_bytes()))
+    assert log.free_bytes() == 0 and "is full" in log.warnings()[0]
     allowed = 0
     with pytest.raises(Refused):
         while True:
             call(log)
             allowed += 1
     trio.run(log.maintain)
-    assert len(records(log, "decision")) == allowed > 50 and log.free_bytes() == 0
+    assert len(records(log, "decision")) == allowed > 500 and len(list(log.folder.iterdir())) == 1
+    log.allowed(urgent := entry(), urgent=True)
+    log.finished(urgent, "ok", 1, urgent=True)
+    assert records(log, "result")[-1]["request"] == urgent.id
+    assert_refuses(log)
     assert verified(log).ok and not verified(log).notes
     log.close()
     log = open_log(folder / "state", rotate=20_000)
@@ -82,7 +88,7 @@ def fill_a_real_disk(folder):
 
 
 def test_a_real_disk_fills_and_empties(tmp_path):
-    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=256k none "$0" && exec "$@"']
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"']
     if not shutil.which("unshare") or subprocess.run([*mount, tmp_path, "true"]).returncode:
         pytest.skip("needs user namespaces")
     code = f"from tests.audit.test_failures import *; fill_a_real_disk(Path({str(tmp_path)!r}))"
