@@ -60,6 +60,7 @@ class BackendSession:
         self.ready = self.ended = self.retired = False
         self.failure: Refused | None = None
         self.started = self.last_used = self._last_heard = time.monotonic()
+        self.last_caller: Caller | None = None  # Its credential may be newer than its owner's.
         self._replies = 0
         self._probe: Call | None = None
         self._probe_due = 0.0

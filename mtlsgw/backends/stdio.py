@@ -81,7 +81,7 @@ class StdioConnection(BackendConnection):
         why = "it closed its input or output"
         with trio.move_on_after(0.01):
             why = _describe_exit(await process.wait())
-        receiver.on_closed(why)
+        receiver.on_closed(process.killed_because or why)
 
     async def _write_all(self, descriptor: int) -> None:
         """Returns when the child no longer reads."""

@@ -13,8 +13,10 @@ def command(config: Path) -> None:
     """Run the gateway. SIGHUP reloads it; SIGTERM lets calls finish and stops it."""
     import trio
 
+    from mtlsgw.daemon.failure import exit_on_failure, keep_spare_threads
     from mtlsgw.daemon.logs import start_logging
     from mtlsgw.daemon.serve import serve
 
     start_logging()
-    trio.run(serve, config)
+    keep_spare_threads()
+    trio.run(exit_on_failure, serve, config)

@@ -21,6 +21,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from mtlsgw.identity.caller import Caller
+from mtlsgw.sandbox.measure import FILE_FLAGS, FOLDER_FLAGS, MAX_DEPTH, walk
 from mtlsgw.sandbox.process import kill_marked
 from pki.files import opened
 
@@ -40,10 +41,7 @@ CACHES = (
     ".local/share/pnpm/store",
     ".local/share/uv/python",
 )
-MAX_DEPTH = 100
-# For opening what a child may have replaced with a link or a pipe.
-FILE_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
-FOLDER_FLAGS = FILE_FLAGS | os.O_DIRECTORY
+CACHE_DEPTH = 100
 
 
 # Homes.
@@ -95,14 +93,20 @@ def remove_homes(state_dir: Path, name: str) -> list[Path]:
 
 
 def remove_tree(top: Path) -> None:
-    """Remove a folder, even parts that were made read-only, as Go does with its module cache."""
-    os.chmod(top, 0o700)
-    for _, folders, _, parent in os.fwalk(top):
-        for name in folders:
-            with suppress(OSError, ValueError, NotImplementedError):
-                if stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
-                    os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
-    shutil.rmtree(top)
+    """Remove a folder of any depth, even parts that were made read-only, as Go's cache is."""
+    more = True
+    while more:
+        more = False
+        for folder, name, found, depth in walk(str(top), stat.S_IRWXU):
+            if not stat.S_ISDIR(found.st_mode):
+                os.unlink(name, dir_fd=folder)
+            elif depth < MAX_DEPTH:
+                os.rmdir(name, dir_fd=folder)
+            else:  # Move it up, for the next walk.
+                os.chmod(name, stat.S_IRWXU, dir_fd=folder, follow_symlinks=False)
+                os.rename(name, top / secrets.token_hex(8), src_dir_fd=folder)
+                more = True
+    top.rmdir()
 
 
 # Temporary folders.
@@ -127,7 +131,7 @@ class Scratch:
     def remove(self) -> None:
         try:
             remove_tree(self.path)
-        except (OSError, RecursionError) as error:
+        except OSError as error:
             log.warning("cannot remove %s: %s", self.path, error)
         finally:
             os.close(self._lock)
@@ -176,12 +180,12 @@ def _copy_caches(source: Path, draft: Path, home: Path) -> None:
                     folder = stack.enter_context(opened(name, FOLDER_FLAGS, folder))
             except OSError:
                 continue  # There is no such cache, or a link stands in its place.
-            _copy_folder(folder, draft / cache, (source, home), MAX_DEPTH)
+            _copy_folder(folder, draft / cache, (source, home), CACHE_DEPTH)
 
 
 def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int) -> None:
     if depth == 0:
-        raise OSError(f"the cache is over {MAX_DEPTH} folders deep")
+        raise OSError(f"the cache is over {CACHE_DEPTH} folders deep")
     target.mkdir(mode=0o700, parents=True)
     for name in os.listdir(folder):
         with suppress(FileNotFoundError):  # Removed meanwhile.

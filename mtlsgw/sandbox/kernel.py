@@ -19,6 +19,7 @@ from functools import cache
 from typing import NamedTuple
 
 from mtlsgw.sandbox.confine import call
+from mtlsgw.sandbox.process import RLIMIT_LOCKS
 
 # Landlock. The numbers are those of the kernel's headers.
 
@@ -99,6 +100,9 @@ NUMBERS = {
     "sendmsg": (46, 211),
     "sendmmsg": (307, 269),
     "prlimit64": (302, 261),
+    "setrlimit": (160, 164),
+    "fallocate": (285, 47),
+    "ioctl": (16, 29),
     "io_uring_setup": (425, 425),
 }
 LOAD, AND, JUMP_EQUAL, JUMP_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06  # Opcodes.
@@ -107,6 +111,9 @@ NUMBER_AT, MACHINE_AT, ARGUMENTS_AT = 0, 4, 16  # Offsets in struct seccomp_data
 X32_CALLS = 0x40000000
 O_TRUNC, O_ACCMODE, MSG_FASTOPEN = 0o1000, 3, 0x20000000
 AF_SMC, IPPROTO_SMC, IPPROTO_MPTCP = 43, 256, 262
+FALLOC_FL_PUNCH_HOLE = 2
+# FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE, which do what fallocate does.
+ALLOCATING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839)
 
 
 class ArgTest(NamedTuple):
@@ -139,6 +146,7 @@ def denials(*, ports: bool, unix_sockets: bool) -> Iterator[Denial]:
     # Lowering another process's limits could starve or end the gateway.
     for half in (4, 5):
         yield Denial("prlimit64", (ArgTest(0, 0, equal=False), ArgTest(half, 0, equal=False)))
+    yield from _hidden_usage()
     # Operations through io_uring bypass this filter. On ENOSYS, programs do without it.
     yield Denial("io_uring_setup", error=errno.ENOSYS)
     if abi() < TRUNCATE_ABI:
@@ -150,6 +158,19 @@ def denials(*, ports: bool, unix_sockets: bool) -> Iterator[Denial]:
             yield Denial("socketpair", (unix, ArgTest(2, kind, mask=0xF)))
     if ports:
         yield from _tcp_by_other_means()
+
+
+def _hidden_usage() -> Iterator[Denial]:
+    """Refuse what would get around `usage`: changing a child's mark, and taking a disk at once.
+
+    Some file systems cannot allocate without writing, so programs do without it.
+    """
+    yield Denial("setrlimit", (ArgTest(0, RLIMIT_LOCKS),))
+    for half in (4, 5):
+        yield Denial("prlimit64", (ArgTest(2, RLIMIT_LOCKS), ArgTest(half, 0, equal=False)))
+    yield Denial("fallocate", (ArgTest(2, 0, mask=FALLOC_FL_PUNCH_HOLE),), errno.EOPNOTSUPP)
+    for request in ALLOCATING_IOCTLS:
+        yield Denial("ioctl", (ArgTest(2, request),), errno.EOPNOTSUPP)
 
 
 def _truncation() -> Iterator[Denial]:

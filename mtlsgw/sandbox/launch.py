@@ -15,6 +15,7 @@ from mtlsgw.sandbox import homes, paths
 from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
 from mtlsgw.sandbox.process import Process, SpawnSpec, spawn
 from mtlsgw.sandbox.rules import Rules, require_enforceable, system_call_filter
+from mtlsgw.sandbox.usage import UsageMonitor
 from mtlsgw.secrets.broker import REVISION, Secrets
 from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys
@@ -32,6 +33,7 @@ class Launcher:
         self._store, self._keys = store, keys
         self._fingerprint = UNSEEN
         self._cleared = False
+        self.monitor = UsageMonitor()  # Whoever launches children runs it.
         # Its own threads, so that copying caches holds up nothing else.
         self._threads = trio.CapacityLimiter(8)
 
@@ -52,11 +54,13 @@ class Launcher:
         """Leaving the block ends the child and all that it started."""
         async with AsyncExitStack() as stack:
             with _unavailable(plan.backend), ExitStack() as rules:
+                await self.monitor.admit(plan)
                 scratch = await self._make_scratch(plan, stack)
                 spec = await trio.to_thread.run_sync(
                     _prepare, plan, scratch, rules, limiter=self._threads
                 )
-                process = await stack.enter_async_context(spawn(spec))
+                child = await stack.enter_async_context(self.monitor.watching(plan, scratch))
+                process = child.process = await stack.enter_async_context(spawn(spec))
             yield process
 
     async def secrets_changed(self, config: Config) -> None:

@@ -35,7 +35,9 @@ class LaunchPlan:
     secrets: frozenset[str] = field(repr=False)
     cwd: Path
     state_dir: Path
+    owner: str | None  # The identity whose home it is.
     home: Path
+    home_size: int | None  # None: no bound.
     seed: Path | None  # The home whose package caches a new one starts with.
     access: SandboxAccess | None  # None: `sandbox: off`.
 
@@ -54,6 +56,7 @@ class Planner:
         self.state_dir = config.settings.state_dir.resolve()
         unowned = homes.SHARED if self.settings.shared else homes.CATALOG
         whose = unowned if caller is None or self.settings.shared else caller
+        self.owner = None if isinstance(whose, str) else whose.owner
         self.home = homes.home_of(self.state_dir, backend, whose)
         self.seed = None if whose is unowned else self.home.with_name(homes.CATALOG)
 
@@ -70,7 +73,9 @@ class Planner:
             secrets=frozenset(self.held.values()),
             cwd=self.cwd(),
             state_dir=self.state_dir,
+            owner=self.owner,
             home=self.home,
+            home_size=box.home_size if isinstance(box, Sandbox) else None,
             seed=self.seed,
             access=self.access(box, watched) if isinstance(box, Sandbox) else None,
         )

@@ -11,6 +11,7 @@ import resource
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,7 +28,9 @@ POLL_SECONDS = 0.02
 # Linux has not enforced this limit since 2.4, yet hands it down through fork, exec and setsid.
 # A child gets a value of its own there, which finds descendants that have left its group.
 RLIMIT_LOCKS = 10
-SWEEPS = 20  # A process may fork between being found and being killed.
+SWEEPS = 20  # A process may fork between being found and being signalled.
+
+_live_marks: set[int] = set()
 
 
 @contextmanager
@@ -66,23 +69,62 @@ def signal_group(group: int, number: int) -> bool:
 
 
 def kill_marked(mark: int) -> None:
-    killed: set[int] = set()
+    """Kill all of a child's processes. All are paused first, so that none forks meanwhile."""
+    signal_marked(mark, signal.SIGSTOP)
+    signal_marked(mark, signal.SIGKILL)
+
+
+def kill_all_children() -> None:
+    """For a gateway that exits without ending its children one by one."""
+    for mark in _live_marks:
+        with suppress(OSError):
+            kill_marked(mark)
+
+
+def signal_marked(mark: int, number: int) -> None:
+    signalled: set[int] = set()
     for _ in range(SWEEPS):
-        before = len(killed)
-        for pid in _marked(mark):
+        before = len(signalled)
+        for pid in (pid for pid, its in _marked() if its == mark and pid not in signalled):
             with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-            killed.add(pid)
-        if len(killed) == before:
+                os.kill(pid, number)
+            signalled.add(pid)
+        if len(signalled) == before:
             return
 
 
-def _marked(mark: int) -> Iterator[int]:
+def _marked() -> Iterator[tuple[int, int]]:
+    """Each process that may be a child's, with its mark."""
     if sys.platform == "linux":
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError):
-                if resource.prlimit(pid, RLIMIT_LOCKS)[1] == mark:
-                    yield pid
+                yield pid, resource.prlimit(pid, RLIMIT_LOCKS)[1]
+
+
+@dataclass
+class Usage:
+    """What a child's processes have used, with the ended ones that they have waited for."""
+
+    pids: list[int] = field(default_factory=list)
+    tasks: int = 0  # Processes and threads.
+    cpu: int = 0  # Clock ticks.
+    written: int = 0  # Bytes, to any disk.
+
+
+def survey() -> dict[int, Usage]:
+    """The usage of each child of this process, by mark. See proc(5) for the fields."""
+    found: dict[int, Usage] = defaultdict(Usage)
+    for pid, mark in _marked():
+        if mark in _live_marks:
+            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                usage = found[mark]
+                usage.pids.append(pid)
+                usage.cpu += sum(map(int, fields[11:15]))
+                usage.tasks += int(fields[17])
+                counters = Path(f"/proc/{pid}/io").read_bytes().split()
+                usage.written += int(counters[counters.index(b"write_bytes:") + 1])
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +152,12 @@ class Process:
     stderr: int
     pid: int
     child: trio.Process
+    killed_because: str | None = None
+
+    def kill(self, why: str) -> None:
+        """Kill its process group now, and keep the reason for whoever sees it end."""
+        self.killed_because = why
+        signal_group(self.pid, signal.SIGKILL)
 
     async def wait(self) -> int:
         return await self.child.wait()
@@ -119,6 +167,8 @@ class Process:
 async def spawn(spec: SpawnSpec) -> AsyncIterator[Process]:
     """Raises UserError or OSError if the program does not come to run."""
     async with AsyncExitStack() as stack:
+        _live_marks.add(spec.mark)
+        stack.callback(_live_marks.discard, spec.mark)
         input_end = stack.enter_context(ExitStack())
         channel, far_end = trio.socket.socketpair()
         stack.enter_context(channel)

@@ -9,19 +9,24 @@ from msgspec import Meta
 
 from mtlsgw.settings.rules import AccessName, ToolRule
 from mtlsgw.settings.templates import CREDENTIALS, SECRET_NAME, SECRET_SOURCES, references
-from mtlsgw.settings.units import Duration, Section
+from mtlsgw.settings.units import GIB, MIB, Duration, Section, Size
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
 class Sandbox(Section, frozen=True):
-    """The paths and ports that a backend's process may use, beyond the default ones."""
+    """What a backend's process may use: paths and ports beyond the default ones, and disk space."""
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
     connect: tuple[Port, ...] | None = None  # None: any TCP port.
     # If the kernel cannot restrict Unix sockets by path, allow all of them instead of none.
     unix_sockets: bool = False
+    home_size: Size = Size(4 * GIB)  # For each home, with its child's temporary files.
+
+    def __post_init__(self) -> None:
+        if self.home_size < MIB:
+            raise ValueError("home_size is under 1MiB; write one such as 10GiB")
 
 
 class Backend(Section, frozen=True):
