@@ -30,6 +30,7 @@ class RestartBody(msgspec.Struct, forbid_unknown_fields=True):
 async def status(request: AdminRequest) -> Json:
     runtime, trust = request.runtime, request.runtime.snapshot.trust
     warnings = [*trust.warnings(time.time()), *runtime.store.warnings(), *runtime.audit.warnings()]
+    warnings += runtime.supervisor.warnings()
     try:
         blocks = await list_blocks(request)
     except Refused as refusal:  # Status matters most when something is down.

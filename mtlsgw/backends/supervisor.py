@@ -70,7 +70,7 @@ class Supervisor:
         session = slot.session
         if not (session and session.ready):
             session = await slot.ready_session()
-        session.last_used = time.monotonic()
+        session.last_used, session.last_caller = time.monotonic(), caller
         return session
 
     async def check_session(self, backend: str, caller: Caller) -> None:
@@ -138,6 +138,7 @@ class Supervisor:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._sessions.nursery:
             self._sessions.nursery.start_soon(self._retire_outdated)
+            self._sessions.nursery.start_soon(self._launcher.monitor.run)
             task_status.started()
             while True:
                 now = time.monotonic()
@@ -201,6 +202,17 @@ class Supervisor:
         for pool in (*self.pools.values(), *old.values()) if rules_changed else ():
             pool.backend.announce(None, {"tools", "prompts"})
         self._reconfigured.set()
+
+    def warnings(self) -> list[str]:
+        """Which children were stopped for what they took of the disk or of the task limit."""
+        return self._launcher.monitor.warnings()
+
+    def retire_blocked(self, is_blocked: Callable[[Caller], bool]) -> None:
+        """Retire each session of one identity whose latest caller has since been blocked."""
+        for session in self._sessions:
+            caller = session.owner.caller and session.last_caller
+            if caller and session.takes_calls and is_blocked(caller):
+                session.retire()
 
     def restart(self, backend: str) -> None:
         self.pools[backend].forget_lists()
