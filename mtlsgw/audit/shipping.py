@@ -12,9 +12,9 @@ import hmac
 import logging
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count, groupby, islice
 from typing import NamedTuple
 
@@ -167,7 +167,7 @@ class Shipper:
             while await self._step(through):
                 pass
             if prune and (keep := self._audit.settings.keep) is not None:
-                await self._prune(format.stamp(max(time.time() - keep, 0)))
+                await self._prune(keep)
         except (Refused, UserError, OSError) as error:
             why = str(error.detail if isinstance(error, Refused) else error)
             if self.last_error is None:
@@ -215,13 +215,10 @@ class Shipper:
                 f" {self._audit.folder} away to begin a new chain"
             )
 
-    async def _prune(self, cutoff: str) -> None:
+    async def _prune(self, keep: float) -> None:
         for name in await self._store.transact(read_chains):
-            while await self._prune_some(name, cutoff):
+            while await self._store.transact(partial(_prune, name, keep), lock=_lock(name)):
                 pass
-
-    async def _prune_some(self, name: str, cutoff: str) -> bool:
-        return await self._store.transact(lambda r: _prune(r, name, cutoff), lock=_lock(name))
 
 
 def _lock(chain: str) -> str:
@@ -250,16 +247,23 @@ def _append(
             chain.closed = checkpoint.closed and line is lines[-1]
 
 
-def _prune(records: Transaction, name: str, cutoff: str) -> bool:
+def _prune(name: str, keep: float, records: Transaction) -> bool:
     """Delete some of a chain's old blocks, and return whether there may be more.
 
-    Old are the blocks before the `kept_from` that its node has signed, or all of them if the
-    chain's last record is older than `cutoff`.
+    Only blocks older than `keep` seconds go. They must also lie before the `kept_from` that their
+    node has signed, unless the whole chain is that old. `kept_from` alone is not enough, because
+    that node's clock may have been fast.
     """
     if (chain := read_chain(records, name)) is None:
         return False
-    ended = chain.last is not None and chain.last.time < cutoff
-    chain.first = chain.last_seq + 1 if ended else max(chain.first, chain.kept_from)
+    cutoff = format.stamp(max(records.earliest_now - keep, 0))
+    [(recent,)] = records.execute(
+        "SELECT min(first_seq) FROM audit_blocks WHERE chain = ? AND last_seq >= ?"
+        " AND last_seq < ? AND last_time >= ?",
+        (name, chain.first, chain.kept_from, cutoff),
+    )
+    ended = recent is None and chain.last is not None and chain.last.time < cutoff
+    chain.first = chain.last_seq + 1 if ended else max(chain.first, recent or chain.kept_from)
     sizes = records.execute(
         "DELETE FROM audit_blocks WHERE id IN (SELECT id FROM audit_blocks"
         " WHERE chain = ? AND last_seq < ? LIMIT ?) RETURNING length(lines) + 1",

@@ -7,6 +7,7 @@ error as its answer, and the process keeps running.
 import codecs
 import logging
 import os
+import select
 import sys
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ READ_BUFFER_BYTES = 1 << 16
 ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # In JSON they can only be white space.
 RETRY_SECONDS = 5  # Long enough for a load balancer to switch to another gateway.
 MAX_IN_FLIGHT = 200  # Safely under a gateway's default limit. Further requests wait here.
+WATCH_SECONDS = 0.05
 LISTEN = "subscriptions/listen"
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,18 @@ class Stdio:
     async def deliver(self, message: Incoming) -> None:
         await self.write_line(message.raw)
 
+    async def watch_output(self) -> None:
+        """Call `on_closed` once nobody reads the output. On Windows, only a write shows that.
+
+        An MCP client that has quit must not leave a call behind that an approval could still run.
+        """
+        if sys.platform != "win32":
+            poller = select.poll()
+            poller.register(self._output, select.POLLERR | select.POLLHUP)
+            while not any(events & ~select.POLLNVAL for _, events in poller.poll(0)):
+                await trio.sleep(WATCH_SECONDS)
+            self._on_closed()
+
     def _write(self, message: bytes) -> None:
         self._output.write(message.translate(ONE_LINE) + b"\n")
         self._output.flush()
@@ -98,6 +112,7 @@ class Relay:
             while line := await self._stdio.read_line():
                 if line := line.removeprefix(codecs.BOM_UTF8).strip():
                     await self._dispatch(line, tasks)
+            self._background.start_soon(self._stdio.watch_output)
 
     async def _dispatch(self, line: bytes, tasks: trio.Nursery) -> None:
         try:

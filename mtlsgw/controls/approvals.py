@@ -11,6 +11,7 @@ change is made under the lock of the caller's name.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
@@ -76,6 +77,9 @@ class Approval(msgspec.Struct):
     execution: str | None = msgspec.field(default=None, name="run")  # Once it is used.
     outcome: str | None = None  # Once that execution has ended.
     earlier: str | None = None  # The request before it, for the very same call.
+    # The caller's credential, to tell the approver if it is no longer valid. 0.1.0 kept none.
+    certificate: bytes | None = None  # Its own, or its delegate's.
+    person: tuple[str, str, float] | None = None  # A token's subject, person and time of issue.
 
     @property
     def kept_until(self) -> float:
@@ -104,8 +108,14 @@ class ApprovalTable:
 
     def pending(self) -> list[Approval]:
         """Everyone's, oldest first."""
+        return self._readable(self._records.scan(QUEUE).values())
+
+    def all(self) -> list[Approval]:
+        return self._readable(self._records.scan(KIND))
+
+    def _readable(self, ids: Iterable[str]) -> list[Approval]:
         found = []
-        for id in self._records.scan(QUEUE).values():
+        for id in ids:
             with suppress(Refused):  # One that cannot be read must not hide the others.
                 found.append(self.get(id))
         return sorted(filter(None, found), key=lambda approval: approval.requested)
@@ -167,6 +177,10 @@ class ApprovalTable:
             records.put(QUEUE, queue_key, approval.id, approval.expires)
         else:
             records.delete(QUEUE, queue_key)
+
+    def records_of(self, approval: Approval) -> list[tuple[str, str]]:
+        """The kinds and keys of the records that change when it is decided or expires."""
+        return [(KIND, approval.id), (QUEUE, self._queue_of(approval) + approval.id)]
 
     def _queue_of(self, approval: Approval) -> str:
         return self._encrypted.fingerprint(approval.subject.identity) + "/"

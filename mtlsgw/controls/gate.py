@@ -26,18 +26,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import msgspec
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw.catalog.backend import program_digest
 from mtlsgw.controls import flows, rates
 from mtlsgw.controls.approvals import Approval, Subject
-from mtlsgw.controls.idempotency import (
-    UNKNOWN,
-    Execution,
-    ExecutionKey,
-    ExecutionTable,
-    StoredResult,
-)
+from mtlsgw.controls.idempotency import ANY_CALL, Execution, ExecutionKey, ExecutionTable
 from mtlsgw.controls.records import EncryptedRecords
+from mtlsgw.controls.results import StoredResult
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.calls import CheckedCall
 from mtlsgw.policy.tool import Tool
@@ -79,12 +75,17 @@ class ControlState:
     is_read_back: bool = False
     parked: Container[str] = ()  # The keys of this identity's parked calls.
     report_progress: Callable[[str], Awaitable[None]] | None = None
+    cancel_on_hangup: Callable[[], None] | None = None
 
     # The outcome
     execution: Execution | None = None  # Begun, and not yet ended or released.
     replay: Reply | None = None  # A stored reply, to be returned in place of a call.
     approval: str | None = None  # For the audit log: the request for approval,
     audit_fields: Json = field(default_factory=dict)  # and any signature or replayed request.
+
+    # An approved execution that has ended, and the refusal that says how, if it has no result.
+    ended: tuple[str, Refused | None] | None = None
+    confirmed: float | None = None  # In a fleet, when the store last confirmed the execution.
 
     # Kept between passes
     continues: bool | None = None  # An earlier round was counted and signed. None: not yet known.
@@ -93,6 +94,16 @@ class ControlState:
     wait_until: float | None = None  # When it stops waiting for an approver, on trio's clock.
     verified: Approval | None = None  # The approval whose approver was just found to be valid.
     awaited: str | None = None  # The execution of a duplicate, for which it has waited.
+
+    def tell(self, execution: Execution, refusal: Refused | None) -> None:
+        """Note that the client is about to be told how this execution has ended."""
+        if execution.approval and not execution.delivered:
+            self.ended = execution.id, refusal
+
+    def told_by(self, end: Reply | Refused) -> str | None:
+        """That execution, if this is its end, and not some other refusal."""
+        refusal = end if isinstance(end, Refused) else None
+        return self.ended[0] if self.ended and self.ended[1] is refusal else None
 
 
 @dataclass
@@ -125,6 +136,12 @@ class AuthorizedCall:
     @cached_property
     def program(self) -> str:
         return program_digest(self.tool.settings)
+
+    @property
+    def longest(self) -> float:
+        """Seconds that one round can take, with a child that has to be started twice."""
+        limits = self.settings.limits
+        return 2 * limits.backend_start + (self.tool.settings.timeout or limits.call)
 
     @property
     def defaults(self) -> Json:
@@ -188,11 +205,9 @@ class Duplicate:
 class Gate:
     """One pass of one call through the table above. It runs in the store's thread."""
 
-    def __init__(self, call: AuthorizedCall, records: Transaction) -> None:
+    def __init__(self, call: AuthorizedCall, records: Transaction, table: ExecutionTable) -> None:
         self._call, self._state, self._settings = call, call.state, call.settings
-        self._records = records
-        self._executions = ExecutionTable(call.encrypted, records, call.settings.idempotency)
-        self._approvals = self._executions.approvals
+        self._records, self._executions, self._approvals = records, table, table.approvals
 
     def evaluate(self) -> Go | Held | Duplicate:
         call, previous = self._call, self._state.previous
@@ -202,7 +217,7 @@ class Gate:
         if call.key and (  # 2
             found := self._executions.get(self._state.awaited) or self._executions.by_key(call.key)
         ):
-            if found.sent != call.as_sent and found.forwarded != call.as_forwarded:
+            if found.sent not in (call.as_sent, ANY_CALL) and found.forwarded != call.as_forwarded:
                 raise _conflict()
             return self._duplicate(found)
         if previous:  # 3
@@ -265,6 +280,7 @@ class Gate:
             raise Refused(Reason.APPROVAL_REQUIRED, message)
         earlier = self._approvals.latest(call.as_shown) or self._approvals.latest(call.as_sent)
         arguments = encode(call.checked.arguments)
+        chain, token = (call.caller.delegate or call.caller).chain, call.caller.token
         approval = Approval(
             id=secrets.token_hex(6),
             subject=call.subject,
@@ -275,6 +291,8 @@ class Gate:
             requested=now,
             expires=now + limits.expire,
             earlier=earlier.id if earlier else None,
+            certificate=chain[0].public_bytes(Encoding.DER) if chain else None,
+            person=(token.subject, token.person, token.issued) if token else None,
         )
         self._approvals.add(approval, call.as_shown, arguments, limits)
         return approval
@@ -322,20 +340,15 @@ class Gate:
         return self._begin(execution)
 
     def _begin(self, execution: Execution) -> Go:
-        limits = self._settings.limits
-        timeout = self._call.tool.settings.timeout or limits.call
-        self._executions.begin(execution, longest=2 * limits.backend_start + timeout)
+        self._executions.begin(execution, self._call.longest)
         return Go(execution)
 
     def _duplicate(self, execution: Execution) -> Duplicate:
         self._state.approval = execution.approval
         if self._is_lost(execution):
-            self._executions.end(execution, UNKNOWN, Reason.OUTCOME_UNKNOWN.value)
+            self._executions.lose(execution)
         if execution.state == "running":
             return Duplicate(execution, None)
-        if execution.state == "ended" and execution.approval and not execution.delivered:
-            execution.delivered = True
-            self._executions.save(execution)
         return Duplicate(execution, self._executions.result(execution))
 
     def _is_lost(self, execution: Execution) -> bool:

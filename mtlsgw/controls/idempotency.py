@@ -9,23 +9,25 @@ is committed before the call is sent, so a duplicate always finds it.
     running  asking   ask      the backend needs the client's input
     asking   running  begin    the next round passes the gate
     running  (back)   release  the call, or this round of it, was never sent
+    running  ended    lose     its lease has lapsed
+    asking   ended    lose     its time has passed
 
 While an execution is running, its gateway renews a lease. If the lease lapses, that gateway has
-died and the execution is *lost*: it ends as `outcome_unknown`, and is never started again. So is
-one that stays `asking` past its time. Every change but a renewal is made under the lock of the
-caller's name.
+died or is paused, and the execution is *lost*: it ends as `outcome_unknown`, and is never started
+again. Only its real result can replace that. Every change but a renewal is made under the lock of
+the caller's name.
 """
 
 import secrets
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Literal
 
 import msgspec
-from msgspec import Raw
 
 from mtlsgw.controls.approvals import ApprovalTable
 from mtlsgw.controls.records import EncryptedRecords
-from mtlsgw.protocol.messages import Json, Reply, decoded, encode
+from mtlsgw.controls.results import NOT_KEPT, UNKNOWN, StoredResult, reserve
+from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Idempotency
 from mtlsgw.store.records import Transaction
@@ -35,14 +37,10 @@ KIND = "run"  # By id.
 KEYS = "run-claim"  # An execution's id, by its key.
 RESULTS = "run-reply"  # By id.
 LEASES = "run-lease"  # By id. Kept apart, so that a renewal wakes no waiting duplicate.
-USAGE = "run-usage"  # By identity.
 
 LEASE_SECONDS = 10
-USAGE_SLICES = 24
 THIS_PROCESS = secrets.token_hex(8)
-DECODED_MEMBERS = ("_meta", "resultType", "requestState", "inputRequests")
-
-Usage = dict[int, tuple[int, int]]  # How many calls and bytes are kept, by when they expire.
+ANY_CALL = ""  # The fingerprint of a restored execution, whose call is not known.
 
 
 class ExecutionKey(msgspec.Struct, frozen=True):
@@ -50,6 +48,15 @@ class ExecutionKey(msgspec.Struct, frozen=True):
 
     key: str
     seconds: float  # For how long after the execution's end the key leads to it.
+
+
+class LoggedExecution(msgspec.Struct):
+    """What the audit log keeps, so that a key stays used even if the store goes back."""
+
+    id: str
+    key: str
+    keep: float
+    limit: float  # Seconds that it can last.
 
 
 class Execution(msgspec.Struct):
@@ -66,51 +73,20 @@ class Execution(msgspec.Struct):
     program: str | None = None  # If approved: the digest of the only program that may run it.
     state: Literal["running", "asking", "ended"] = "running"
     round: int = 0  # How many questions the backend has asked.
-    until: float = 0  # If running or asking, the latest that this can last. Else when it ended.
+    until: float = 0  # When it ended, if that is known. Else the latest that it can last.
     parked: tuple[str, str] | None = None  # The process and key of a legacy backend's open call.
     request: str = ""  # The audit log's id for the request that ran last.
-    delivered: bool = msgspec.field(default=False, name="heard")  # A client was told its end.
+    delivered: bool = msgspec.field(default=False, name="heard")  # A client was sent its end.
 
+    @property
+    def records(self) -> list[tuple[str, str]]:
+        """The kinds and keys of the records that change when it ends or is lost."""
+        return [(KIND, self.id), (LEASES, self.id)]
 
-class _EncodedReply(msgspec.Struct):
-    result: dict[str, Raw] | None
-    error: Json | None
-
-
-class StoredResult(msgspec.Struct, frozen=True):
-    """What a duplicate is told: a reply as JSON, or a refusal."""
-
-    reply: bytes = b""
-    reason: Reason | None = None
-    message: str = ""
-
-    @classmethod
-    def of(cls, end: Reply | Refused) -> "StoredResult":
-        if isinstance(end, Refused):
-            return cls(reason=end.reason, message=end.message)
-        return cls(encode(_EncodedReply(end.result, end.error)))
-
-    def replay(self) -> Reply:
-        """Return the stored reply, or raise the stored refusal."""
-        if self.reason:
-            raise Refused(self.reason, self.message)
-        kept = msgspec.json.decode(self.reply, type=_EncodedReply)
-        result = kept.result and {
-            name: decoded(value) if name in DECODED_MEMBERS else value
-            for name, value in kept.result.items()
-        }
-        return Reply(result, kept.error, size=len(self.reply))
-
-
-UNKNOWN = StoredResult(
-    reason=Reason.OUTCOME_UNKNOWN,
-    message="This call was started, but how it ended is not known. It was not run again: check"
-    " whether it took effect before you ask for it anew.",
-)
-NOT_KEPT = StoredResult(
-    reason=Reason.REPLY_TOO_LARGE,
-    message="This call has run already, and was not run again. Its result was too large to keep.",
-)
+    def audit_fields(self, limit: float) -> Json:
+        key = self.key
+        logged = key and LoggedExecution(self.id, key.key, key.seconds, limit)
+        return {"execution": msgspec.to_builtins(logged)} if logged else {}
 
 
 def renew_lease(records: Transaction, execution: str) -> None:
@@ -121,9 +97,14 @@ class ExecutionTable:
     """The executions, and the approvals that they use, within one transaction."""
 
     def __init__(
-        self, encrypted: EncryptedRecords, records: Transaction, limits: Idempotency
+        self,
+        encrypted: EncryptedRecords,
+        records: Transaction,
+        limits: Idempotency,
+        may_be_alive: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self._encrypted, self._records, self._limits = encrypted, records, limits
+        self._may_be_alive = may_be_alive
         self.approvals = ApprovalTable(encrypted, records)
 
     def get(self, id: str | None) -> Execution | None:
@@ -138,7 +119,7 @@ class ExecutionTable:
     def is_lost(self, execution: Execution, parked_here: Container[str] | None = None) -> bool:
         """Whether it can never end. `parked_here` has the keys of this process's parked calls."""
         if execution.state == "running":
-            return self._records.get(LEASES, execution.id) is None
+            return not (self._records.get(LEASES, execution.id) or self._may_be_alive(execution.id))
         if execution.state == "asking" and execution.parked and parked_here is not None:
             process, key = execution.parked
             if process == THIS_PROCESS and key not in parked_here:
@@ -150,34 +131,67 @@ class ExecutionTable:
         if execution.round == 0 and not self._reserve(execution, calls=1):
             message = "Too many of your calls are on record to promise that this one runs once."
             raise Refused(Reason.OVERLOADED, message, detail="idempotency.calls")
-        execution.state, execution.until = "running", self._records.now + longest
-        renew_lease(self._records, execution.id)
-        self.save(execution)
+        self._run_for(execution, longest)
+
+    def extend(self, execution: Execution, longest: float) -> bool:
+        """Count its time from now, unless it is lost. Returns whether it may still be sent."""
+        if running := self._is_running(execution):
+            self._run_for(execution, longest)
+        return running
 
     def ask(
         self, execution: Execution, question: StoredResult, until: float, parked: str | None
     ) -> None:
         """End a round with the backend's question, which a duplicate gets too."""
+        if not self._is_running(execution):
+            return
         execution.state, execution.until = "asking", until
         execution.parked = (THIS_PROCESS, parked) if parked else None
         self._store_result(execution, question)
 
     def end(self, execution: Execution, result: StoredResult, outcome: str) -> None:
-        execution.state, execution.until = "ended", self._records.now
-        self._store_result(execution, result)
-        if approval := self.approvals.get(execution.approval):
-            approval.outcome = outcome
-            self.approvals.save(approval)
+        self._end(execution, result, outcome, self._records.now)
+
+    def lose(self, execution: Execution) -> None:
+        """One that was running may still be, so its key holds for as long as it could last."""
+        until = max(self._records.now, execution.until if execution.state == "running" else 0)
+        self._end(execution, UNKNOWN, Reason.OUTCOME_UNKNOWN.value, until)
+
+    def deliver(self, id: str) -> None:
+        if (execution := self.get(id)) and execution.state == "ended":
+            execution.delivered = True
+            self.save(execution)
 
     def release(self, execution: Execution) -> None:
         """Undo `begin`, for a round that was never sent. Its key and approval can be used again."""
+        if not self._is_running(execution):
+            return
         if execution.round:
             execution.state = "asking"
-            return self.save(execution)
+            self.save(execution)
+            return
         self._records.delete(KIND, execution.id)  # Its key now leads nowhere, and so is free.
         self._reserve(execution, calls=-1)
         if approval := self.approvals.get(execution.approval):
             approval.state, approval.execution, approval.outcome = "approved", None, None
+            self.approvals.save(approval)
+
+    def restore(self, id: str, identity: str, key: ExecutionKey, until: float) -> None:
+        """For a store that went back: this execution has begun a round, which it may not know."""
+        if (known := self.get(id)) is None and until + key.seconds > self._records.now:
+            lost = Execution(id, identity, ANY_CALL, ANY_CALL, b"{}", key.seconds, key)
+            self._end(lost, UNKNOWN, Reason.OUTCOME_UNKNOWN.value, until)
+        elif known and known.state == "asking":
+            self.lose(known)
+
+    def void(self, id: str) -> None:
+        """For a store that went back: let nothing more run under this approval."""
+        if (approval := self.approvals.get(id)) is None:
+            return
+        if (execution := self.get(approval.execution)) and execution.state == "asking":
+            self.lose(execution)
+        elif approval.state in ("pending", "approved"):
+            approval.expires = min(approval.expires, self._records.now)
             self.approvals.save(approval)
 
     def add_key(self, execution: Execution, key: ExecutionKey) -> None:
@@ -192,6 +206,23 @@ class ExecutionTable:
         if key and (self.by_key(key) or execution).id == execution.id:
             self._encrypted.put(self._records, KEYS, key.key, execution.id, until + key.seconds)
 
+    def _is_running(self, execution: Execution) -> bool:
+        """By the store. A gateway's own copy does not show that another has taken it for lost."""
+        stored = self.get(execution.id)
+        return stored is not None and stored.state == "running"
+
+    def _run_for(self, execution: Execution, longest: float) -> None:
+        execution.state, execution.until = "running", self._records.now + longest
+        renew_lease(self._records, execution.id)
+        self.save(execution)
+
+    def _end(self, execution: Execution, result: StoredResult, outcome: str, until: float) -> None:
+        execution.state, execution.until = "ended", until
+        self._store_result(execution, result)
+        if approval := self.approvals.get(execution.approval):
+            approval.outcome = outcome
+            self.approvals.save(approval)
+
     def _store_result(self, execution: Execution, result: StoredResult) -> None:
         size = len(result.reply)
         if size and (size > self._limits.result_size or not self._reserve(execution, size=size)):
@@ -201,18 +232,5 @@ class ExecutionTable:
         self.save(execution)
 
     def _reserve(self, execution: Execution, calls: int = 0, size: int = 0) -> bool:
-        """Count towards what one identity may keep, unless that would pass a limit."""
-        key, now = self._encrypted.fingerprint(execution.identity), self._records.now
-        before: Usage = self._records.get(USAGE, key) or {}
-        usage = {expires: counts for expires, counts in before.items() if expires > now}
-        width = 1 + int(execution.keep / USAGE_SLICES)
-        expires = (int(now + execution.keep) // width + 1) * width
-        so_far = usage.get(expires, (0, 0))
-        usage[expires] = max(0, so_far[0] + calls), so_far[1] + size
-        all_calls, all_bytes = map(sum, zip(*usage.values(), strict=True))
-        if (calls > 0 and all_calls > self._limits.calls) or (
-            size and all_bytes > self._limits.stored
-        ):
-            return False
-        self._records.put(USAGE, key, usage, max(usage))
-        return True
+        key = self._encrypted.fingerprint(execution.identity)
+        return reserve(self._records, self._limits, key, execution.keep, calls, size)

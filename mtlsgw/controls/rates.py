@@ -56,7 +56,7 @@ def check(records: Transaction, caller: Caller, tool: Tool) -> dict[Rate, Window
     """Refuse unless each of the tool's rates has room for one more call. Returns their windows."""
     windows = _windows(records, _key(caller, tool), tool.rates) if tool.rates else {}
     if until := _free_at(windows):
-        raise RateExceeded(tool, until)
+        raise RateExceeded(tool, until - records.now + time.time())  # By this node's clock.
     return windows
 
 

@@ -1,11 +1,9 @@
-"""The controls as the pipeline uses them: running the gate, waiting, and ending executions."""
+"""The controls as the pipeline uses them: running the gate, and waiting as it says."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 import trio
@@ -13,36 +11,32 @@ import trio
 from mtlsgw import symlinks
 from mtlsgw.controls import approvals, flows, idempotency
 from mtlsgw.controls.approvals import Approval
+from mtlsgw.controls.executions import Executions
 from mtlsgw.controls.gate import AuthorizedCall, Duplicate, Gate, Go, Held, Round
-from mtlsgw.controls.idempotency import UNKNOWN, Execution, ExecutionTable, StoredResult
+from mtlsgw.controls.idempotency import Execution, ExecutionTable
+from mtlsgw.controls.leases import Leases
 from mtlsgw.controls.rates import RefusalCache
 from mtlsgw.controls.records import EncryptedRecords, lock_of
+from mtlsgw.controls.results import StoredResult
 from mtlsgw.controls.signed import require_signature
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
 from mtlsgw.policy.calls import check_call
-from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Settings
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
+from mtlsgw.store.watch import RECHECK_SECONDS, Versions, Watcher, read_versions
 from pki.durations import describe_duration
-
-log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 TICKETS = "round"  # The kind of record for a used `Round.ticket`.
 TICKET_MARGIN = 600  # Seconds that it outlives its round, in case two gateways' clocks differ.
-RENEW_SECONDS = idempotency.LEASE_SECONDS / 5
-END_PAUSES = (0, 0.5, 2)  # Before each attempt to store an execution's end.
-RECHECK_SECONDS = 1  # The store reports changes, but not a lapsed lease or a stopping gateway.
-REST_SECONDS = 0.02  # So that a busy store is not read once for each of its changes.
 PROGRESS_SECONDS = 5
 
 
 class Controls:
-    """After `admit` has begun an execution, the pipeline must call `finish` or `release`."""
+    """Admits calls. What follows for one that runs at most once is in `executions`."""
 
     def __init__(
         self,
@@ -51,13 +45,17 @@ class Controls:
         trust: Callable[[], Trust],
         announce: Callable[[str, Approval], None],
     ) -> None:
-        self.encrypted = EncryptedRecords(keys)
-        self.stopping = False  # Once set, no call waits for an approver.
+        self.encrypted, self.leases = EncryptedRecords(keys), Leases(store)
+        self.executions = Executions(store, self.encrypted, self.leases)
+        self.table, self.awaited = self.executions.table, self.leases.awaited
         self._store, self._trust, self._announce = store, trust, announce
         self._rate_refusals = RefusalCache()
-        self._leased: set[str] = set()  # The executions that this gateway is running.
+        self._decisions = Watcher(store, approvals.KIND)
+        self._endings = Watcher(store, idempotency.KIND)
 
-    # Before the call is sent
+    def stop_waiting(self) -> None:
+        """From now on, no call waits for an approver."""
+        self._decisions.close()
 
     async def admit(self, call: AuthorizedCall) -> bool:
         """Return True if the call may be sent, or `state.replay` answers it. Or refuse.
@@ -67,20 +65,22 @@ class Controls:
         """
         state = call.state
         if state.continues is None:
-            state.continues = await self._continues(state.previous)
+            state.continues = await self._continues(call.caller, state.previous)
         if call.tool.signed and not (state.continues or "signature" in state.audit_fields):
             state.audit_fields["signature"] = await require_signature(call, self._store)
-        match await self._evaluate(call):
+        verdict, seen = await self._evaluate(call)
+        match verdict:
             case Go(execution):
                 state.execution, state.rate_counted = execution, True
                 if execution:
-                    self._leased.add(execution.id)
+                    self.leases.executions.add(execution.id)
+                    state.audit_fields |= execution.audit_fields(call.longest)
                 return True
             case Duplicate(execution, StoredResult() as result):
-                state.replay = await _replay(call, execution, result)
+                await _replay(call, execution, result)
                 return True
             case Duplicate(execution):
-                await self._await_duplicate(call, execution)
+                await self._await_duplicate(call, execution, seen)
             case Held(approval, is_new):
                 state.approval = state.joined[call.as_shown] = approval.id
                 if is_new:
@@ -88,7 +88,7 @@ class Controls:
                 if approval.state == "denied":
                     raise _denied(approval)
                 if approval.state == "pending":
-                    await self._await_approver(call, approval)
+                    await self._await_approver(call, approval, seen)
                 else:  # Approved, or used by an earlier round of this call.
                     await self._verify_approver(call, approval)
         return False
@@ -96,7 +96,7 @@ class Controls:
     async def preview(self, call: AuthorizedCall) -> Literal["go", "held", "duplicate"]:
         """What `admit` would do with a properly signed call. Only for a store in a dry run."""
         assert self._store.dry_run
-        match await self._evaluate(call):
+        match (await self._evaluate(call))[0]:
             case Held(approval) if approval.state == "denied":
                 raise _denied(approval)
             case Held(approval) if not self.approver_is_valid(approval, call.settings):
@@ -133,7 +133,7 @@ class Controls:
             return False
         return approvals.objection(settings, approver, approval) is None
 
-    async def _continues(self, previous: Round | None) -> bool:
+    async def _continues(self, caller: Caller, previous: Round | None) -> bool:
         """Whether this round belongs to a call that was counted and signed. Uses up its ticket."""
         if previous is None or (ticket := previous.ticket) is None:
             return bool(previous and previous.execution)
@@ -143,25 +143,35 @@ class Controls:
             records.put(TICKETS, ticket, 1, previous.expires + TICKET_MARGIN)
             return unused
 
-        return await self._store.transact(use, lock=f"{TICKETS} {ticket}")
+        return await self._store.transact(use, lock=lock_of(caller.name))
 
-    async def _evaluate(self, call: AuthorizedCall) -> Go | Held | Duplicate:
+    async def _evaluate(self, call: AuthorizedCall) -> tuple[Go | Held | Duplicate, Versions]:
+        """The gate's verdict, and the records whose change would end a wait."""
         state, tool, lock = call.state, call.tool, lock_of(call.caller.name)
+
+        def evaluate(records: Transaction) -> tuple[Go | Held | Duplicate, Versions]:
+            table = self.table(records, call.settings)
+            match verdict := Gate(call, records, table).evaluate():
+                case Held(approval):
+                    return verdict, read_versions(records, *table.approvals.records_of(approval))
+                case Duplicate(execution, None):
+                    return verdict, read_versions(records, *execution.records)
+            return verdict, {}
+
         if call.key or call.checked.hold or tool.in_flow or state.joined or state.previous:
-            return await self._store.transact(lambda t: Gate(call, t).evaluate(), lock=lock)
+            return await self._store.transact(evaluate, lock=lock)
         if not tool.rates or state.rate_counted:
-            return Go()
+            return Go(), {}
         with self._rate_refusals.remembering(call.caller, tool):  # Only its rate can stop it.
-            return await self._store.transact(lambda t: Gate(call, t).evaluate(), lock=lock)
+            return await self._store.transact(evaluate, lock=lock)
 
-    async def _await_duplicate(self, call: AuthorizedCall, execution: Execution) -> None:
-        def has_ended(table: ExecutionTable, _: float) -> bool:
-            latest = table.get(execution.id)
-            return latest is None or latest.state != "running" or table.is_lost(latest)
-
+    async def _await_duplicate(
+        self, call: AuthorizedCall, execution: Execution, seen: Versions
+    ) -> None:
         call.state.awaited, call.state.verified = execution.id, None
-        why = "Waiting for this same call, which is under way"
-        await self._wait(call, idempotency.KIND, has_ended, why, math.inf)
+        # If the lease has lapsed already, no record changes when the execution counts as lost.
+        with trio.move_on_after(RECHECK_SECONDS if None in seen.values() else math.inf):
+            await _wait(call, self._endings, seen, "Waiting for this same call, which is under way")
 
     async def _verify_approver(self, call: AuthorizedCall, approval: Approval) -> None:
         """Let the gate's next pass say Go if the approver is valid, or else void the approval."""
@@ -171,81 +181,37 @@ class Controls:
         elif approval.state == "used":
             why = f"The approver of request {approval.id} is no longer valid, so this call stops."
             refusal = Refused(Reason.APPROVAL_DENIED, why, data={"approval": approval.id})
-            await self._change(call, lambda table: _stop(table, approval, refusal))
+            if stopped := await self.executions.change(call, lambda t: _stop(t, approval, refusal)):
+                call.state.tell(stopped, refusal)
             raise refusal
-        elif await self._change(call, lambda table: _reopen(table, approval)):
+        elif await self.executions.change(call, lambda table: _reopen(table, approval)):
             self._announce("approval_reopened", approval)
 
-    async def _await_approver(self, call: AuthorizedCall, approval: Approval) -> None:
-        """Wait until a pending request is decided or expires. Refuse once the wait is used up."""
+    async def _await_approver(
+        self, call: AuthorizedCall, approval: Approval, seen: Versions
+    ) -> None:
+        """Wait until a pending request is decided or expires. Refuse once the wait is used up.
 
-        def is_decided(table: ExecutionTable, now: float) -> bool:
-            latest = table.approvals.get(approval.id)
-            return self.stopping or latest is None or latest.state_at(now) != "pending"
-
+        If the client leaves, the wait ends, so that an approval runs nothing until it repeats.
+        """
         state = call.state
         if state.wait_until is None:
             state.wait_until = trio.current_time() + call.settings.approvals.wait
-        if trio.current_time() >= state.wait_until or self.stopping:
+        if trio.current_time() >= state.wait_until or self._decisions.closed:
             raise _approval_required(approval)
+        if state.cancel_on_hangup:
+            state.cancel_on_hangup()
         why = f"Waiting for a person to approve request {approval.id}"
-        await self._wait(call, approvals.KIND, is_decided, why, state.wait_until)
-
-    async def _wait(
-        self,
-        call: AuthorizedCall,
-        kind: str,
-        is_over: Callable[[ExecutionTable, float], bool],
-        why: str,
-        until: float,
-    ) -> None:
-        """Wait for records of a kind to change, at any gateway, and keep the client informed."""
-        reported = -math.inf
-        while trio.current_time() < until:
-            change = self._store.next_change(kind)
-            if await self._store.transact(lambda t: is_over(self._table(call, t), t.now)):
-                return
-            if call.state.report_progress and trio.current_time() - reported >= PROGRESS_SECONDS:
-                reported = trio.current_time()
-                await call.state.report_progress(why)
-            with trio.move_on_at(min(until, trio.current_time() + RECHECK_SECONDS)):
-                await trio.sleep(REST_SECONDS)
-                await change.wait()
-
-    # After the call was sent, or was not
-
-    async def finish(
-        self,
-        call: AuthorizedCall,
-        end: Reply | Refused | None,
-        request_id: str,
-        delivered: bool,
-        next_round: Round | None,
-    ) -> None:
-        """Store how the execution's round ended, for its duplicates. None: it is not known."""
-        execution = call.state.execution
-        assert execution is not None
-        result = UNKNOWN if end is None else StoredResult.of(end)
-        execution.request = request_id
-        if next_round and isinstance(end, Reply):
-            execution.round, until, parked = (
-                next_round.number,
-                next_round.expires,
-                next_round.parked,
-            )
-            return await self._settle(call, lambda t: t.ask(execution, result, until, parked))
-        outcome = end.outcome if isinstance(end, Reply) else str(result.reason)
-        execution.delivered = delivered
-        # An end is final, so it is the only change that is safe to try again.
-        await self._settle(call, lambda table: table.end(execution, result, outcome), END_PAUSES)
+        with self.leases.awaiting(approval.id), trio.move_on_at(state.wait_until):
+            await _wait(call, self._decisions, seen, why)
 
     async def release(self, call: AuthorizedCall) -> None:
-        """Give back the execution and approval of a call that was never sent, but not its rate."""
-        call.state.replay = None
-        call.state.audit_fields.pop("replay_of", None)
-        call.state.verified = None
-        if execution := call.state.execution:
-            await self._settle(call, lambda table: table.release(execution))
+        """Undo what `admit` did for a call that was never sent."""
+        state = call.state
+        state.replay = state.verified = state.ended = None
+        for field in ("replay_of", "execution"):
+            state.audit_fields.pop(field, None)
+        await self.executions.release(call)
 
     async def mark_flows(self, caller: Caller, tags: frozenset[str], settings: Settings) -> None:
         """Start the flows' time again when the result arrives, since a call can outlast a flow."""
@@ -258,60 +224,29 @@ class Controls:
                 message = "The call ran, but its result is withheld: the gateway's store is down."
                 raise Refused(refusal.reason, message, detail=refusal.detail) from None
 
-    async def renew_leases(self) -> None:
-        """Runs for as long as the gateway does."""
 
-        def renew(records: Transaction) -> None:
-            for execution in leased:
-                idempotency.renew_lease(records, execution)
-
-        while True:
-            await trio.sleep(RENEW_SECONDS)
-            if leased := list(self._leased):
-                with suppress(Refused):
-                    await self._store.transact(renew)
-
-    async def _settle(
-        self,
-        call: AuthorizedCall,
-        change: Callable[[ExecutionTable], None],
-        pauses: tuple[float, ...] = (0,),
-    ) -> None:
-        """Make an execution's last change, even if the request is cancelled, and drop its lease.
-
-        If the store fails, the lease lapses and duplicates get `outcome_unknown`, which is safe.
-        """
-        execution, call.state.execution = call.state.execution, None
-        assert execution is not None
-        try:
-            with trio.CancelScope(shield=True):
-                for pause in pauses:
-                    await trio.sleep(pause)
-                    try:
-                        return await self._change(call, change)
-                    except Refused as refusal:
-                        what = execution.request or "an unsent call"
-                        log.warning("how %s ended is not in the store: %s", what, refusal.detail)
-        finally:
-            self._leased.discard(execution.id)
-
-    async def _change(self, call: AuthorizedCall, change: Callable[[ExecutionTable], T]) -> T:
-        lock = lock_of(call.caller.name)
-        return await self._store.transact(lambda t: change(self._table(call, t)), lock=lock)
-
-    def _table(self, call: AuthorizedCall, records: Transaction) -> ExecutionTable:
-        return ExecutionTable(self.encrypted, records, call.settings.idempotency)
+async def _wait(call: AuthorizedCall, watcher: Watcher, seen: Versions, why: str) -> None:
+    """Wait for one of these records to change, at any gateway, and keep the client informed."""
+    while True:
+        if call.state.report_progress:
+            await call.state.report_progress(why)
+        with trio.move_on_after(PROGRESS_SECONDS):
+            return await watcher.wait(seen)
 
 
-async def _replay(call: AuthorizedCall, execution: Execution, result: StoredResult) -> Reply:
-    """The stored result, if policy also allows the call with the defaults that it ran with."""
+async def _replay(call: AuthorizedCall, execution: Execution, result: StoredResult) -> None:
+    """Take the stored result, if policy also allows the call with the defaults that it ran with."""
     if execution.forwarded != call.as_forwarded:
         arguments = call.arguments | msgspec.json.decode(execution.defaults)
         links = await symlinks.resolve(call.tool.paths(call.caller, arguments))
         check_call(call.caller, call.tool, arguments, links)
-    reply = result.replay()
+    refusal = Refused(result.reason, result.message) if result.reason else None
+    if execution.state == "ended":
+        call.state.tell(execution, refusal)
+    if refusal:
+        raise refusal
+    call.state.replay = result.replay()
     call.state.audit_fields["replay_of"] = execution.request
-    return reply
 
 
 def _reopen(table: ExecutionTable, approval: Approval) -> bool:
@@ -322,11 +257,12 @@ def _reopen(table: ExecutionTable, approval: Approval) -> bool:
     return True
 
 
-def _stop(table: ExecutionTable, approval: Approval, refusal: Refused) -> None:
+def _stop(table: ExecutionTable, approval: Approval, refusal: Refused) -> Execution | None:
     """End the approved call between two of its rounds. The same call then needs a new approval."""
     if (execution := table.get(approval.execution)) and execution.state == "asking":
-        execution.delivered = True
         table.end(execution, StoredResult.of(refusal), refusal.reason.value)
+        return execution
+    return None
 
 
 def _approval_required(approval: Approval) -> Refused:

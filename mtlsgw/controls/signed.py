@@ -7,6 +7,7 @@ import trio
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw.controls.gate import AuthorizedCall, start_again
+from mtlsgw.controls.records import lock_of
 from mtlsgw.protocol.messages import SIGNATURE_KEY, Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import Proof, Signature, arguments_digest, signature_matches
@@ -37,8 +38,9 @@ async def require_signature(call: AuthorizedCall, store: Store) -> Json:
         message = "The signature is not your key's, or not for this gateway, tool and arguments."
         raise Refused(Reason.BAD_SIGNATURE, message, data={"signed": {"gateway": gateway}})
     # Keyed by the signer, so that a delegate cannot use one signature for several people.
-    key = call.encrypted.fingerprint((caller.delegate or caller).name, signature.nonce)
-    await store.transact(lambda t: _use_nonce(t, key, signature), lock=f"{NONCES} {key}")
+    signer = (caller.delegate or caller).name
+    key = call.encrypted.fingerprint(signer, signature.nonce)
+    await store.transact(lambda t: _use_nonce(t, key, signature), lock=lock_of(signer))
     fields: Json = msgspec.to_builtins(proof)
     return fields
 

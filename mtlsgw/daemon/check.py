@@ -68,6 +68,7 @@ async def check(path: Path) -> Findings:
         enter_state(config)
         _check_host(config, findings)
         store = held.enter_context(closing(open_dry_store(config)))
+        await store.verify()
         await _check_trust(config.settings, store, findings)
         catalogs = await _check_backends(config, store, findings)
         if not rule_errors:
@@ -116,7 +117,9 @@ async def _check_trust(settings: Settings, store: Store, findings: Findings) -> 
         authorities, now = trust.authorities, time.time()
         if trust.tokens:
             await trust.tokens.issuer.refresh()
-        findings.warnings += trust.warnings(now)
+        findings.warnings += [*trust.warnings(now), *store.warnings()]
+        with suppress(Refused):  # `lockout` says why.
+            await trust.refresh()
         if why := trust.lockout(time.time()):
             findings.errors.append(f"every caller would be refused: {why}")
     with findings.catching():

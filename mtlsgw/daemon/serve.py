@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 FIRST_CATALOG_SECONDS = 5  # So that a first list is whole, unless a backend is slow.
 LAST_SHIPMENT_SECONDS = 10
 TRIM_SECONDS = 2
+BLOCKED_CHILDREN_SECONDS = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # See mallopt(3).
 GC_THRESHOLD = 4000  # Objects. At Python's 700, a few dozen calls in flight start a collection.
 NEEDS_RESTART = ("listen", "monitor", "state_dir", "store", "store_key")
@@ -66,6 +68,7 @@ class Daemon:
     async def run(self, signals: AsyncIterator[int]) -> None:
         runtime, config = self._runtime, self._runtime.snapshot.config
         _allow_many_files()
+        await join_fleet(runtime)
         sockets = open_listeners(config.settings.listen, "mcp")
         for_tokens = open_listeners(at, "oauth") if (at := token_port(config.settings)) else []
         monitored = config.settings.monitor and open_listeners(config.settings.monitor, "monitor")
@@ -75,11 +78,18 @@ class Daemon:
         runtime.supervisor.configure(config, locked, saved)
         self._adopt("start", config)
         async with trio.open_nursery() as tasks:
-            for task in (runtime.audit.run, runtime.store.run, systemd.feed_watchdog):
-                tasks.start_soon(task)
-            for task in (self._follow_trust, self._app.sweep, runtime.webhook.run):
-                tasks.start_soon(task)
-            for task in (runtime.controls.renew_leases, return_freed_memory):
+            for task in (
+                runtime.audit.run,
+                runtime.verifier.run,
+                runtime.store.run,
+                runtime.controls.leases.run,
+                runtime.webhook.run,
+                self._follow_trust,
+                self._app.sweep,
+                self._stop_children_of_blocked,
+                systemd.feed_watchdog,
+                return_freed_memory,
+            ):
                 tasks.start_soon(task)
             if monitored:
                 tasks.start_soon(self._monitor, monitored)
@@ -93,6 +103,8 @@ class Daemon:
                     break
                 await self._reload()
             await self._stop()
+            with suppress(Refused):
+                await runtime.store.synchronize()
             tasks.cancel_scope.cancel()
         runtime.audit.event("stop")
 
@@ -168,6 +180,11 @@ class Daemon:
                 await self._runtime.snapshot.trust.run()
                 await trio.sleep_forever()
 
+    async def _stop_children_of_blocked(self) -> None:
+        while True:
+            await trio.sleep(BLOCKED_CHILDREN_SECONDS)
+            self._runtime.supervisor.retire_blocked(self._runtime.is_blocked)
+
     async def _administer(self, exchange: HttpExchange) -> None:
         from mtlsgw.admin.app import administer  # Many gateways never need it in memory.
 
@@ -182,6 +199,18 @@ class Daemon:
         from mtlsgw.daemon.monitor import serve_monitor
 
         await serve_monitor(self._runtime, self._server, sockets)
+
+
+async def join_fleet(runtime: Runtime) -> None:
+    """Make sure that a fleet's store can be followed, and repair it whenever it has gone back."""
+    if runtime.store.shared:
+        from mtlsgw.daemon.rollback import repair
+        from mtlsgw.store.heartbeat import Heartbeat
+        from mtlsgw.store.shared import SharedStore
+
+        assert isinstance(runtime.store, SharedStore)
+        runtime.store.guard(Heartbeat(runtime.settings.state_dir), partial(repair, runtime))
+        await runtime.store.verify()
 
 
 def _urls(sockets: list[socket.socket]) -> str:

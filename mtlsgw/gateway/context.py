@@ -7,6 +7,7 @@ from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.rpc import Call
 from mtlsgw.catalog.view import CallerView
 from mtlsgw.controls.gate import AuthorizedCall, ControlState, Round
+from mtlsgw.controls.records import EncryptedRecords
 from mtlsgw.gateway.decide import Decision
 from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.protocol.messages import IDEMPOTENCY_KEY, KEY_HEADER, Request, notification
@@ -58,9 +59,15 @@ class RequestContext:
         if self.call:
             return self.call.state
         key = None if self.is_read_back else self._idempotency_key()
-        parked = self.exchange.account.parked
+        exchange = self.exchange
         return ControlState(
-            self.request, key, self.previous, self.is_read_back, parked, self._report_progress
+            self.request,
+            key,
+            self.previous,
+            self.is_read_back,
+            exchange.account.parked,
+            self._report_progress,
+            lambda: exchange.on_hangup(exchange.interrupt),
         )
 
     def abandon(self) -> None:
@@ -89,3 +96,13 @@ class RequestContext:
             params = {"progressToken": token, "progress": self.progress, "message": message}
             self.progress += 1
             await self.exchange.notify(notification("notifications/progress", params))
+
+
+def authorized_call(
+    view: CallerView, decision: Decision, state: ControlState, encrypted: EncryptedRecords
+) -> AuthorizedCall:
+    """An allowed tool call, as the controls take it."""
+    tool, checked, arguments = decision.tool, decision.checked, decision.arguments
+    assert tool and checked and arguments is not None
+    settings = view.merged.settings
+    return AuthorizedCall(view.caller, tool, arguments, checked, settings, state, encrypted)

@@ -5,7 +5,7 @@
     3. Decide       by grants and rules: a pure function, which returns a `Decision`
     4. Controls     the checks that need the store: signature, idempotency, approval, flow, rate
     5. Wait         for the backend to be ready
-    6. Revalidate   the caller, the configuration, the tool, the backend and any approver
+    6. Revalidate   the caller, the configuration, the tool, the backend, any approver and lease
     7. Record       the decision in the audit log, which returns a `Permit`
     8. Send         to the backend, which demands that permit
     9. Redact       the result
@@ -21,6 +21,7 @@ Only two things wait between steps 6 and 8, and each repeats step 6: an approved
 record to reach the disk, and a request whose backend died before reading it waits for a new one.
 """
 
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -34,7 +35,7 @@ from mtlsgw.catalog.view import CallerView
 from mtlsgw.controls.gate import AuthorizedCall, ControlState
 from mtlsgw.controls.service import Controls
 from mtlsgw.gateway import forward
-from mtlsgw.gateway.context import RequestContext
+from mtlsgw.gateway.context import RequestContext, authorized_call
 from mtlsgw.gateway.decide import Decision, decide, decides_alike, paths_in, requested_tool
 from mtlsgw.gateway.methods import LocalMethods
 from mtlsgw.gateway.observer import Observer
@@ -81,22 +82,29 @@ class Pipeline:
             except Refused as refusal:
                 refusal = await self._step_up(context, refusal.without_frames())
                 observer.refused(context, refusal)
-                return refusal_reply(request.method, refusal)
+                return self._reply(context, refusal)
             try:
                 # 8 and 9.
                 reply = await self._execute(context, decision, permit, session)
             except BaseException as error:
                 observer.failed(context, error)
                 if isinstance(error, Refused):
-                    return refusal_reply(request.method, error.without_frames())
+                    return self._reply(context, error.without_frames())
                 raise
             # 10. Record the result.
             observer.finished(context, context.outcome)
-            return reply
+            return self._reply(context, reply) if context.call else reply
         finally:
             if context.call:  # Give back the key and the approval of a call that was not sent.
                 await self._controls.release(context.call)
                 context.call = None  # It refers back to the context, which must be freed now.
+
+    def _reply(self, context: RequestContext, end: Reply | Refused) -> Reply:
+        """If this tells how an approved call ended, note that once it is written to the client."""
+        call, cancelled = context.call, trio.current_effective_deadline() == -math.inf
+        if call and (execution := call.state.told_by(end)) and not cancelled:
+            context.exchange.on_delivered += (self._controls.executions.delivery(call, execution),)
+        return refusal_reply(context.request.method, end) if isinstance(end, Refused) else end
 
     async def _authorize(self, context: RequestContext) -> tuple[Decision, BackendSession | None]:
         """Repeat steps 2 to 6 until nothing has changed under them."""
@@ -139,7 +147,7 @@ class Pipeline:
         # A stateful tool has a rate, a flow, `dedupe` or `signed`. History is a key or a round.
         if tool and checked and (checked.hold or tool.stateful or context.has_history):
             state = context.control_state()
-            context.call = _authorized_call(context.view, decision, state, self._controls)
+            context.call = authorized_call(context.view, decision, state, self._controls.encrypted)
             return await self._controls.admit(context.call)
         if decision.flow_tags and not tool:
             await self._controls.admit_read(context.exchange.caller, decision.flow_tags, settings)
@@ -162,13 +170,17 @@ class Pipeline:
 
     async def _revalidate(self, context: RequestContext, session: BackendSession | None) -> bool:
         """Refuse a caller who is no longer valid. Return whether the decision still holds."""
+        call, executions = context.call, self._controls.executions
+        if call:
+            await executions.confirm(call)
         await context.exchange.revalidate()
         view = self._backends.views.of(context.exchange.caller)
-        approval = context.call and context.call.state.verified
+        approval = call and call.state.verified
         return (
             (view is context.view or decides_alike(view, context.view, context.request))
             and (session is None or session.takes_calls)
             and (not approval or self._controls.approver_is_valid(approval, view.merged.settings))
+            and (call is None or executions.is_confirmed(call))
         )
 
     async def _execute(
@@ -245,10 +257,8 @@ class Pipeline:
             raise
         finally:
             if context.sent or isinstance(end, Reply):
-                delivered = not (exchange.hung_up or exchange.cancel_scope.cancel_called)
-                await self._controls.finish(
-                    call, end, context.entry.id, delivered, context.next_round
-                )
+                executions = self._controls.executions
+                await executions.finish(call, end, context.entry.id, context.next_round)
         return reply
 
 
@@ -278,20 +288,9 @@ async def dry_run(
     if decision.refusal or decision.backend is None:
         return decision, None
     try:
-        call = _authorized_call(view, decision, ControlState(request), controls)
+        call = authorized_call(view, decision, ControlState(request), controls.encrypted)
         if (outcome := await controls.preview(call)) == "go":
             await backends.check_session(decision.backend, view.caller)
     except Refused as refusal:
         return decision.refused(refusal), None
     return decision, outcome
-
-
-def _authorized_call(
-    view: CallerView, decision: Decision, state: ControlState, controls: Controls
-) -> AuthorizedCall:
-    tool, checked, arguments = decision.tool, decision.checked, decision.arguments
-    assert tool and checked and arguments is not None
-    settings = view.merged.settings
-    return AuthorizedCall(
-        view.caller, tool, arguments, checked, settings, state, controls.encrypted
-    )

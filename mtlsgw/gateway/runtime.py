@@ -4,6 +4,7 @@ import ssl
 import time
 from dataclasses import dataclass, field
 
+from mtlsgw.audit.background import BackgroundVerifier
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.controls.approvals import Approval
@@ -13,7 +14,7 @@ from mtlsgw.gateway.limits import Accounts
 from mtlsgw.gateway.observer import Observer
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
-from mtlsgw.protocol.refusals import Refused
+from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
@@ -46,6 +47,7 @@ class Runtime:
         self.store, self.keys, self.audit, self.supervisor = store, keys, audit, supervisor
         self.sealer = keys.sealer("clients")
         self.observer = Observer(audit, keys.derive("audit"))
+        self.verifier = BackgroundVerifier(audit, store, keys)
         self.webhook = Webhook(lambda: self.snapshot.config, store, keys)
         self.controls = Controls(store, keys, lambda: self.snapshot.trust, self._announce)
         self.accounts = Accounts(snapshot.config.settings.limits)
@@ -62,7 +64,8 @@ class Runtime:
 
     def stop_waiting(self) -> None:
         """End streams and waits for approval, so that a stop has to wait only for running calls."""
-        self.stopping = self.controls.stopping = True
+        self.stopping = True
+        self.controls.stop_waiting()
         self.supervisor.listeners.close()
 
     def is_valid(self, caller: Caller) -> bool:
@@ -71,6 +74,13 @@ class Runtime:
         except Refused:
             return False
         return True
+
+    def is_blocked(self, caller: Caller) -> bool:
+        try:
+            self.snapshot.trust.check_as_known(caller, time.time())
+        except Refused as refusal:
+            return refusal.reason is Reason.BLOCKED
+        return False
 
     def _announce(self, event: str, approval: Approval) -> None:
         subject = approval.subject

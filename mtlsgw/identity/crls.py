@@ -12,7 +12,7 @@ The guarantees:
   (`Crls.is_behind`), and waits until a changed file has been read (`Crls.catch_up`).
 - If a CRL's file can no longer be read, the CRL counts as missing (`Crls.check_present`). A URL
   that fails is only reported, and its last CRL stays in force until it expires.
-- A new CRL is in force even if the store is down. It is saved later.
+- A new CRL is in force even if the store is down or silent. No request waits for it to be saved.
 """
 
 import dataclasses
@@ -22,7 +22,6 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from io import BytesIO
 from typing import IO, Any
@@ -57,6 +56,7 @@ PART_BYTES = 2**18  # Serials are saved in parts, since the store copies a value
 PUBLISHED = "mtlsgw publish"  # The origin of an uploaded CRL.
 
 CrlHeader = dict[str, Any]
+Sourced = tuple[Revocations, str]  # A CRL and its origin.
 
 
 # The sources that `trust.crl` lists.
@@ -127,12 +127,16 @@ class CurrentCrls:
     def __init__(self, store: Store, issuers: Iterable[str], changed: Callable[[], None]) -> None:
         self.newest: dict[str, Revocations] = {}
         self.origins: dict[str, str] = {}  # Where each came from: a path, a URL or PUBLISHED.
-        self.unsaved = False
         self.store_changed = trio.Event()
         self._store = store
         self._issuers = frozenset(issuers)
         self._changed = changed
-        self._lock = trio.Lock()
+        self._updating, self._syncing = trio.Lock(), trio.Lock()
+        self._updates = self._saved_updates = 0
+
+    @property
+    def unsaved(self) -> bool:
+        return self._saved_updates < self._updates
 
     def inherit(self, previous: "CurrentCrls") -> None:
         """Take over the CRLs from before a reload, for the CAs that are still trusted."""
@@ -144,50 +148,58 @@ class CurrentCrls:
 
         It is not in the store until the next `sync`.
         """
-        async with self._lock:
-            held = self.newest.get(crl.issuer)
-            if held and held.digest == crl.digest:
-                # Publishing the same CRL changes its origin, so that its file is no longer needed.
-                if origin != PUBLISHED:
-                    return True
-            elif held and not await trio.to_thread.run_sync(crl.supersedes, held):
-                return False
-            self._keep(crl, origin)
-            self.unsaved = True
-            return True
+        if await self._adopt(crl, origin):
+            self._updates += 1
+        return self.newest[crl.issuer].digest == crl.digest
 
     async def sync(self) -> None:
         """Save what is newer here, and take what is newer in the store."""
-        async with self._lock:
-            next_change = self._store.next_change(HEADERS)
-            for crl, origin in await self._store.transact(self._reconcile_all, lock=HEADERS):
-                self._keep(crl, origin)
-            self.store_changed, self.unsaved = next_change, False
+        async with self._syncing:
+            next_change, updates = self._store.next_change(HEADERS), self._updates
+            ours = {issuer: (crl, self.origins[issuer]) for issuer, crl in self.newest.items()}
+
+            def reconcile(records: Transaction) -> list[Sourced | None]:
+                return [_reconcile(records, each, ours.get(each)) for each in self._issuers]
+
+            for taken in filter(None, await self._store.transact(reconcile, lock=HEADERS)):
+                await self._adopt(*taken)
+            self.store_changed, self._saved_updates = next_change, updates
+
+    async def _adopt(self, crl: Revocations, origin: str) -> bool:
+        """Return whether that has changed anything."""
+        async with self._updating:
+            held = self.newest.get(crl.issuer)
+            if held and held.digest == crl.digest:
+                # Publishing the same CRL changes its origin, so that its file is no longer needed.
+                if origin != PUBLISHED or self.origins[crl.issuer] == PUBLISHED:
+                    return False
+            elif held and not await trio.to_thread.run_sync(crl.supersedes, held):
+                return False
+            self._keep(crl, origin)
+            return True
 
     def _keep(self, crl: Revocations, origin: str) -> None:
         self.newest[crl.issuer], self.origins[crl.issuer] = crl, origin
         self._changed()
 
-    def _reconcile_all(self, records: Transaction) -> list[tuple[Revocations, str]]:
-        return [taken for issuer in self._issuers if (taken := self._reconcile(records, issuer))]
 
-    def _reconcile(self, records: Transaction, issuer: str) -> tuple[Revocations, str] | None:
-        """Save our CRL of this issuer if it is newer, or return the stored one to put in force."""
-        header, ours = records.get(HEADERS, issuer), self.newest.get(issuer)
-        if ours and (not header or ours.lead_over(_without_serials(header)) > 0):
-            _save(records, ours, self.origins[issuer], header)
-        elif ours and ours.digest == _without_serials(header).digest:
-            if header["origin"] == PUBLISHED:
-                return ours, PUBLISHED
-            if self.origins[issuer] == PUBLISHED:
-                records.put(HEADERS, issuer, {**header, "origin": PUBLISHED})
-        elif header:
-            theirs = _load(records, header)
-            if not ours or theirs.supersedes(ours):
-                return theirs, header["origin"]
-            if ours.supersedes(theirs):
-                _save(records, ours, self.origins[issuer], header)
-        return None
+def _reconcile(records: Transaction, issuer: str, held: Sourced | None) -> Sourced | None:
+    """Save our CRL of this issuer if it is newer, or return the stored one to put in force."""
+    header, (ours, origin) = records.get(HEADERS, issuer), held or (None, "")
+    if ours and (not header or ours.lead_over(_without_serials(header)) > 0):
+        _save(records, ours, origin, header)
+    elif ours and ours.digest == _without_serials(header).digest:
+        if header["origin"] == PUBLISHED:
+            return ours, PUBLISHED
+        if origin == PUBLISHED:
+            records.put(HEADERS, issuer, {**header, "origin": PUBLISHED})
+    elif header:
+        theirs = _load(records, header)
+        if not ours or theirs.supersedes(ours):
+            return theirs, header["origin"]
+        if ours.supersedes(theirs):
+            _save(records, ours, origin, header)
+    return None
 
 
 def _save(records: Transaction, crl: Revocations, origin: str, before: CrlHeader | None) -> None:
@@ -237,6 +249,7 @@ class Crls:
         self.authorities = authorities
         self._changed = changed
         self._catching_up = trio.Lock()
+        self._save_failed = False
 
     async def start(self, previous: "Crls | None") -> None:
         """Load from the store and the files. Wait for the URLs only if a CA lacks a current CRL."""
@@ -249,6 +262,7 @@ class Crls:
             async with trio.open_nursery() as fetches:
                 for url in self.urls:
                     fetches.start_soon(self._fetch, url, FIRST_FETCH_SECONDS)
+        await self.save()
 
     def _inherit(self, previous: "Crls") -> None:
         self.current.inherit(previous.current)
@@ -275,13 +289,12 @@ class Crls:
                 await self.current.sync()
 
     async def retry(self) -> None:
-        """Retry what can succeed with no change to a file: failed reads, early CRLs and saving."""
+        """Retry what can succeed with no change to a file: failed reads and early CRLs."""
         now = time.time()
         async with self._catching_up:
             for file in self.files.values():
                 if _should_retry(file.status, now):
                     await self._read(file)
-        await self._save()
 
     async def poll(self, url: CrlUrl, interval: float) -> None:
         """Fetch a URL every `interval` seconds, for ever, and sooner after a failure."""
@@ -326,7 +339,7 @@ class Crls:
                 remedy = "correct `trust.crl`, or remove it there and use `mtlsgw publish CA_DIR`"
                 yield f"cannot read the CRL at {name}: {status.unreadable}; {remedy}"
             yield from (f"{name}: {problem}" for problem in status.problems)
-        if self.current.unsaved:
+        if self.current.unsaved and self._save_failed:
             yield "the newest CRL is in force but not yet in the store; `mtlsgw check` tests it"
 
     def describe_older(self, crl: Revocations) -> str:
@@ -384,18 +397,21 @@ class Crls:
             elif source.status or self.current.origins[crl.issuer] != PUBLISHED:
                 status.problems.append(self.describe_older(crl))
         self._set_status(source, status)
-        await self._save()
 
     def _set_status(self, source: CrlFile | CrlUrl, status: SourceStatus) -> None:
         if status != source.status:
             source.status = status
             self._changed()
 
-    async def _save(self) -> None:
-        """Save new CRLs. If the store is down they stay in force, and `retry` saves them later."""
+    async def save(self) -> None:
+        """Save new CRLs. If the store is down they stay in force, and a later call saves them."""
         if self.current.unsaved:
-            with suppress(Refused):
+            try:
                 await self.current.sync()
+                await self.catch_up()  # Our own write counts as a change. Spare a request that.
+                self._save_failed = False
+            except Refused:
+                self._save_failed = True
 
 
 def _should_retry(status: SourceStatus | None, now: float) -> bool:

@@ -54,6 +54,17 @@ def of_crl(crl: Revocations) -> Expiry:
     return _expiry("crl", crl.issuer_label, crl.this_update, crl.next_update)
 
 
+def why_none_is_current(
+    noun: str, certificates: Iterable[x509.Certificate], now: float
+) -> str | None:
+    periods = [validity((each,)) for each in certificates]
+    if any(start <= now <= end for start, end in periods):
+        return None
+    if starts := [start for start, _ in periods if now < start]:
+        return f"the {noun} is not valid before {format_time(min(starts))}; check the clock"
+    return f"there is no current {noun}"
+
+
 def _expiry(kind: Kind, quoted: str, start: float, end: float) -> Expiry:
     # At most a third of its life, or something short-lived would warn from its first day.
     notice = min(NOTICE_SECONDS[kind], (end - start) / 3)

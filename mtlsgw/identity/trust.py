@@ -52,13 +52,15 @@ class Trust:
         # Until when each caller is valid, if nothing changes. Any change empties it.
         self._valid_until: WeakKeyDictionary[Caller, float] = WeakKeyDictionary()
         self._crls = Crls(settings.trust.crl, self.authorities, store, self._valid_until.clear)
-        self._blocklist = Blocklist(store, self._valid_until.clear)
+        self.blocklist = Blocklist(store, self._valid_until.clear)
         self._expiries = expiries.of_authorities(self.authorities)
+        self._server = []
         with suppress(UserError):  # The TLS context reports this file, once.
-            server = read_certificates(settings.tls.cert)[0]
-            self._expiries.append(expiries.of_certificate("server", server))
+            self._server = [*read_certificates(settings.tls.cert)[:1]]
+        self._expiries += [expiries.of_certificate("server", each) for each in self._server]
         self._logged: dict[str, float] = {}
-        self._behind_since = math.inf  # When a change in the store first could not be read.
+        self._behind_since = math.inf  # When a change in the store first could not be read,
+        self._why_behind = ""  # and why.
         self.tokens: Tokens | None = None
 
     @classmethod
@@ -73,7 +75,7 @@ class Trust:
         A missing CRL is no error here: callers are refused, and `publish` can bring one.
         """
         if previous:
-            self._blocklist.unrecorded |= previous._blocklist.unrecorded
+            self.blocklist.unrecorded |= previous.blocklist.unrecorded
             self._logged = dict(previous._logged)
         if oauth := self._settings.oauth:
             from mtlsgw.identity.oauth import Tokens  # Others need no JOSE library in memory.
@@ -81,7 +83,7 @@ class Trust:
             self.tokens = Tokens(oauth, previous.tokens if previous else None)
         try:
             await self._crls.start(previous._crls if previous else None)
-            await self._blocklist.sync()
+            await self.blocklist.sync()
         except Refused as refusal:
             raise UserError(f"cannot read CRLs and blocks in the store: {refusal.detail}") from None
 
@@ -92,18 +94,24 @@ class Trust:
             caller = read_caller(leaf_der, self._authorities, self._settings, now)
             self._callers[leaf_der] = caller
             self._recent.append(caller)
-            self._blocklist.unrecorded.add(caller)
+            self.blocklist.unrecorded.add(caller)
         return caller
 
     async def refresh(self) -> None:
         """Bring CRLs and blocks up to date. No checkpoint, unless something has changed."""
+        store, blocks = self._store, self.blocklist
         try:
-            if self._crls.is_behind():
-                await self._crls.catch_up()
-            if self._blocklist.blocks_changed.is_set():
-                await self._blocklist.catch_up()
-        except Refused:
+            while store.is_behind() or self._crls.is_behind() or blocks.blocks_changed.is_set():
+                await store.catch_up()
+                if self._crls.is_behind():
+                    await self._crls.catch_up()
+                if blocks.blocks_changed.is_set():
+                    await blocks.catch_up()
+                if not store.is_behind():  # Else this node was paused while it read them.
+                    break
+        except Refused as refusal:
             self._behind_since = min(self._behind_since, time.time())
+            self._why_behind = str(refusal.detail)
             self._valid_until.clear()
             raise
         self._behind_since = math.inf
@@ -140,7 +148,7 @@ class Trust:
         _check_period(caller, now)
         for grant in caller.grants:
             check_gateway(grant, self._settings.name)
-        self._blocklist.check(caller)
+        self.blocklist.check(caller)
 
     def _check_crls(self, chain: chains.Chain, now: float) -> float:
         for authority in chain[1:]:
@@ -169,11 +177,11 @@ class Trust:
             except Refused as refusal:
                 report.add_refused(leaf, refusal)
         await self._store.transact(lambda r: publishing.save_renewals(r, renewals), lock=SEEN)
-        await self._blocklist.catch_up()
+        await self.blocklist.catch_up()
 
     async def renewal_for(self, caller: Caller) -> bytes | None:
         """The chain of a newer published certificate for the caller's key, as PEM."""
-        await self._blocklist.catch_up()
+        await self.blocklist.catch_up()
         saved = await self._store.transact(lambda r: publishing.saved_renewals(r, caller))
         candidates = [caller]
         for der in saved:
@@ -194,12 +202,14 @@ class Trust:
 
     def lockout(self, now: float) -> str | None:
         """Why no caller at all could get in."""
-        current = {each.kind for each in self.expiries() if each.not_after > now}
-        for kind, noun in (("ca", "CA"), ("server", "server certificate")):
-            if kind not in current:
-                return f"there is no current {noun}"
+        if self._behind_since < math.inf:
+            return f"blocks and CRLs cannot be brought up to date: {self._why_behind}"
+        for noun, certificates in (("CA", self.authorities), ("server certificate", self._server)):
+            if why := expiries.why_none_is_current(noun, certificates, now):
+                return why
         for authority in self.authorities:
-            with suppress(Refused):
+            with suppress(Refused), refusing():
+                chains.check_dates((authority,), now)
                 self._check_crls((authority, authority), now)  # As for a certificate it issued.
                 return None
         return "there is no current CRL"
@@ -236,13 +246,14 @@ class Trust:
         while True:
             await trio.sleep(FOLLOW_SECONDS)
             with suppress(Refused):
-                await self._blocklist.catch_up()
+                await self.blocklist.catch_up()
 
     async def _follow_crls(self) -> None:
         while True:
             await trio.sleep(FOLLOW_SECONDS)
             with suppress(Refused):
                 await self._crls.catch_up()
+            await self._crls.save()
 
     def _log_warnings(self, now: float) -> None:
         """Log each when it appears, and again daily for as long as it holds."""

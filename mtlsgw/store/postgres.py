@@ -12,7 +12,7 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -32,12 +32,17 @@ SESSION = (
     "SET synchronous_commit = on;"
     f" SET statement_timeout = '{TIMEOUT_SECONDS}s';"
     # So that a node which freezes, or is cut off, loses its locks.
-    f" SET idle_in_transaction_session_timeout = '{2 * TIMEOUT_SECONDS}s'"
+    f" SET idle_in_transaction_session_timeout = '{2 * TIMEOUT_SECONDS}s';"
+    # The connection that listens is always idle. Servers before version 14 lack this setting.
+    " SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
 )
+# In pg_stat_activity. It tells a session from a later one that has the same process id.
+SESSION_ID = "pid || ' ' || date_part('epoch', backend_start)"
+MOST_ABANDONED = 100
 
 CHANGES = "mtlsgw_changes"  # The notification channel. A payload is a kind of record.
 PURGED_AT_ONCE = 1000
-PURGE_DELAY_SECONDS = 300  # A node whose clock runs fast must not remove what others still need.
+PURGE_DELAY_SECONDS = 300  # A transaction that began earlier may still count a record as live.
 
 # Append only: the position of a step is the schema version that it leads from. Nodes of the
 # previous version keep running during an upgrade, so a step may only add.
@@ -72,8 +77,15 @@ class PostgresConnection(psycopg.Connection[tuple[Any, ...]]):
     TCP settings are not enough, because a frozen server's kernel still acknowledges packets.
     """
 
+    on_timeout: Callable[[], None] | None = None
+
     def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
-        return super().wait(_with_deadline(gen), *arguments, **options)
+        try:
+            return super().wait(_with_deadline(gen), *arguments, **options)
+        except PostgresTimeout:
+            if self.on_timeout:
+                self.on_timeout()
+            raise
 
 
 def _with_deadline(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
@@ -120,8 +132,11 @@ def read_url(url: str) -> dict[str, str]:
     return defaults | given | fixed | {"connect_timeout": str(TIMEOUT_SECONDS)}
 
 
-def connect(parameters: Parameters) -> PostgresConnection:
-    """Connect, and fail unless the server demanded a password or a certificate."""
+def connect(parameters: Parameters, abandoned: deque[str]) -> PostgresConnection:
+    """Connect, and fail unless the server demanded a password or a certificate.
+
+    The sessions in `abandoned` are ended. If the new one ever times out, it is added there.
+    """
     connection = PostgresConnection.connect(make_conninfo(**parameters), autocommit=True)
     try:
         if not (connection.pgconn.used_password or _demands_certificate(parameters)):
@@ -130,24 +145,39 @@ def connect(parameters: Parameters) -> PostgresConnection:
                 " backend in too; use scram-sha-256 or cert in its pg_hba.conf"
             )
         connection.execute(SESSION)
+        _end_abandoned(connection, abandoned)
     except BaseException:
         connection.close()
         raise
     return connection
 
 
+def _end_abandoned(connection: PostgresConnection, abandoned: deque[str]) -> None:
+    """Closing a connection does not end its session while that waits, as for a standby."""
+    sessions = "FROM pg_stat_activity WHERE"
+    with suppress(IndexError):
+        while True:
+            ending = f"SELECT pg_terminate_backend(pid) {sessions} {SESSION_ID} = ?"
+            _execute(connection, ending, [abandoned.pop()])
+    [(own,)] = _execute(connection, f"SELECT {SESSION_ID} {sessions} pid = pg_backend_pid()")
+    connection.on_timeout = partial(abandoned.append, own)
+
+
 def _demands_certificate(parameters: Parameters) -> bool:
     """Whether the server rejects a connection without our certificate.
 
-    Only trying shows that, because servers ask for a certificate even when they need none.
+    Only trying shows that, because servers ask for a certificate even when they need none. libpq
+    gives a rejection no code, and its text is in the server's language. So it counts only if the
+    server then takes the certificate again: one that is full or restarting rejects both.
     """
     if parameters["sslcert"] == NO_FILE:
         return False
     try:
         PostgresConnection.connect(make_conninfo(**{**parameters, "sslcert": NO_FILE})).close()
-    except psycopg.OperationalError as error:
-        if not re.search(r"certificate|pg_hba\.conf|password", str(error)):
-            raise  # A full or restarting server proves nothing.
+    except psycopg.errors.ConnectionTimeout:
+        raise
+    except psycopg.OperationalError:
+        PostgresConnection.connect(make_conninfo(**parameters)).close()
         return True
     return False
 
@@ -163,7 +193,7 @@ class SharedTransaction(Transaction):
         purged = self.execute(
             "DELETE FROM records WHERE (kind, key) IN (SELECT kind, key FROM records"
             " WHERE expires <= ? LIMIT ? FOR UPDATE SKIP LOCKED) RETURNING 1",
-            (self.now - PURGE_DELAY_SECONDS, PURGED_AT_ONCE),
+            (self.earliest_now - PURGE_DELAY_SECONDS, PURGED_AT_ONCE),
         )
         return len(purged) == PURGED_AT_ONCE
 
@@ -177,6 +207,7 @@ class Postgres:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._idle: deque[PostgresConnection] = deque()  # Appends and pops are thread-safe.
+        self._abandoned: deque[str] = deque(maxlen=MOST_ABANDONED)
         try:
             with self.transaction("schema") as transaction:
                 _migrate(transaction)
@@ -188,9 +219,9 @@ class Postgres:
 
     @contextmanager
     def transaction(self, lock: str | None) -> Iterator[Transaction]:
-        connection = self._begin(lock)
+        connection, now = self._begin(lock)
         try:
-            transaction = SharedTransaction(partial(_execute, connection))
+            transaction = SharedTransaction(partial(_execute, connection), now)
             yield transaction
             _commit(connection, transaction.changed - UNWATCHED)
         except psycopg.Error:
@@ -206,7 +237,7 @@ class Postgres:
             if not connection.closed:
                 self._idle.append(connection)
 
-    def _begin(self, lock: str | None) -> PostgresConnection:
+    def _begin(self, lock: str | None) -> tuple[PostgresConnection, float]:
         """Begin a transaction. If an idle connection is dead, try the next: no work has run."""
         with suppress(IndexError):
             while True:
@@ -217,11 +248,11 @@ class Postgres:
                     raise
                 except psycopg.Error:
                     continue
-        return _begin(connect(self._parameters), lock)
+        return _begin(connect(self._parameters, self._abandoned), lock)
 
     @contextmanager
     def listen(self) -> Iterator["PostgresListener"]:
-        with closing(connect(self._parameters)) as connection:
+        with closing(connect(self._parameters, self._abandoned)) as connection:
             yield PostgresListener(connection)
 
     def close(self) -> None:
@@ -242,17 +273,12 @@ class PostgresListener:
     def fileno(self) -> int:
         return self._connection.fileno()
 
-    def send_echo(self, transaction: Transaction) -> float:
-        """Send an echo when `transaction` commits, and return the server's time.
+    def send_echo(self, transaction: Transaction) -> None:
+        """Send an echo when `transaction` commits.
 
         It is sent on another connection, as real changes are, and only if records can be read.
         """
-        rows = transaction.execute(
-            "SELECT date_part('epoch', clock_timestamp()), pg_notify(?, ''),"
-            " EXISTS (SELECT FROM records)",
-            (self._echoes,),
-        )
-        return float(rows[0][0])
+        transaction.execute("SELECT pg_notify(?, ''), EXISTS (SELECT FROM records)", [self._echoes])
 
     def receive(self) -> tuple[set[str], bool]:
         """Return the kinds that have changed, and whether the echo has come. Never waits."""
@@ -262,18 +288,20 @@ class PostgresListener:
         return {kind for to, kind in received if to == CHANGES}, (self._echoes, "") in received
 
 
-def _begin(connection: PostgresConnection, lock: str | None) -> PostgresConnection:
+def _begin(connection: PostgresConnection, lock: str | None) -> tuple[PostgresConnection, float]:
+    """Also returns the server's time, as of when the lock was taken."""
     # With a lock, reads must see what its last holder wrote. With none, they see one snapshot.
     opening = "BEGIN ISOLATION LEVEL REPEATABLE READ"
     if lock is not None:
         number = int.from_bytes(hashlib.sha256(ascii(lock).encode()).digest()[:8]) >> 1
         opening = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({number})"
     try:
-        connection.execute(opening, prepare=False)
+        clock = "SELECT date_part('epoch', clock_timestamp())"
+        [(now,)] = connection.execute(f"{opening}; {clock}", prepare=False).set_result(-1)
     except BaseException:
         connection.close()
         raise
-    return connection
+    return connection, now
 
 
 def _execute(

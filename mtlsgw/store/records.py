@@ -13,7 +13,10 @@ AFTER_ALL_KEYS = "\U0010ffff"
 TIMEOUT_SECONDS = 5  # For a free thread, for a connection, and for each answer.
 # Kinds whose changes a fleet is not notified of. They change with every call and nobody waits for
 # them, and PostgreSQL commits transactions that notify only one at a time.
-UNWATCHED = frozenset({"rate", "flow", "nonce", "round", "run-lease"})
+UNWATCHED = frozenset(
+    {"rate", "flow", "nonce", "round", "run-lease", "approval-awaited", "heartbeat"}
+)
+KEYS_AT_ONCE = 500  # In one statement. Older SQLite versions take 999 parameters at most.
 
 
 class Execute(Protocol):
@@ -26,13 +29,19 @@ class Execute(Protocol):
 class Transaction:
     """Access to the records within one transaction. A value is anything that CBOR can hold.
 
-    An expired record reads as absent. `changed` collects the kinds that were written.
+    An expired record reads as absent. `changed` collects the kinds that were written. In a fleet,
+    `now` is the database's time, so that all nodes agree on what has expired.
     """
 
-    def __init__(self, execute: Execute) -> None:
+    def __init__(self, execute: Execute, now: float | None = None) -> None:
         self.execute = execute
-        self.now = time.time()
+        self.now = time.time() if now is None else now
         self.changed: set[str] = set()
+
+    @property
+    def earliest_now(self) -> float:
+        """The time by which to delete. One clock that is fast, ours or the store's, is ignored."""
+        return min(self.now, time.time())
 
     def get(self, kind: str, key: str) -> Any:
         """Return the value, or None if there is none."""
@@ -41,6 +50,18 @@ class Transaction:
             (kind, key, self.now),
         )
         return cbor2.loads(rows[0][0]) if rows else None
+
+    def get_encoded(self, kind: str, keys: Sequence[str]) -> dict[str, bytes]:
+        """Return those of the records that exist, as they are stored."""
+        found: dict[str, bytes] = {}
+        for start in range(0, len(keys), KEYS_AT_ONCE):
+            some = keys[start : start + KEYS_AT_ONCE]
+            found |= self.execute(
+                "SELECT key, value FROM records WHERE kind = ? AND expires > ?"
+                f" AND key IN ({', '.join('?' * len(some))})",
+                (kind, self.now, *some),
+            )
+        return found
 
     def scan(self, kind: str, prefix: str = "") -> dict[str, Any]:
         """Return the records whose keys begin with `prefix`, in the order of their keys."""

@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -47,6 +48,7 @@ class Store:
         # If set, every transaction is rolled back. For commands that must change nothing.
         self.dry_run = False
         self._changes: dict[str, trio.Event] = defaultdict(trio.Event)
+        self._locks: WeakValueDictionary[str, trio.StrictFIFOLock] = WeakValueDictionary()
         self._free_threads = trio.Semaphore(self.threads)
         # Its own threads, so that a slow database delays nothing else.
         self._threads = trio.CapacityLimiter(self.threads)
@@ -60,6 +62,9 @@ class Store:
         """Run `work` in a thread, as one atomic and durable transaction.
 
         Transactions that name the same `lock` never overlap, so take one to read and then write.
+        They run in the order of their arrival, and together hold one thread at most, so that many
+        of them do not delay other work.
+
         Work with no lock sees one snapshot, and is run again if another transaction wrote the same
         records. After Refused, the work may or may not have been committed, and it is not retried.
         """
@@ -67,13 +72,11 @@ class Store:
         def with_changes(transaction: Transaction) -> tuple[T, set[str]]:
             return work(transaction), transaction.changed
 
-        await self._acquire_thread()
-        try:
+        with ExitStack() as held:
+            await self._take_turn(lock, held)
             result, changed = await trio.to_thread.run_sync(
                 self.transact_here, with_changes, lock, limiter=self._threads
             )
-        finally:
-            self._free_threads.release()
         self.announce(changed)
         return result
 
@@ -97,10 +100,16 @@ class Store:
                 raise _RollBack
         return result
 
-    async def _acquire_thread(self) -> None:
+    async def _take_turn(self, lock: str | None, held: ExitStack) -> None:
+        """Wait for the lock's earlier transactions in this process, and then for a thread."""
         if not self.last_error:
             with trio.move_on_after(TIMEOUT_SECONDS):
-                return await self._free_threads.acquire()
+                if lock is not None:
+                    await (queue := self._locks.setdefault(lock, trio.StrictFIFOLock())).acquire()
+                    held.callback(queue.release)
+                await self._free_threads.acquire()
+                held.callback(self._free_threads.release)
+                return
         await trio.lowlevel.checkpoint()
         raise _unavailable(self.last_error or f"it has been busy for {TIMEOUT_SECONDS} seconds")
 
@@ -118,13 +127,34 @@ class Store:
             if kind in self._changes:
                 self._changes.pop(kind).set()
 
+    # A single gateway makes every change itself, so these matter only in a fleet.
+
+    async def verify(self) -> None:
+        """Raise UserError unless a gateway could follow this store's changes."""
+
+    def is_behind(self) -> bool:
+        """Whether `catch_up` must come before a request is served. Cheap enough for each one."""
+        return False
+
+    async def catch_up(self) -> None:
+        """Wait until the changes made during a pause have been announced, or refuse."""
+
+    async def synchronize(self) -> None:
+        """Wait until every change so far has been announced, or refuse.
+
+        From then on, this node would also notice if the store lost one of them.
+        """
+
     def good_for(self, outage: float) -> float:
         """Return for how many more seconds data that was read earlier may be trusted.
 
-        Raises Refused once changes may have been missed for over `outage` seconds. That can happen
-        only in a fleet.
+        Raises Refused once changes may have been missed for over `outage` seconds.
         """
         return math.inf
+
+    def recovered_within(self, seconds: float) -> bool:
+        """Whether an outage has ended so recently. Other nodes may not be back yet."""
+        return False
 
     def warnings(self) -> list[str]:
         return []

@@ -3,6 +3,7 @@
 import random
 import time
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 
 import msgspec
 import pytest
@@ -72,12 +73,22 @@ class Node:
         checked, state = check_call(ALICE, tool, arguments), ControlState(request, key, previous)
         encrypted = self.controls.encrypted
         call = AuthorizedCall(ALICE, tool, arguments, checked, SETTINGS, state, encrypted)
-        while not await self.controls.admit(call):
-            pass
+        try:
+            while not await self.controls.admit(call):
+                pass
+        except Refused:
+            await self.deliver(call)
+            raise
         return call
 
     async def finish(self, call, text="done", delivered=True, next_round=None):
-        await self.controls.finish(call, Reply({"text": text}), "request", delivered, next_round)
+        await self.controls.executions.finish(call, Reply({"text": text}), "request", next_round)
+        if delivered:
+            await self.deliver(call)
+
+    async def deliver(self, call):
+        if call.state.ended:
+            await self.controls.executions.delivery(call, call.state.ended[0])()
 
     async def outcome(self, *args, **kwargs):
         """`go`, a stored result's text, or a refusal's reason. A call that may go, finishes."""
@@ -86,6 +97,7 @@ class Node:
         except Refused as refusal:
             return refusal.reason.value
         if call.state.replay:
+            await self.deliver(call)
             return decoded(call.state.replay.result["text"])
         if call.state.execution:
             await self.finish(call)
@@ -115,11 +127,14 @@ class Node:
             lambda t: ApprovalTable(encrypted, t).get(id).state_at(t.now)
         )
 
+    async def read(self, work):
+        return await self.store.transact(lambda t: work(self.controls.table(t, SETTINGS)))
+
     @asynccontextmanager
     async def alive(self):
         """Leases are renewed only within this block."""
         async with trio.open_nursery() as tasks:
-            tasks.start_soon(self.controls.renew_leases)
+            tasks.start_soon(self.controls.leases.run)
             yield tasks
             tasks.cancel_scope.cancel()
 
@@ -262,6 +277,81 @@ async def test_an_execution_whose_lease_lapses_is_never_started_again(clock, nod
     assert await nodes[1].outcome("plain", "k") == "outcome_unknown"
 
 
+async def test_an_execution_taken_for_lost_is_not_revived_by_its_gateway(clock, nodes):
+    """The caller was told `outcome_unknown`, and may have asked for the call anew."""
+    id = await nodes[0].approved()
+    unsent, asked = await nodes[0].admit("held"), await nodes[0].admit("plain", "k")
+    round = Round(time.time() + 600, execution=asked.state.execution.id, number=1)
+    assert await nodes[1].outcome("held") == "outcome_unknown"
+    assert await nodes[1].outcome("plain", "k") == "outcome_unknown"
+    await nodes[0].controls.release(unsent)
+    await nodes[0].finish(asked, "question", next_round=round)
+    assert await nodes[0].state(id) == "used"
+    assert await nodes[0].outcome("plain", "k", round) == "outcome_unknown"
+
+
+async def test_a_gateway_never_takes_its_own_execution_for_lost(clock, node):
+    call, ends = await node.admit("deduped"), []
+
+    async def repeat():
+        ends.append(await node.outcome("deduped"))
+
+    await trio.sleep(2 * LEASE_SECONDS)  # As if the store had been away.
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(repeat)
+        await trio.sleep(400)
+        await node.finish(call, "slow")
+    assert ends == ["slow"]
+
+
+async def test_dedupe_holds_for_as_long_as_a_lost_call_could_still_run(clock, nodes):
+    call = await nodes[0].admit("deduped")
+    assert await nodes[1].outcome("deduped") == "outcome_unknown"
+    await trio.sleep_until(call.longest + 299)
+    assert await nodes[1].outcome("deduped") == "outcome_unknown"
+    await trio.sleep(2)
+    assert await nodes[1].outcome("deduped") == "go"
+
+
+@pytest.mark.parametrize("waiting", ["repeats", "approvals"])
+async def test_waiting_calls_share_their_reads_of_the_store(clock, node, monkeypatch, waiting):
+    reads, transact = [], node.store.transact_here
+    monkeypatch.setattr(node.store, "transact_here", lambda *a: reads.append(0) or transact(*a))
+    async with node.alive() as tasks:
+        await node.admit("plain", "k")
+        for n in range(200):
+            held = partial(node.outcome, "held", n=n % 20)
+            tasks.start_soon(partial(node.outcome, "plain", "k") if waiting == "repeats" else held)
+        await trio.sleep(1)
+        reads.clear()
+        for n in range(20):  # Each of these changes both kinds of record.
+            await node.outcome("plain", f"other{n}")
+            node.store.announce([approvals.KIND])
+            await trio.sleep(1)
+        assert len(reads) < 200
+
+
+async def test_a_decision_is_seen_while_other_waits_keep_ending(clock, node):
+    async def wait_briefly(n):
+        with trio.move_on_after(1):
+            await node.outcome("held", n=n)
+
+    async def churn():
+        for n in range(1000):
+            tasks.start_soon(wait_briefly, n % 10)
+            await trio.sleep(0.01)
+
+    id = await node.request()
+    async with node.alive() as tasks:
+        tasks.start_soon(churn)
+        await trio.sleep(2)
+        tasks.start_soon(node.outcome, "held")
+        await trio.sleep(0.1)
+        await node.decide(id)
+        await trio.sleep(0.2)
+        assert await node.state(id) == "used"
+
+
 async def test_a_store_that_cannot_take_the_end_leaves_the_outcome_unknown(clock, node):
     async with node.alive():
         call, node.store.last_error = await node.admit("plain", "k"), "away"
@@ -329,7 +419,9 @@ async def test_whatever_the_interleaving_one_approval_lets_one_call_be_sent(cloc
             tasks.start_soon(attempt, choose.choice(nodes), choose.choice([None, "a", "b"]))
         await trio.sleep(choose.uniform(0, 20))
         await nodes[1].decide(id)
-    assert sent == [id] or (not sent and await nodes[0].state(id) == "approved")
+    assert sent in ([id], [])
+    if not sent and await nodes[0].state(id) != "approved":  # A duplicate took it for lost.
+        assert await nodes[0].read(lambda t: t.approvals.get(id).outcome) == "outcome_unknown"
 
 
 def test_records_keep_the_names_of_format_1():
@@ -342,7 +434,7 @@ def test_records_keep_the_names_of_format_1():
     )
     assert names(Approval) == (
         "id subject names own_name contested size requested expires state decision run outcome"
-        " earlier"
+        " earlier certificate person"  # The last two are optional, and 0.1.0 ignores them.
     )
     assert names(Round) == "expires state parked run number ticket"
     kinds = (idempotency.KIND, idempotency.KEYS, idempotency.RESULTS, approvals.LATEST)

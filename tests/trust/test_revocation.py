@@ -233,6 +233,7 @@ async def test_gateways_that_share_a_store_share_the_newest_crl(site, alice, bob
     assert await site.request(bob) is None
     site.put(site.ca.crl(bob))
     await first.refresh()
+    await first._crls.save()  # As its `run` does.
     assert await site.request(bob) is Reason.REVOKED
 
 
@@ -243,6 +244,7 @@ async def test_a_gateway_that_is_behind_cannot_set_the_store_back(site, alice, b
     await (await site.start(crl=[])).publish(newer, b"")
     site.put(older)
     await slow.refresh()
+    await slow._crls.save()
     with pytest.raises(Refused, match="revoked"):
         slow.check(slow.identify(bob.der, time.time()), time.time())
     unheard.database.close()
@@ -256,12 +258,53 @@ async def test_a_store_that_is_down_delays_no_revocation(site, bob, monkeypatch)
 
     await site.start()
     await site.request(bob)
-    with monkeypatch.context() as patch:
-        patch.setattr(site.store.database, "transaction", fail)
-        site.put(site.ca.crl(bob))
-        assert await site.request(bob) is Reason.REVOKED
-        assert "not yet in the store" in site.warnings()
     async with site.running():
+        with monkeypatch.context() as patch:
+            patch.setattr(site.store.database, "transaction", fail)
+            site.put(site.ca.crl(bob))
+            assert await site.request(bob) is Reason.REVOKED
+            await site.until(lambda: "not yet in the store" in site.warnings())
         await site.until(lambda: site.warnings() == "")
     await site.restart(crl=[])
     assert await site.request(bob) is Reason.REVOKED
+
+
+async def test_a_store_that_is_silent_delays_no_request(site, bob, monkeypatch):
+    asked = trio.Event()
+
+    async def never_answer(work, lock=None):
+        asked.set()
+        await trio.sleep_forever()
+
+    carol = site.ca.issue("carol")
+    await site.start()
+    assert await site.request(bob) is await site.request(carol) is None
+    monkeypatch.setattr(site.store, "transact", never_answer)
+    async with site.running():
+        with trio.fail_after(60):
+            site.put(site.ca.crl(bob))
+            assert await site.request(bob) is Reason.REVOKED
+            await asked.wait()
+            site.put(site.ca.crl(bob, carol))
+            assert await site.request(carol) is Reason.REVOKED
+
+
+async def test_a_clock_before_the_cas_start_locks_everyone_out(site):
+    trust = await site.start()
+    start = site.ca.certificate.not_valid_before_utc.timestamp()
+    assert trust.lockout(time.time()) is None
+    assert "the CA is not valid before" in trust.lockout(start - 1)
+
+
+async def test_blocks_that_cannot_be_read_lock_everyone_out(site, bob, monkeypatch):
+    def fail(lock):
+        raise sqlite3.OperationalError("disk I/O error")
+
+    trust = await site.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(site.store.database, "transaction", fail)
+        site.store.announce(["block"])
+        with pytest.raises(Refused):
+            await site.request(bob)
+        assert "disk I/O error" in trust.lockout(time.time())
+    assert await site.request(bob) is trust.lockout(time.time()) is None
