@@ -33,6 +33,7 @@ HANDLERS: dict[str, Handler] = {
     "blocks": identities.list_blocks,
     "block": with_body(identities.BlockBody, identities.block),
     "unblock": with_body(identities.BlockTarget, identities.unblock),
+    "confirm": with_body(identities.ConfirmBody, identities.confirm),
     "forget": with_body(leavers.ForgetBody, leavers.forget),
     "status": operations.status,
     "publish": operations.publish,

@@ -1,7 +1,7 @@
 """What any caller may ask about itself, and how an administrator stops one."""
 
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -32,6 +32,10 @@ class BlockBody(BlockTarget):
     issued_before: float | Literal["now"] | None = None  # "now" is by the gateway's clock.
     note: str = ""
     confirm: bool = False  # Needed to block yourself.
+
+
+class ConfirmBody(msgspec.Struct, forbid_unknown_fields=True):
+    """Empty."""
 
 
 async def whoami(request: AdminRequest) -> Json:
@@ -72,7 +76,7 @@ async def block(request: AdminRequest, body: BlockBody) -> Json:
             "That is you. Once you are blocked, only another administrator can lift the block."
             " Nothing was done; confirm it to go ahead.",
         )
-    about = await _look_up(request.runtime, wanted)
+    about = await look_up(request.runtime, wanted)
     async with _change(request, "block", body, issued_before=before, note=body.note) as entry:
         in_force = await blocks.block(request.runtime.store, **order)
         entry.extra = {"block_at": in_force["at"]}  # For `audit.replay`.
@@ -85,7 +89,10 @@ def _is_own(entry: blocks.Block, caller: Caller) -> bool:
     return entry["serial"] in serial_prefixes(caller.serial or "")
 
 
-async def _look_up(runtime: Runtime, entry: blocks.Block) -> Json:
+async def look_up(runtime: Runtime, entry: blocks.Block) -> Json:
+    """Whether the gateway knows a block's target, and if not, a warning and the nearest names."""
+    with suppress(Refused):  # It records the newest callers. A block must not depend on that.
+        await runtime.snapshot.trust.blocklist.catch_up()
     if await runtime.store.transact(lambda records: known.is_known(records, entry)):
         return {"known": True, "nearest": [], "warning": None}
     nearest = []
@@ -108,6 +115,13 @@ async def unblock(request: AdminRequest, target: BlockTarget) -> Json:
             )
         entry.extra = {"block_at": lifted["at"]}
         return lifted
+
+
+async def confirm(request: AdminRequest, _: ConfirmBody) -> Json:
+    async with request.change("confirm", None):
+        if not await blocks.confirm_restore(request.runtime.store):
+            raise Refused(Reason.NOT_FOUND, "No restore waits to be confirmed.")
+        return {"confirmed": True}
 
 
 def _change(

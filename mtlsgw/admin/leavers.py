@@ -30,6 +30,6 @@ async def forget(request: AdminRequest, body: ForgetBody) -> Json:
         count = await secrets.forget_user(name)
         try:
             homes = await trio.to_thread.run_sync(remove_homes, runtime.settings.state_dir, name)
-        except (OSError, RecursionError) as error:
+        except OSError as error:
             raise UserError(f"cannot remove a home of {name}: {error}") from None
         return {"name": name, "secrets": count, "homes": len(homes)}

@@ -17,7 +17,8 @@ from mtlsgw.identity import blocks
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.store.records import Transaction
 
-BLOCK, UNBLOCK, FORGET = "admin/block", "admin/unblock", "admin/forget"
+BLOCK, UNBLOCK, FORGET, LOGOUT = "admin/block", "admin/unblock", "admin/forget", "admin/logout"
+METHODS = BLOCK, UNBLOCK, FORGET, LOGOUT
 SPAN = 10 * WINDOW  # An act's result is at most this many records after its decision.
 
 
@@ -38,10 +39,14 @@ class LoggedRecord(msgspec.Struct):
 
 
 class Act(NamedTuple):
-    """A block, unblock or forget that took effect, or may have."""
+    """A block, unblock, forget or logout that took effect, or may have."""
 
     decision: LoggedRecord
     result: LoggedRecord | None
+
+    @property
+    def time(self) -> float:
+        return parse_stamp(self.decision.time)
 
 
 def read_acts(reader: Reader, start: int) -> list[Act]:
@@ -51,7 +56,7 @@ def read_acts(reader: Reader, start: int) -> list[Act]:
     """
     acts = []
     for decision in _records(reader, max(start - SPAN, 0), END, b'"method":"admin/'):
-        if decision.decision != "allowed" or decision.method not in (BLOCK, UNBLOCK, FORGET):
+        if decision.decision != "allowed" or decision.method not in METHODS:
             continue
         later = _records(reader, decision.seq + 1, decision.seq + SPAN, decision.request.encode())
         result = next((each for each in later if each.of == decision.seq), None)

@@ -15,6 +15,7 @@ from mtlsgw.protocol.messages import Json, decoded, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.model import Limits
+from mtlsgw.store import typed
 from mtlsgw.store.records import Transaction
 
 log = logging.getLogger(__name__)
@@ -109,11 +110,14 @@ def save(records: Transaction, backend: str, settings: Backend, lists: Advertise
 
 
 def load(records: Transaction, backend: str, settings: Backend) -> AdvertisedLists | None:
-    """The saved lists, unless they came from another program."""
-    record = records.get("offer", backend)
-    if record is None or record["program"] != program_digest(settings):
+    """The saved lists, unless they came from another program or are damaged."""
+    record = typed.read(records, "offer", backend, Json, {})
+    if not record or (record.get("format"), record.get("program")) != (1, program_digest(settings)):
         return None
-    return msgspec.json.decode(record["offer"], type=AdvertisedLists)
+    try:
+        return msgspec.json.decode(record.get("offer", b""), type=AdvertisedLists)
+    except (ValueError, TypeError):
+        return None
 
 
 def tool_changes(old: AdvertisedLists, new: AdvertisedLists) -> dict[str, list[str]]:

@@ -8,19 +8,22 @@ import click
 
 from mtlsgw.cli._shared import bare_config_option
 from pki.errors import UserError
+from pki.names import printable
+
+PROBLEMS_SHOWN = 20
 
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @bare_config_option
 def command(file: Path, config: Path) -> None:
-    """Write the store, the audit log and their keys to a new tar file.
+    """Write the store, the audit log, their keys and the backends' homes to a new tar file.
 
     It is safe to run while the gateway runs. Anyone with the file can read every stored secret,
-    so protect it. The backends' home folders and the configuration are not in it.
+    so protect it. The configuration is not in it. `mtlsgw restore` brings it back.
     """
     from mtlsgw.config import load_config
-    from mtlsgw.daemon.backup import write_backup
+    from mtlsgw.daemon.backup import exposure, write_backup
     from mtlsgw.daemon.state import as_owner
     from pki.files import sync_folder
 
@@ -31,8 +34,12 @@ def command(file: Path, config: Path) -> None:
         raise UserError(f"there is no folder {file.parent}; make it first")
     # Write under a temporary name, so that FILE is never a partial backup.
     with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
-        as_owner(loaded, lambda: write_backup(loaded.settings.state_dir, draft.file))
+        problems = as_owner(loaded, lambda: write_backup(loaded, draft.file))
         os.fsync(draft.fileno())
         os.link(draft.name, file)
     sync_folder(file.parent)
+    if more := len(problems[PROBLEMS_SHOWN:]):
+        problems[PROBLEMS_SHOWN:] = [f"there are {more} more such files in homes"]
+    for problem in filter(None, [*problems, exposure(loaded, file)]):
+        click.echo(f"Warning: {printable(problem)}", err=True)
     click.echo(f"Wrote {file}. It holds keys and secrets; keep it as safe as the gateway.")

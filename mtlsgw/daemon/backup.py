@@ -3,6 +3,7 @@
 import sqlite3
 import tarfile
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -12,8 +13,18 @@ from typing import IO, Any
 from mtlsgw.audit.format import CURRENT, Segment, audit_folder, rotated_files
 from mtlsgw.audit.writer import sole_writer
 from mtlsgw.controls import approvals
+from mtlsgw.daemon.archive import HomePacker, add_manifest
 from mtlsgw.daemon.state import STORE
-from mtlsgw.secrets.storage import FLEET, connect_store, load_keys, require_key
+from mtlsgw.sandbox.paths import hidden_paths, protected_paths
+from mtlsgw.secrets.storage import (
+    FLEET,
+    connect_store,
+    is_store_empty,
+    load_keys,
+    require_key,
+    require_no_restore,
+    require_whole_state,
+)
 from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys, master_path
 from mtlsgw.store.records import Transaction
@@ -22,20 +33,42 @@ from mtlsgw.store.store import Store
 from pki.errors import UserError
 from pki.files import sync_folder
 
+APPROVAL_KINDS = (approvals.KIND, approvals.ARGUMENTS, approvals.LATEST, approvals.QUEUE)
 
-def write_backup(state_dir: Path, out: IO[bytes]) -> None:
-    """A tar archive of the store, the audit log and the keys, named as in the state folder."""
-    has_store = (state_dir / STORE).exists()  # A fleet's is not on its nodes.
+
+def write_backup(config: Config, out: IO[bytes]) -> list[str]:
+    """Archive the store, the audit log, the keys and the homes. Return what went wrong in homes."""
+    state_dir = config.settings.state_dir
+    require_no_restore(state_dir)
+    if config.settings.store is None:  # A fleet's is not on its nodes.
+        require_whole_state(state_dir)
+    has_store = (state_dir / STORE).exists()
     if not (has_store or audit_folder(state_dir).exists()):
         raise UserError(f"there is nothing to back up in {state_dir}; has the gateway run?")
     with tarfile.open(fileobj=out, mode="w") as archive:
+        add_manifest(archive, time.time())
         if has_store:
             _add_store(archive, state_dir)
         if audit_folder(state_dir).exists():
             _add_log(archive, audit_folder(state_dir))
-        for path in _beside_the_records(state_dir):  # Last, so none that a record needs is missed.
-            archive.add(path, str(path.relative_to(state_dir)), recursive=False)
+        for path in _beside_the_records(state_dir):  # After them, so none that they need is missed.
+            archive.add(path.resolve(), str(path.relative_to(state_dir)), recursive=False)
+        homes = HomePacker(archive, out)
+        homes.add_all(state_dir)
     out.flush()
+    return homes.problems
+
+
+def exposure(config: Config, file: Path) -> str | None:
+    """A warning, if a backend could read this backup. Backends run as the state's owner."""
+    state_dir = config.settings.state_dir
+    hidden = protected_paths(config, ()) | hidden_paths(config, ())
+    if file.stat().st_uid != state_dir.stat().st_uid or hidden & {*file.resolve().parents}:
+        return None
+    return (
+        f"backends run as the owner of {file}, so they can read the keys in it; move it off this"
+        f" host or into {state_dir}"
+    )
 
 
 def _add_store(archive: tarfile.TarFile, state_dir: Path) -> None:
@@ -52,14 +85,13 @@ def _add_store(archive: tarfile.TarFile, state_dir: Path) -> None:
 
 def _drop_approvals(path: str) -> None:
     """Remove approvals, so that one used after the backup cannot work again after a restore."""
-    kinds = (approvals.KIND, approvals.ARGUMENTS, approvals.LATEST, approvals.QUEUE)
     with closing(sqlite3.connect(path)) as copy, copy:
-        copy.executemany("DELETE FROM records WHERE kind = ?", [(kind,) for kind in kinds])
+        copy.executemany("DELETE FROM records WHERE kind = ?", [(kind,) for kind in APPROVAL_KINDS])
 
 
 def _add_log(archive: tarfile.TarFile, folder: Path) -> None:
     """The newest file is opened first, so a rotation meanwhile can neither hide nor repeat it."""
-    archive.add(folder, folder.name, recursive=False)
+    archive.add(folder.resolve(), folder.name, recursive=False)
     with ExitStack() as held:
         current = None
         with suppress(FileNotFoundError):  # For a moment, during a rotation.
@@ -69,7 +101,7 @@ def _add_log(archive: tarfile.TarFile, folder: Path) -> None:
             if first is None or seq < first.seq:
                 archive.add(path, f"{folder.name}/{path.name}")
         if current:
-            entry = archive.gettarinfo(folder, f"{folder.name}/{CURRENT}")
+            entry = archive.gettarinfo(folder.resolve(), f"{folder.name}/{CURRENT}")
             entry.type, entry.mode, entry.size = tarfile.REGTYPE, 0o600, current.end
             archive.addfile(entry, _Reading(current))
 
@@ -119,6 +151,9 @@ def _require_movable(config: Config, old: Path, kept: Path) -> None:
         raise UserError(f"set `store: postgresql://...` in {config.path} first")
     if not old.exists():
         raise UserError(f"there is no {old} to migrate")
+    require_no_restore(state_dir)
+    if is_store_empty(state_dir):
+        require_whole_state(state_dir)
     if kept.exists():
         raise UserError(f"{kept} is left from an earlier migration; move it away")
     # Sealed values, digests and session ids all rest on that key.

@@ -19,6 +19,7 @@ from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.secrets.storage import check_store_secrets, load_keys, open_store
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
+from mtlsgw.store import typed
 from mtlsgw.store.store import Store
 from mtlsgw.transport.tls import server_context
 from pki.errors import UserError
@@ -52,7 +53,7 @@ def open_dry_store(config: Config) -> Store:
 async def load_lock(settings: Settings, store: Store) -> Locked:
     """The locked tools. Once a lock has been in force, a missing file is an error."""
     locked = await trio.to_thread.run_sync(read_lock, settings)
-    was_locked = await store.transact(lambda records: records.get(LOCK, "") is True)
+    was_locked = await store.transact(lambda records: typed.read(records, LOCK, "", bool, False))
     if was_locked and not settings.lock_file.exists():
         raise UserError(
             f"tools were locked, but {settings.lock_file} is missing; put it back, or run"

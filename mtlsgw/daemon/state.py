@@ -27,10 +27,14 @@ def enter_state(config: Config) -> None:
     if state_dir.is_relative_to(SERVICE_STATE) and os.path.isdir(SERVICE_CREDENTIALS):
         os.environ.setdefault("CREDENTIALS_DIRECTORY", str(SERVICE_CREDENTIALS))
     if state_dir.exists():
-        _become_owner(config)
-        _require_known_store(state_dir / STORE)
-        _require_known_keys(state_dir)
-        _require_known_log(audit_folder(state_dir))
+        become_owner(config)
+        require_known_formats(state_dir)
+
+
+def require_known_formats(state_dir: Path) -> None:
+    _require_known_store(state_dir / STORE)
+    _require_known_keys(state_dir)
+    _require_known_log(audit_folder(state_dir))
 
 
 def as_owner(config: Config, work: Callable[[], T]) -> T:
@@ -62,7 +66,7 @@ def as_owner(config: Config, work: Callable[[], T]) -> T:
     return cast(T, result)
 
 
-def _become_owner(config: Config) -> None:
+def become_owner(config: Config) -> None:
     """Drop root. It would leave files that the gateway cannot open, and run backends as root."""
     state_dir = config.settings.state_dir
     state = state_dir.stat()

@@ -102,6 +102,7 @@ ROUTES = (
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/block", "block"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/unblock", "unblock"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/forget", "forget"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/confirm", "confirm"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/restart", "restart"),
     Route(MTLS, PUBLISHER, ADMIN, "POST /api/v1/publish", "publish"),
     Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit", "audit"),

@@ -28,6 +28,7 @@ import msgspec
 import trio
 from cryptography import x509
 
+from mtlsgw.identity import restored
 from mtlsgw.identity.caller import Caller, Token, is_subject_name
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.store import typed
@@ -120,6 +121,18 @@ async def unblock(
         return existing
 
     return await store.transact(delete, lock=KIND)
+
+
+async def confirm_restore(store: Store) -> bool:
+    """Admit everyone again. Return whether a restore was waiting for that."""
+
+    def confirm(records: Transaction) -> bool:
+        waiting = restored.read(records)
+        records.delete(restored.KIND, "")
+        records.changed.add(KIND)  # `Blocklist` reads it with the blocks.
+        return waiting is not None
+
+    return await store.transact(confirm, lock=KIND)
 
 
 async def list_blocks(store: Store) -> list[Block]:
@@ -221,6 +234,7 @@ class _ActiveBlocks:
     """The blocks in force, indexed for checking."""
 
     entries: list[Block] = field(default_factory=list)
+    unconfirmed: restored.Unconfirmed | None = None
     by_name: dict[str, Block] = field(default_factory=dict)
     by_any_case: dict[str, list[Block]] = field(default_factory=dict)  # The same, for people.
     by_serial: dict[str, Block] = field(default_factory=dict)
@@ -250,8 +264,17 @@ class Blocklist:
         """The blocks as they were last read, for `put_back`."""
         return self._active.entries
 
+    @property
+    def unconfirmed(self) -> restored.Unconfirmed | None:
+        return self._active.unconfirmed
+
     def check(self, caller: Caller) -> None:
-        """Raise Refused if a block covers this caller."""
+        """Raise Refused if a block covers this caller, or if a restore keeps it out."""
+        self._check_blocks(caller)
+        if self._active.unconfirmed:
+            restored.require_administrator(caller)
+
+    def _check_blocks(self, caller: Caller) -> None:
         if caller.token:
             return self._check_person(caller, caller.token)
         entry = self._active.by_name.get(fold_name(caller.name))
@@ -263,7 +286,7 @@ class Blocklist:
     def _check_person(self, caller: Caller, token: Token) -> None:
         """Check the delegate, then every name that an administrator may know the person by."""
         if caller.delegate:
-            self.check(caller.delegate)
+            self._check_blocks(caller.delegate)
         known_as = _names_of_person(caller, token)
         if not known_as <= self._people:
             self._people |= known_as
@@ -301,7 +324,7 @@ class Blocklist:
 
 def _read(records: Transaction, query: str) -> _ActiveBlocks:
     """Read the blocks, and extend each to the keys that it covers."""
-    active = _ActiveBlocks(list(read_blocks(records).values()))
+    active = _ActiveBlocks(list(read_blocks(records).values()), restored.read(records))
     prefixes = [_prefixes(entry) for entry in active.entries]
     wanted = msgspec.json.encode([*filter(None, chain(*prefixes))]).decode()
     seen: dict[str | None, dict[str, bytes]] = defaultdict(dict)

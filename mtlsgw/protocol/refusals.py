@@ -53,6 +53,7 @@ class Reason(enum.StrEnum):
     CRL_STALE = "crl_stale"
     CRL_MISSING = "crl_missing"
     BLOCKED = "blocked"
+    RESTORE_UNCONFIRMED = "restore_unconfirmed", 503
     ROLE_REQUIRED = "role_required"
     CANNOT_APPROVE = "cannot_approve"
     TOKEN_REQUIRED = "token_required", 401

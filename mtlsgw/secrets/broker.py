@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import trio
 
@@ -20,15 +20,20 @@ from mtlsgw.protocol.sealing import BrokenSeal, canonical
 from mtlsgw.secrets.values import clean_value, read_value
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import SECRET_NAME, references
+from mtlsgw.store import typed
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 from pki.files import file_stamp
 
+T = TypeVar("T")
+
 # Kinds of record in the store.
 VALUES, FILES, GRANTS, USERS = "secret", "secret-file", "secret-grant", "user-secret"
 REVISION = "secret-revision"  # One record that every change rewrites, for other processes to poll.
+KINDS = (VALUES, FILES, GRANTS, USERS, REVISION)
+FORGOTTEN = "forgotten_v1"  # By name: when. A restore leaves out what the name had before that.
 WEBHOOK = "approvals.webhook"  # The webhook is granted secrets under this name, like a backend.
 
 
@@ -90,10 +95,7 @@ class Secrets:
 
         def take(records: Transaction) -> bool:
             granted = _grants(records, name)
-            if rest := [other for other in granted if other != backend]:
-                records.put(GRANTS, name, rest)
-            else:
-                records.delete(GRANTS, name)
+            _keep_grants(records, name, lambda other: other != backend)
             return backend in granted
 
         return await self._change(take)
@@ -116,9 +118,13 @@ class Secrets:
     async def value(self, name: str, backend: str) -> str:
         """Return an operator's secret for this backend, which must have been granted it."""
         sealed, file, granted = await self._store.transact(
-            lambda records: [records.get(kind, name) for kind in (VALUES, FILES, GRANTS)]
+            lambda records: (
+                records.get(VALUES, name),
+                records.get(FILES, name),
+                _grants(records, name),
+            )
         )
-        if backend not in (granted or ()):
+        if backend not in granted:
             raise UserError(
                 f"the secret {name} is not granted to {backend};"
                 f" run `mtlsgw secrets grant {name} {backend}`"
@@ -148,9 +154,7 @@ class Secrets:
 
     async def forget_user(self, name: str) -> int:
         """Remove the secrets of every identity of this name, and count them."""
-        keys = await self._store.transact(lambda records: records.scan(USERS, _prefix(name)))
-        await self._delete((USERS, key) for key in keys)
-        return len(keys)
+        return await self._change(lambda records: forget(records, name, records.now))
 
     async def user_value(self, caller: Owner, name: str, backend: str) -> str | None:
         """Return a user's secret. None if there is none, or if it cannot be decrypted."""
@@ -166,7 +170,7 @@ class Secrets:
     async def fingerprint(self) -> object:
         """Return a value that differs after any change to a secret or grant, by any process."""
         revision, files = await self._store.transact(
-            lambda records: (records.get(REVISION, ""), records.scan(FILES))
+            lambda records: (typed.read(records, REVISION, "", bytes, b""), records.scan(FILES))
         )
         watched = [Path(file) for file in files.values()]
         if folder := credentials_folder():
@@ -197,14 +201,54 @@ class Secrets:
 
         return await self._change(delete)
 
-    async def _change(self, work: Callable[[Transaction], Any]) -> bool:
+    async def _change(self, work: Callable[[Transaction], T]) -> T:
         """Run `work` in a transaction that also rewrites REVISION."""
 
-        def change(records: Transaction) -> bool:
+        def change(records: Transaction) -> T:
             records.put(REVISION, "", os.urandom(16))
-            return bool(work(records))
+            return work(records)
 
         return await self._store.transact(change, lock=REVISION)
+
+
+def forget(records: Transaction, name: str, at: float) -> int:
+    """Remove the secrets of every identity of this name, count them, and remember that."""
+    keys = typed.scan(records, USERS, _prefix(name), bytes, b"")
+    for key in keys:
+        records.delete(USERS, key)
+    records.put(FORGOTTEN, name, at)
+    return len(keys)
+
+
+def forgotten(records: Transaction) -> dict[str, float]:
+    """When each name was last forgotten."""
+    return typed.scan(records, FORGOTTEN, "", float, records.now)
+
+
+def forget_login(records: Transaction, identity: str, backend: str) -> None:
+    """Remove an identity's secrets for one backend. `identity` is as the audit log names it."""
+    owner = "/".join(identity.split("/")[-2:])  # Without any delegate.
+    for key in records.scan(USERS, _prefix(owner)):
+        if key.endswith(_prefix(backend)):
+            records.delete(USERS, key)
+
+
+def withdraw_grants(records: Transaction, newer: Transaction) -> None:
+    """Withdraw the grants that a newer store lacks, unless it lacks the secret's value too."""
+
+    def has_value(store: Transaction, name: str) -> bool:
+        return any(store.get(kind, name) is not None for kind in (VALUES, FILES))
+
+    for name in records.scan(GRANTS):
+        if has_value(newer, name) or not has_value(records, name):
+            _keep_grants(records, name, _grants(newer, name).__contains__)
+
+
+def _keep_grants(records: Transaction, name: str, keep: Callable[[str], bool]) -> None:
+    if rest := list(filter(keep, _grants(records, name))):
+        records.put(GRANTS, name, rest)
+    else:
+        records.delete(GRANTS, name)
 
 
 def check_secret_name(name: str) -> str:
@@ -231,7 +275,7 @@ def _replace(records: Transaction, kind: str, name: str, source: object) -> None
 
 
 def _grants(records: Transaction, name: str) -> list[str]:
-    return records.get(GRANTS, name) or []
+    return typed.read(records, GRANTS, name, list[str], []) or []
 
 
 def _user_key(caller: Owner, name: str, backend: str) -> str:

@@ -5,12 +5,13 @@ they come from a systemd credential or a file beside the master key, and no back
 """
 
 import os
+import sqlite3
 from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.parse import quote
 
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.secrets.broker import credentials_folder
+from mtlsgw.secrets.broker import WEBHOOK, credentials_folder
 from mtlsgw.secrets.values import read_value
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.templates import PLACEHOLDER, expand, references
@@ -22,6 +23,8 @@ from pki.errors import UserError
 
 # The kind and key of the record that identifies the fleet's master key.
 FLEET, KEY = "fleet", "key-fingerprint"
+RESTORING = "restoring"  # The folder in which a restore does its work.
+LOG_FILES = "audit/audit*.jsonl"
 
 
 def open_store(config: Config) -> Store:
@@ -29,9 +32,12 @@ def open_store(config: Config) -> Store:
 
     Call it before `load_keys`, which would make a new key on a node that has none.
     """
+    state_dir = config.settings.state_dir
+    require_no_restore(state_dir)
     if config.settings.store is None:
-        return Store.open(config.settings.state_dir)
-    if (left := store_path(config.settings.state_dir)).exists():
+        require_whole_state(state_dir)
+        return Store.open(state_dir)
+    if (left := store_path(state_dir)).exists():
         raise UserError(
             f"the blocks and secrets in {left} would be left behind; bring them along with"
             " `mtlsgw store migrate`, or remove that file to go on without them"
@@ -39,7 +45,7 @@ def open_store(config: Config) -> Store:
     with ExitStack() as failing:
         store = failing.enter_context(closing(connect_store(config)))
         try:
-            store.transact_here(lambda records: require_key(records, config), lock=FLEET)
+            store.transact_here(lambda records: _join(records, config), lock=FLEET)
         except Refused as refusal:
             raise UserError(f"cannot open the store: {refusal.detail}") from None
         failing.pop_all()
@@ -49,6 +55,9 @@ def open_store(config: Config) -> Store:
 def load_keys(config: Config) -> Keys:
     """Load the master key from `store_key`, or else from the state folder."""
     if config.settings.store_key is None:
+        require_no_restore(config.settings.state_dir)
+        if config.settings.store is None and not master_path(config.settings.state_dir).exists():
+            require_whole_state(config.settings.state_dir)
         return Keys.load(config.settings.state_dir)
     if config.settings.store is None:
         raise UserError("`store_key` is the key of a fleet; set `store` too, or remove it")
@@ -72,6 +81,14 @@ def connect_store(config: Config) -> Store:
             parameters[name] = str(config.path.parent / parameters[name])
     _require_hidden_key(config, parameters)
     return SharedStore(Postgres(parameters))
+
+
+def _join(records: Transaction, config: Config) -> None:
+    state_dir = config.settings.state_dir
+    if records.get(FLEET, KEY) is None and _has_history(state_dir):
+        restore = "restore the database, or check that `store` names the right one"
+        raise _lost("the store's database is empty", "every block", restore, state_dir)
+    require_key(records, config)
 
 
 def require_key(records: Transaction, config: Config) -> None:
@@ -104,6 +121,59 @@ def _require_hidden_key(config: Config, parameters: dict[str, str]) -> None:
         )
 
 
+# A store that was lost is never replaced by an empty one unasked.
+
+
+def require_no_restore(state_dir: Path) -> None:
+    if (state_dir / RESTORING).exists():
+        raise UserError(
+            f"a restore into {state_dir} is running or was interrupted; let it end, or run"
+            " `mtlsgw restore FILE` again"
+        )
+
+
+def require_whole_state(state_dir: Path) -> None:
+    """Raise UserError if a single gateway has run here, and its store or master key is gone."""
+    restore = "run `mtlsgw restore FILE`"
+    if is_store_empty(state_dir) and _has_history(state_dir):
+        what = f"{store_path(state_dir)} is missing or empty"
+        raise _lost(what, "every block", restore, state_dir)
+    if not master_path(state_dir).exists() and _has_history(state_dir):
+        what = f"{master_path(state_dir)} is missing"
+        raise _lost(what, "every secret and used idempotency key", restore, state_dir)
+
+
+def is_store_empty(state_dir: Path) -> bool:
+    """Whether a single gateway's store has no record. One that has started always has some."""
+    path = store_path(state_dir)
+    if not (path.exists() and path.stat().st_size):
+        return True
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            has_table = database.execute("PRAGMA table_info(records)").fetchall()
+            return not (has_table and database.execute("SELECT 1 FROM records LIMIT 1").fetchall())
+    except sqlite3.OperationalError as error:
+        raise UserError(f"cannot open the store {path}: {error}") from None
+    except sqlite3.Error as error:
+        raise UserError(f"{path} is damaged ({error}); run `mtlsgw restore FILE`") from None
+
+
+def _has_history(state_dir: Path) -> bool:
+    """Whether the audit log has more than checkpoints, which a failed first start leaves too."""
+    for path in state_dir.glob(LOG_FILES):
+        with path.open("rb") as lines:
+            if any(b'"type":"checkpoint"' not in line for line in lines):
+                return True
+    return False
+
+
+def _lost(what: str, loss: str, restore: str, state_dir: Path) -> UserError:
+    return UserError(
+        f"{what}, but the audit log shows that this gateway has run, so {loss} would be lost;"
+        f" {restore}. To start afresh instead, rename {state_dir / 'audit'}"
+    )
+
+
 # The secrets that open the store.
 
 
@@ -119,12 +189,14 @@ def secret_names(settings: Settings) -> list[str]:
 
 
 def check_store_secrets(settings: Settings) -> list[str]:
-    """Return an error for each backend that uses a secret which opens the store."""
+    """Return an error for each other user of a secret which opens the store."""
+    users = {backend: its.uses("secret") for backend, its in settings.backends.items()}
+    in_webhook = [name for _, name in references(settings.approvals.webhook or "")]
     return [
-        f"the secret {name} opens the store, so {backend} may not have it"
+        f"the secret {name} opens the store, so {user} may not have it"
         for name in secret_names(settings)
-        for backend, its in settings.backends.items()
-        if name in its.uses("secret")
+        for user, used in [*users.items(), (WEBHOOK, in_webhook)]
+        if name in used
     ]
 
 

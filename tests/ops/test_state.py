@@ -6,7 +6,6 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Event
@@ -40,14 +39,13 @@ def test_a_backup_taken_under_load_restores_whole(gateway, tmp_path):
         loading.result()
     gateway.stop()
     shutil.rmtree(gateway.state)
-    with tarfile.open(tmp_path / "state.tar") as archive:
-        archive.extractall(gateway.state, filter="tar")
+    assert gateway.run("restore", "--yes", tmp_path / "state.tar").returncode == 0
 
     assert gateway.run("audit", "verify").returncode == 0
     calls = gateway.run("audit", "show", "--tool", "echo", "--json").stdout
     assert len(calls.splitlines()) >= before
     assert [*gateway.state.glob("audit/configs/*.yaml")]
-    gateway.start()
+    assert gateway.start().run("confirm", identity=admin).returncode == 0
     assert gateway.connect(alice.identity).call("echo", text="back").text == "back"
     assert gateway.client("mallory").call("echo").reason == "blocked"
     gateway.stop()

@@ -253,6 +253,7 @@ def test_only_the_socket_unit_opens_the_port_to_others(host):
 
 
 def test_blocking_and_removing_a_leaver(host):
+    call(host, "alice", "read_graph")
     host.run(*commands("Stop someone now"))
     call(host, "alice", "read_graph")
     remember(host, "bob", "otter")
@@ -266,9 +267,19 @@ def test_backing_up_and_restoring(host):
     host.run(*commands("Back up"))
     remember(host, "carol", "lost")
     assert host.run("stat -c '%U %a' /var/backups/mtlsgw-*") == "root 600"
-    host.run("backup=$(echo /var/backups/mtlsgw-*)\n" + commands("Restore")[0])
+    restore, confirm = commands("Restore")
+    restore = "backup=$(echo /var/backups/mtlsgw-*)\n" + restore
+    assert "stop it first" in host.attempt("mtlsgw restore --yes /var/backups/mtlsgw-*")[1]
+    host.run(restore, "y\n")
     graph = call(host, "carol", "read_graph")
     assert "kept" in graph and "lost" not in graph
+    assert host.run("find /var/lib/mtlsgw* ! -user mtlsgw") == ""
+
+    host.run("systemctl stop mtlsgw.socket mtlsgw && find /var/lib/mtlsgw -mindepth 1 -delete")
+    host.run(restore, "y\n")
+    assert "restore_unconfirmed" in host.attempt("mtlsgw tools --identity carol")[1]
+    host.run(confirm)
+    assert "kept" in call(host, "carol", "read_graph")
 
 
 def test_upgrading_from_a_git_url(host):

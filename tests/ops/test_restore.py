@@ -1,0 +1,347 @@
+"""Restoring a backup never undoes what was made safer since."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+from contextlib import closing
+from functools import partial
+from io import BytesIO
+
+import pytest
+
+from mtlsgw.config import load_config
+from mtlsgw.daemon import archive, restore
+from mtlsgw.protocol.messages import IDEMPOTENCY_KEY as KEY
+from mtlsgw.secrets.storage import open_store
+from pki.errors import UserError
+from pki.grant import Role
+from tests.ops.guide import ROOT
+from tests.support.gateway import eventually
+
+DATA = ".npm/_npx/0/node_modules/server-memory/dist/memory.jsonl"
+
+
+class Story:
+    """A gateway with a backup, after which people leave, are blocked and make keyed calls."""
+
+    def __init__(self, gateway):
+        self.gateway, self.state, self.file = gateway, gateway.state, gateway.site / "state.tar"
+        backend = gateway.backend(env={"TOKEN": "{{user-secret:token}}"})
+        (gateway.site / "crl.pem").write_bytes((gateway.site / "ca/crl.pem").read_bytes())
+        gateway.start(backends={"b": backend}, trust={"ca": ["ca/ca.pem"], "crl": ["crl.pem"]})
+        self.people = {"admin": gateway.issue("admin", roles=Role.ADMIN)}
+        for name in ("alice", "leaver", "revoked", "pardoned", "quitter"):
+            self.people[name] = gateway.issue(name, tools=["*/*"])
+            self.api("login", name, backend="b", secrets={"token": "a-token-0123456"})
+        for name in ("alice", "leaver"):
+            assert self.call(name).text == "hi"
+            (self.home(name) / DATA).parent.mkdir(parents=True)
+            (self.home(name) / DATA).write_text("before")
+        self.api("block", name="pardoned")
+
+    def back_up(self):
+        done = self.gateway.run("backup", self.file)
+        assert (done.returncode, done.stderr) == (0, "")
+        return self
+
+    def go_on(self):
+        (self.home("alice") / DATA).write_text("after")
+        assert self.call("alice", "once").text == "hi"
+        self.api("block", name="leaver")
+        self.api("forget", name="leaver")
+        self.api("unblock", name="pardoned")
+        self.api("logout", "quitter", backend="b")
+        self.gateway.ca.revoke("revoked")
+        assert self.run("publish", "ca").returncode == 0
+        return self
+
+    def api(self, path, who="admin", **body):
+        response = self.gateway.connect(self.people[who]).http.post(f"/api/v1/{path}", json=body)
+        assert response.is_success, response.text
+
+    def run(self, *command):
+        return self.gateway.run(*command, identity=self.people["admin"])
+
+    def call(self, who, key=None):
+        client = self.gateway.connect(self.people[who])
+        return client.call("echo", meta={KEY: key} if key else None, text="hi")
+
+    def home(self, name):
+        return next(self.state.glob(f"homes/b/{name}-*"), None)
+
+    def restore(self):
+        done = self.gateway.run("restore", "--yes", self.file)
+        assert done.returncode == 0, done.stderr
+        assert self.gateway.run("audit", "verify").returncode == 0
+        self.gateway.start()
+        assert (self.home("alice") / DATA).read_text() == "before"
+        return done.stdout
+
+    def assert_leaver_is_gone(self):
+        assert self.call("leaver").reason == "blocked"
+        assert self.home("leaver") is None
+        self.api("unblock", name="leaver")
+        assert self.call("leaver").reason == self.call("quitter").reason == "login_required"
+
+    def assert_nothing_is_undone(self):
+        self.assert_leaver_is_gone()
+        assert self.call("revoked").reason == "revoked"
+        sent = len(self.gateway.received())
+        assert self.call("alice", "once").text == "hi"
+        assert len(self.gateway.received()) == sent
+        assert self.call("alice").text == "hi"
+
+
+@pytest.fixture
+def story(gateway):
+    return Story(gateway).back_up().go_on()
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files}
+
+
+def test_what_is_newer_and_safer_is_kept(story, gateway):
+    assert "stop it first" in gateway.run("restore", "--yes", story.file).stderr
+    gateway.stop()
+    before, log = contents(story.state), gateway.audit()
+    declined = gateway.run("restore", story.file, input="n\n")
+    assert declined.returncode == 1 and "Blocked since, and kept: leaver." in declined.stdout
+    assert contents(story.state) == before
+    gateway.start().stop(signal.SIGKILL)
+
+    assert "administrators" not in story.restore()
+    story.assert_nothing_is_undone()
+    assert story.call("pardoned").text == "hi"
+    assert gateway.audit()[: len(log)] == log and gateway.audit(event="restored")
+    assert [file.read_text() for file in story.state.glob(f"replaced-*/homes/b/alice*/{DATA}")] == [
+        "after"
+    ]
+    assert "No restore waits" in story.run("confirm").stderr
+
+
+def test_a_lost_store_is_brought_up_to_date_from_the_log(story, gateway):
+    gateway.stop()
+    (story.state / "store.db").write_bytes(b"garbage" * 1000)
+    assert "publish the newest CRL" in story.restore()
+    assert story.call("alice").reason == "restore_unconfirmed"
+    assert story.run("confirm").returncode == 0
+    story.assert_leaver_is_gone()
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_on_a_new_host_only_administrators_are_admitted_until_one_confirms(story, gateway, has_run):
+    gateway.stop()
+    shutil.rmtree(story.state)
+    if has_run:
+        gateway.start()
+        story.api("block", name="quitter")
+        gateway.stop()
+    assert "repeat each `block` and `forget`" in story.restore()
+    gateway.stop()
+    story.restore()  # The state that the first restore left knows no more than the backup.
+    for name in ("alice", "leaver", "revoked"):
+        assert story.call(name).reason == "restore_unconfirmed"
+    assert gateway.run("confirm", identity=story.people["alice"]).returncode == 1
+    assert story.run("confirm").returncode == 0
+    assert story.call("alice").text == "hi"
+    assert story.call("quitter").reason == ("blocked" if has_run else None)
+
+
+def test_a_log_that_was_tampered_with_regains_the_backups_records(story, gateway):
+    gateway.stop()
+    log = story.state / "audit" / "audit.jsonl"
+    log.write_bytes(log.read_bytes().replace(b'"alice"', b'"someone else"', 1))
+    assert gateway.run("audit", "verify").returncode == 1
+    story.restore()
+    assert gateway.audit(method="admin/forget")
+
+
+def test_rotated_files_that_were_lost_come_back(gateway):
+    gateway.start(audit={"rotate": "64KiB"}, limits={"rate": "10000/s"})
+    alice, file = gateway.client("alice"), gateway.site / "state.tar"
+
+    def rotated(count):
+        for _ in range(50):
+            alice.tools()
+        return len(list(gateway.state.glob("audit/audit-*"))) >= count
+
+    eventually(partial(rotated, 1))
+    gateway.run("backup", file)
+    eventually(partial(rotated, len(list(gateway.state.glob("audit/audit-*"))) + 1))
+    gateway.stop()
+    before = contents(gateway.state / "audit")
+    min(gateway.state.glob("audit/audit-*")).unlink()
+    assert gateway.run("restore", "--yes", file).returncode == 0
+    assert gateway.run("audit", "verify").returncode == 0
+    after = contents(gateway.state / "audit")
+    assert all(after[path].startswith(content) for path, content in before.items())
+
+
+def test_an_interrupted_restore_keeps_the_gateway_from_starting_until_it_is_finished(
+    story, gateway, monkeypatch
+):
+    gateway.stop(signal.SIGKILL)
+    config, move, moves = load_config(gateway.config), restore._move, []
+
+    def move_once(*arguments):
+        if moves:
+            raise KeyboardInterrupt
+        moves.append(move(*arguments))
+
+    monkeypatch.setattr(restore, "_move", move_once)
+    monkeypatch.setattr(os, "sync", lambda: None)
+    for _ in range(4):  # The store and a home, each moved out and then in.
+        moves.clear()
+        with story.file.open("rb") as file, pytest.raises(KeyboardInterrupt):
+            restore.restore(config, file, print, print)
+        with pytest.raises(UserError, match="interrupted"):
+            open_store(config)
+    assert "Finishing" in story.restore()
+    story.assert_nothing_is_undone()
+
+
+def test_withdrawn_grants_stay_withdrawn_and_removed_secrets_come_back(gateway):
+    gateway.start(backends={"b": gateway.backend()}).stop()
+    file = gateway.site / "state.tar"
+    for name in ("removed", "withdrawn"):
+        gateway.run("secrets", "set", name, input="a-value-0123456")
+        gateway.run("secrets", "grant", name, "b")
+    gateway.run("backup", file)
+    assert gateway.run("secrets", "remove", "removed").returncode == 0
+    assert gateway.run("secrets", "ungrant", "withdrawn", "b").returncode == 0
+    gateway.run("restore", "--yes", file)
+    with closing(open_store(load_config(gateway.config))) as store:
+        assert store.transact_here(lambda r: r.scan("secret-grant")) == {"removed": ["b"]}
+
+
+@pytest.mark.outside
+def test_a_backup_by_the_first_release_and_its_manual(gateway, tmp_path, monkeypatch):
+    source = subprocess.check_output(["git", "archive", "eb6d9c8", "mtlsgw", "pki"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=source, check=True)
+    with monkeypatch.context() as released:
+        released.setenv("PYTHONPATH", str(tmp_path))
+        released.setenv("PYTHONWARNINGS", "")
+        story = Story(gateway).back_up()
+        subprocess.run(["tar", "-rf", story.file, "-C", story.state, "homes"], check=True)
+        story.go_on().gateway.stop()
+    with tarfile.open(story.file) as backup:
+        assert archive.MANIFEST not in backup.getnames()
+    story.restore()
+    story.assert_nothing_is_undone()
+
+
+# The archive.
+
+
+def pack(state):
+    out = BytesIO()
+    with tarfile.open(fileobj=out, mode="w") as backup:
+        archive.add_manifest(backup, 1)
+        packer = archive.HomePacker(backup, out)
+        packer.add_all(state)
+    out.seek(0)
+    return out, packer.problems
+
+
+@pytest.fixture
+def home(tmp_path):
+    (home := tmp_path / "state/homes/b/alice").mkdir(parents=True)
+    return home
+
+
+def test_whatever_a_child_leaves_in_its_home(tmp_path, home):
+    (tmp_path / "secret").write_text("not for the archive")
+    (home / "link").symlink_to(tmp_path / "secret")
+    (home / "folder link").symlink_to(tmp_path)
+    os.mkfifo(home / "pipe")
+    (home / os.fsdecode(b"\xff\n")).write_text("odd")
+    with (home / "sparse").open("wb") as sparse:
+        sparse.seek(2**30)
+        sparse.write(b"middle")
+        sparse.truncate(2**40)
+    (home / "big").write_bytes(os.urandom(100_000))
+    (home / "big").chmod(0o4755)
+    for number in range(20):
+        (home / f"same{number}").hardlink_to(home / "big")
+    (home / ".npm/_cacache").mkdir(parents=True)
+    (home / "/".join(["d" * 200] * 16)).mkdir(parents=True)
+
+    out, problems = pack(tmp_path / "state")
+    assert [problem.rpartition(": ")[2] for problem in problems] == ["its path is too long"]
+    assert len(out.getvalue()) < 300_000 and b"not for the archive" not in out.getvalue()
+    archive.unpack(out, tmp_path / "new")
+    (tmp_path / "gnu").mkdir()
+    subprocess.run(["tar", "-x", "-C", tmp_path / "gnu"], input=out.getvalue(), check=True)
+    for new in (tmp_path / "new/homes/b/alice", tmp_path / "gnu/homes/b/alice"):
+        assert {*os.listdir(home)} - {*os.listdir(new)} == {"pipe"}
+        assert not os.listdir(new / ".npm")
+        assert (new / "link").readlink() == tmp_path / "secret"
+        assert (new / "same7").read_bytes() == (home / "big").read_bytes()
+        assert (new / "big").stat().st_mode & 0o7777 == 0o755
+        with (new / "sparse").open("rb") as sparse:
+            assert os.pread(sparse.fileno(), 7, 2**30 - 1) == b"\0middle"
+            assert sparse.seek(0, os.SEEK_END) == 2**40
+
+
+@pytest.mark.parametrize("changes", [1, 99])
+def test_files_that_change_or_vanish_while_they_are_copied(tmp_path, home, monkeypatch, changes):
+    for name in "abc":
+        (home / name).write_text(name * 5000)
+    sizes, pread = iter(range(4000, 4000 - changes, -1)), os.pread
+
+    def change_then_read(*arguments):
+        (home / "b").unlink(missing_ok=True)
+        if size := next(sizes, None):
+            os.truncate(home / "a", size)
+        return pread(*arguments)
+
+    monkeypatch.setattr(os, "pread", change_then_read)
+    out, problems = pack(tmp_path / "state")
+    archive.unpack(out, tmp_path / "new")
+    new = {path.name: path.read_text() for path in (tmp_path / "new/homes/b/alice").iterdir()}
+    assert new.keys() == {"a", "c"} and new["c"] == "c" * 5000
+    assert (new["a"] == "a" * 4000) == (changes == 1) == (problems == [])
+
+
+def member(name, kind=tarfile.REGTYPE, target=""):
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.linkname = kind, str(target)
+    return entry
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        lambda out: [member("homes/../../outside/x")],
+        lambda out: [member(f"{out}/x")],
+        lambda out: [member("homes/b/a/l", tarfile.SYMTYPE, out), member("homes/b/a/l/x")],
+        lambda out: [member("homes/b", tarfile.SYMTYPE, out)],
+        lambda out: [member("keys/master.key"), member("homes/b/a/k", b"1", "keys/master.key")],
+        lambda out: [member("keys/k", tarfile.LNKTYPE, sys.executable)],
+        lambda out: [member("homes/b/a/k", tarfile.LNKTYPE, "homes/b/a/missing")],
+        lambda out: [member("etc/passwd")],
+    ],
+)
+def test_an_archive_that_is_no_backup_is_refused(tmp_path, members):
+    (tmp_path / "outside").mkdir()
+    with tarfile.open(fileobj=(out := BytesIO()), mode="w") as backup:
+        for each in (member("store.db"), *members(tmp_path / "outside")):
+            backup.addfile(each)
+    with pytest.raises(UserError, match="not a usable backup"):
+        archive.unpack(BytesIO(out.getvalue()), tmp_path / "new")
+    assert not os.listdir(tmp_path / "outside")
+
+
+def test_a_cut_or_newer_backup_is_refused(tmp_path, home):
+    (home / "data").write_text("x" * 2000)
+    whole = pack(tmp_path / "state")[0].getvalue()
+    for size in range(0, len(whole.rstrip(b"\0")), 256):
+        with pytest.raises(UserError, match="not a usable backup"):
+            archive.unpack(BytesIO(whole[:size]), tmp_path / str(size))
+    with pytest.raises(UserError, match="newer mtlsgw"):
+        archive.unpack(BytesIO(whole.replace(b'"format":1', b'"format":2')), tmp_path / "new")
