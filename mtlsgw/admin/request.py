@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import parse_qsl
@@ -59,6 +59,8 @@ class AdminRequest:
             await self.exchange.revalidate()
             yield entry
             outcome = "ok"
+            with suppress(Refused):  # So that a fleet's node would notice if the store lost it.
+                await self.runtime.store.synchronize()
         except UserError as error:
             raise Refused(Reason.BAD_REQUEST, str(error)) from None
         finally:

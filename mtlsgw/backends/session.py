@@ -177,12 +177,15 @@ class SessionSet:
 
     def __init__(self) -> None:
         self._sessions: set[BackendSession] = set()
+        self._cancelled = False
 
     def __iter__(self) -> Iterator[BackendSession]:
         return iter(list(self._sessions))
 
     def spawn(self, backend: BackendState, owner: SessionOwner) -> BackendSession:
         """Start a session. At a cap, the longest idle one makes room; if none is idle, refuse."""
+        if self._cancelled:  # Or calls that are shielded would start one after another, for ever.
+            raise Refused(Reason.BACKEND_UNAVAILABLE, "The gateway is stopping.")
         if backend.removed:
             raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend.name} was removed.")
         if caller := owner.caller:
@@ -197,6 +200,9 @@ class SessionSet:
     async def _run(self, session: BackendSession) -> None:
         try:
             await session.run()
+        except BaseException:  # A cancellation, perhaps in a group. `run` raises nothing else.
+            self._cancelled = True
+            raise
         finally:
             self._sessions.discard(session)
 

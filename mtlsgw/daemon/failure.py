@@ -67,9 +67,9 @@ def keep_spare_threads() -> None:
 async def exit_on_failure(serve: Callable[[Path], Awaitable[None]], config: Path) -> None:
     """Run the daemon. If one of its tasks fails, log why, end the children and exit with status 1.
 
-    A failure cancels the other tasks, and trio reports it only when they have all ended. That may
-    be never: a call that runs at most once is shielded, and it waits for tasks that are now gone.
-    So a failure that is still on its way after a moment ends the process from here.
+    A failure cancels the other tasks, and trio reports it only when they have all ended. That can
+    take long, with the listeners closed: a call that runs at most once is shielded, and a thread
+    cannot be cancelled. So a failure that still waits after a moment ends the process from here.
     """
     main = trio.lowlevel.current_task()
 

@@ -43,19 +43,20 @@ from mtlsgw.settings.units import MIB
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
-# Growth that is assumed at each poll, because a deletion elsewhere can hide the real one.
-ASSUMED_GROWTH = MIB / 8
+HURRIED_POLL_SECONDS = 0.02  # While the disk has less than four times LOW_ROOM.
+ASSUMED_RATE = MIB  # Of growth, each second, because a deletion elsewhere can hide the real one.
 LEAST_STEP = 1 / 32  # Of a child's bound: the growth between two measurements, however close it is.
 
 LOW_ROOM = 256 * MIB
-LOOK_AHEAD = 5  # Polls. Finding and pausing a writer takes about two.
+LOOK_AHEAD_SECONDS = 0.5  # Several times what it takes to find and pause a writer.
 LEAST_FALL = 16 * MIB  # Any child might have written as much, so a smaller fall shows no cause.
-SAMPLE_SECONDS = 0.05  # For seeing which children are busy.
+SAMPLE_SECONDS = 0.03  # For seeing which children are busy.
 MAX_PAUSE_SECONDS = 5
 
 TASK_POLL_SECONDS = 1
 TASKS_FOR_A_START = 24  # About what `npx` and its server need.
 MANY_TASKS = 64
+REAPING_SECONDS = 5  # A killed process counts until process 1 has waited for it.
 
 _errors = FixedWindow(1, 60)
 
@@ -104,22 +105,25 @@ class Fall(NamedTuple):
 class Gauge:
     """Follows one kind of room, and reports when it is about to run out. It does no I/O."""
 
-    def __init__(self, kind: int) -> None:
+    def __init__(self, kind: int, free: float, now: float) -> None:
         self._kind = kind
-        self._last = self._before = self._since = 0.0
+        self.free, self._time = free, now
+        self._before, self._since = free, now  # Where a fall would begin.
 
     def update(self, free: float, now: float) -> tuple[float, Fall | None]:
         """Return how much was used since the last update, and a Fall if there is one.
 
-        On a disk that is already low, each further halving of the room is a Fall.
+        It is a Fall when the room has halved and is, or soon will be, below LOW_ROOM. So a disk
+        that is low to begin with can still be used.
         """
-        used = self._last - free if self._last > free else 0
-        self._last, expected, fall = free, free - LOOK_AHEAD * used, None
-        if expected < min(LOW_ROOM, self._before / 2) and self._before - free >= LEAST_FALL:
-            fall = Fall(self._kind, self._since, self._before, self._before - free)
-        if fall or free >= self._before or expected >= 2 * LOW_ROOM:
+        used = self.free - free if self.free > free else 0
+        expected = free - LOOK_AHEAD_SECONDS * used / max(now - self._time, HURRIED_POLL_SECONDS)
+        self.free, self._time, fall = free, now, None
+        if expected < LOW_ROOM and self._before - free >= max(self._before / 2, LEAST_FALL):
             # A file's time comes from a coarser clock, which may be a little behind.
-            self._before, self._since = free, now - POLL_SECONDS
+            fall = Fall(self._kind, self._since - POLL_SECONDS, self._before, self._before - free)
+        if fall or free >= self._before or expected >= 2 * LOW_ROOM:
+            self._before, self._since = free, now
         return used, fall
 
 
@@ -129,7 +133,7 @@ class UsageMonitor:
     def __init__(self) -> None:
         self._children: set[Child] = set()
         self._growth = 0.0  # Of the disk, in all. Deletions do not lower it.
-        self._gauges = Gauge(0), Gauge(1)
+        self._gauges: list[Gauge] = []
         self._barred: dict[str | Path, Fall] = {}  # By `_holder`.
         self._stopped: dict[Path, str] = {}  # By home, until a child starts there again.
         self._task_warning: str | None = None
@@ -140,7 +144,13 @@ class UsageMonitor:
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._repeat, self._enforce_bounds, POLL_SECONDS)
             tasks.start_soon(self._repeat, self._free_tasks, TASK_POLL_SECONDS)
-            await self._repeat(lambda: self._watch_disk(tasks), POLL_SECONDS)
+            while True:
+                low = self._children and self._gauges[0].free < 4 * LOW_ROOM
+                await trio.sleep(seconds := HURRIED_POLL_SECONDS if low else POLL_SECONDS)
+                self._growth += ASSUMED_RATE * seconds
+                if self._children:
+                    with _retried_later():
+                        await self._watch_disk(tasks)
 
     def warnings(self) -> list[str]:
         stopped = [text for home, text in self._stopped.items() if home.exists()]
@@ -207,7 +217,7 @@ class UsageMonitor:
         children, now = list(self._children), time.time()
         rooms = zip(self._gauges, _room(children[0].plan), strict=True)
         updates = [gauge.update(free, now) for gauge, free in rooms]
-        self._growth += ASSUMED_GROWTH + sum(used for used, _ in updates)
+        self._growth += sum(used for used, _ in updates)
         for fall in filter(None, (fall for _, fall in updates)):
             if await self._inquire_of_busy(children, fall):
                 return self._reset_gauges(children[0].plan)
@@ -216,9 +226,7 @@ class UsageMonitor:
             tasks.start_soon(self._inquire_of_all, children, fall, self._slow_inquiry)
 
     def _reset_gauges(self, plan: LaunchPlan) -> None:
-        self._gauges = Gauge(0), Gauge(1)
-        for gauge, free in zip(self._gauges, _room(plan), strict=True):
-            gauge.update(free, time.time())
+        self._gauges = [Gauge(kind, free, time.time()) for kind, free in enumerate(_room(plan))]
 
     async def _inquire_of_busy(self, children: list[Child], fall: Fall) -> bool:
         """Pause and measure the children that are busiest now. Returns whether any was stopped."""
@@ -280,7 +288,9 @@ class UsageMonitor:
                 own = {c: c.usage.tasks for c in self._children if _holder(c.plan) == holder}
                 for child in _foremost(own):
                     await self._stop(child, _too_many_tasks(child))
-                await trio.sleep(POLL_SECONDS)  # Until they have been reaped.
+                with trio.move_on_after(REAPING_SECONDS):
+                    while not _can_start(TASKS_FOR_A_START):
+                        await trio.sleep(POLL_SECONDS)
                 return
             warning = "the gateway is at its limit of processes and threads (TasksMax, `ulimit -u`)"
             warning += f"; the children of {holder} have the most, {count}" if count else ""
