@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from mtlsgw.audit import format, replay
+from mtlsgw.audit import format
 from mtlsgw.audit.appender import log_files
+from mtlsgw.audit.background import HEADS
 from mtlsgw.audit.format import Segment, audit_folder, hash_of, key_path
 from mtlsgw.audit.query import Filter
 from mtlsgw.audit.reader import Reader
@@ -27,7 +28,7 @@ from pki.errors import UserError
 # Kinds of record that are not simply copied: they come from the backup, or are merged.
 NOT_COPIED = (*broker.KINDS, blocks.KIND, crl_store.HEADERS, crl_store.SERIALS, restored.KIND)
 # These are true only of a state that went on from the backup.
-ONLY_IF_NEWER = (*APPROVAL_KINDS, "audit-head")
+ONLY_IF_NEWER = (*APPROVAL_KINDS, HEADS)
 ROWS_AT_ONCE = 100
 
 
@@ -100,16 +101,18 @@ def _append_newer(source: Path, target: Path) -> None:
         shutil.copyfileobj(newer, out)
 
 
-def acts_since(started: float, present: Path, backup: Path, continues: bool) -> list[replay.Act]:
-    """What administrators did after the backup began, as far as either log shows."""
-    acts, (ours, theirs) = [], (Reader(audit_folder(state)) for state in (present, backup))
+def logs_since(
+    started: float, present: Path, backup: Path, continues: bool
+) -> list[tuple[Reader, int]]:
+    """The logs that may show what happened after the backup began, each with where to start."""
+    logs, (ours, theirs) = [], (Reader(audit_folder(state)) for state in (present, backup))
     for reader in [ours] if continues else [theirs, ours]:
         with suppress(UserError):  # There is no such log.
             start = reader.span(Filter(since=started))[0]
             if continues:  # The clock may have been set back since.
                 start = min(start, theirs.summary().last.seq + 1)
-            acts += replay.read_acts(reader, start)
-    return acts
+            logs.append((reader, start))
+    return logs
 
 
 # The store.

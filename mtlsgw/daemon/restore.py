@@ -23,8 +23,10 @@ import msgspec
 from mtlsgw.audit import replay
 from mtlsgw.audit.format import audit_folder, key_path
 from mtlsgw.audit.writer import AuditLog, sole_writer
+from mtlsgw.controls.records import EncryptedRecords
 from mtlsgw.daemon import carry
 from mtlsgw.daemon.archive import HOMES, unpack
+from mtlsgw.daemon.rollback import read_executions, restore_executions
 from mtlsgw.daemon.state import STORE, become_owner, require_known_formats
 from mtlsgw.identity import blocks, restored
 from mtlsgw.protocol.refusals import Refused
@@ -32,7 +34,7 @@ from mtlsgw.sandbox.homes import clear_leftovers, remove_homes, remove_tree
 from mtlsgw.secrets import broker
 from mtlsgw.secrets.storage import LOG_FILES, RESTORING, connect_store, is_store_empty
 from mtlsgw.settings.model import Config
-from mtlsgw.store.keys import master_path
+from mtlsgw.store.keys import Keys, master_path
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.errors import UserError
@@ -146,11 +148,12 @@ class Draft:
         self._is_node = self.config.settings.store is not None
         self._when = format_time(self.started)
         self._continues = carry.log_continues(self._present, self._new)
+        self._logs = carry.logs_since(self.started, self._present, self._new, self._continues)
 
     def prepare(self) -> Swap:
         self._require_fit()
         self.plan.append(f"The backup of {self._when} goes into {self._present}.")
-        acts = carry.acts_since(self.started, self._present, self._new, self._continues)
+        acts = [act for log in self._logs for act in replay.read_acts(*log)]
         checks = self._prepare_node(acts) if self._is_node else self._prepare_store(acts)
         homes = self._paths(f"{HOMES}/*/*")
         self._tell(f"Homes that go back to that time: {len(homes)}. Any others stay as they are.")
@@ -207,6 +210,9 @@ class Draft:
             self._tell("The newest CRLs, used idempotency keys and approvals are kept.")
         else:
             self._tell("No store that went on from this backup can be read in full.")
+            encrypted = EncryptedRecords(Keys.load(self._new))
+            for log in self._logs:
+                restore_executions(records, encrypted, self.config.settings, read_executions(*log))
             restored.require_confirmation(records, self._checks())
         unconfirmed = restored.read(records)
         return unconfirmed.checks if unconfirmed else []
@@ -217,7 +223,7 @@ class Draft:
             "publish the newest CRL with `mtlsgw publish CA_DIR`",
             *(() if self._continues else [f"repeat each `block` and `forget` {since}"]),
             f"repeat each change to secrets and their grants {since}",
-            f"make sure that no client retries a call made {since}, which could run twice",
+            f"make sure that no client retries a call made {since}, which may run twice",
         ]
 
     def _prepare_node(self, acts: list[replay.Act]) -> list[str]:

@@ -271,6 +271,10 @@ class Blocklist:
     def check(self, caller: Caller) -> None:
         """Raise Refused if a block covers this caller, or if a restore keeps it out."""
         self._check_blocks(caller)
+        self.check_restored(caller)
+
+    def check_restored(self, caller: Caller) -> None:
+        """Raise Refused if a restore keeps this caller out."""
         if self._active.unconfirmed:
             restored.require_administrator(caller)
 

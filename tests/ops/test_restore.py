@@ -131,6 +131,7 @@ def test_a_lost_store_is_brought_up_to_date_from_the_log(story, gateway):
     assert story.call("alice").reason == "restore_unconfirmed"
     assert story.run("confirm").returncode == 0
     story.assert_leaver_is_gone()
+    assert story.call("alice", "once").reason == "outcome_unknown"
 
 
 @pytest.mark.parametrize("has_run", [False, True])
