@@ -1,4 +1,4 @@
-"""The console's audit page on a large log, and what reading it costs the calls meanwhile.
+"""A large audit log: what verifying it, and reading it in the console, cost the calls meanwhile.
 
 python -m benchmarks.console [--records 1000000] [--seconds 5]
 """
@@ -18,6 +18,7 @@ from mtlsgw.settings.model import Audit
 from pki.grant import Role
 
 DAY = 86400
+AT_REST_SECONDS = 20
 PAGES = {
     "newest": "",
     "one identity": "identity=user7",
@@ -60,6 +61,26 @@ def calls(figures):
     return f"{figures['p50_ms']:10.2f}{figures['p99_ms']:10.2f}"
 
 
+def report_verification(site, http, load):
+    """The first pass, under calls and then alone; and the CPU time at rest after it."""
+    daemon = psutil.Process(site.process.pid)
+
+    def is_verified():
+        return http.get("/api/v1/audit/chain").json()["verification"]["verified"]
+
+    figures, began = load(), time.monotonic()
+    overlap = "part of" if is_verified() else "all of"
+    print(f"call p50, p99 in ms, with the first pass for {overlap} the time:{calls(figures)}")
+    while not is_verified():
+        time.sleep(1)
+    print(f"the rest of the first pass: {time.monotonic() - began:.0f} s")
+    time.sleep(AT_REST_SECONDS)
+    used = sum(daemon.cpu_times()[:2])
+    time.sleep(AT_REST_SECONDS)
+    share = (sum(daemon.cpu_times()[:2]) - used) / AT_REST_SECONDS
+    print(f"the whole daemon at rest: {share:.1%} of a core")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000)
@@ -71,16 +92,17 @@ def main():
         write_log(site, options.records)
         site.start()
         http, endpoint = site.client("auditor", roles=Role.AUDITOR).http, harness.endpoint(site)
+
+        def load():
+            return endpoint.load(*ONE_CALLER, seconds=options.seconds)
+
         print(f"{http.get('/api/v1/audit/chain').json()['last']:,} records")
+        report_verification(site, http, load)
         print(f"the first page of all: {open_page(http, ''):.0f} ms")
         alone = {
             label: statistics.median(open_page(http, query) for _ in range(5))
             for label, query in PAGES.items()
         }
-
-        def load():
-            return endpoint.load(*ONE_CALLER, seconds=options.seconds)
-
         headings = ("page", "loaded", "call p50", "call p99")
         print(f"\n{'ms':20}" + "".join(f"{each:>10}" for each in headings))
         print(f"{'no page':40}{calls(load())}")

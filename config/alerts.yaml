@@ -53,12 +53,34 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Audit records are not reaching the fleet's store, and exist on this node alone.
+      - alert: MtlsgwAuditDamaged
+        expr: mtlsgw_audit_damaged > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Audit records were changed or removed. `mtlsgw status` says which; `mtlsgw audit accept` ends this alert.
+      - alert: MtlsgwAuditNotVerified
+        expr: mtlsgw_audit_unverified_seconds > 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The audit log has not been verified for a day. `mtlsgw status` says whether it can be read.
       - alert: MtlsgwBackendDown
         expr: mtlsgw_backend_up == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Backend {{ $labels.backend }} does not start. `mtlsgw status` shows its last words.
+          summary: Backend {{ $labels.backend }} does not start, or all its calls fail. `mtlsgw status` shows the error.
+      - alert: MtlsgwBackendErrors
+        expr: increase(mtlsgw_backend_errors_total[15m]) >= 5 and increase(mtlsgw_backend_errors_total[15m]) / increase(mtlsgw_backend_calls_total[15m]) >= 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Half or more of the calls to backend {{ $labels.backend }} end in errors. Its token may no longer work.
+      - alert: MtlsgwToolsWithheld
+        expr: mtlsgw_backend_withheld_tools > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Tools of backend {{ $labels.backend }} are withheld. `mtlsgw status` says which, and why.
       - alert: MtlsgwBackendRestarting
         expr: increase(mtlsgw_backend_restarts_total[15m]) > 10
         labels: {severity: warning}

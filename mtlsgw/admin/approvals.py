@@ -1,10 +1,13 @@
 """Seeing and deciding requests for approval. The commands and the console both come here."""
 
 import re
+from functools import partial
+from itertools import islice
 
 import msgspec
 import trio
 
+from mtlsgw.admin.outlook import Outlook, outlook_of
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.controls.approvals import Approval, objection
 from mtlsgw.controls.idempotency import ExecutionTable
@@ -18,6 +21,7 @@ WORD = re.compile('[^ "]+')
 MOST_LISTED = 1000
 LISTED_ARGUMENTS = 4096  # In a list, arguments of more bytes than this are null: never cut short.
 LONGEST_NOTE = 1000
+GLIMPSE, GLIMPSED = 120, 40  # Characters of all the arguments, and of each name and value.
 
 
 class ShowBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,21 +45,18 @@ async def pending(request: AdminRequest) -> list[Json]:
     def read(records: Transaction) -> list[_Facts]:
         waiting = _table(request, records).approvals.pending()
         theirs = [a for a in waiting if not objection(settings, caller, a)]
-        return [
-            _facts(request, records, a, a.size <= LISTED_ARGUMENTS) for a in theirs[:MOST_LISTED]
-        ]
+        return _facts(request, records, theirs[:MOST_LISTED], LISTED_ARGUMENTS)
 
     return await _previews(request, await request.runtime.store.transact(read))
 
 
 async def preview(request: AdminRequest, id: str) -> Json:
-    def read(records: Transaction) -> _Facts:
+    def read(records: Transaction) -> list[_Facts]:
         table, settings = _table(request, records).approvals, request.runtime.settings
-        return _facts(
-            request, records, table.find_for(settings, request.caller, id.strip().lower())
-        )
+        approval = table.find_for(settings, request.caller, id.strip().lower())
+        return _facts(request, records, [approval], approval.size)
 
-    return (await _previews(request, [await request.runtime.store.transact(read)]))[0]
+    return (await _previews(request, await request.runtime.store.transact(read)))[0]
 
 
 async def decide(request: AdminRequest, id: str, approve: bool, note: str = "") -> Json:
@@ -87,9 +88,7 @@ async def decide_request(request: AdminRequest, body: DecideBody) -> Json:
 
 
 def _table(request: AdminRequest, records: Transaction) -> ExecutionTable:
-    return ExecutionTable(
-        request.runtime.controls.encrypted, records, request.runtime.settings.idempotency
-    )
+    return request.runtime.controls.table(records, request.runtime.settings)
 
 
 class _Facts(msgspec.Struct):
@@ -98,21 +97,39 @@ class _Facts(msgspec.Struct):
     state: str
     outcome: str | None
     earlier: Json | None
+    awaited: bool
 
 
 def _facts(
-    request: AdminRequest, records: Transaction, approval: Approval, whole: bool = True
-) -> _Facts:
-    table, now = _table(request, records), records.now
-    arguments = table.approvals.arguments(approval.id) if whole else None
-    if whole and arguments is None:
+    request: AdminRequest, records: Transaction, approvals: list[Approval], largest: int
+) -> list[_Facts]:
+    """What the store says of each request. Arguments of over `largest` bytes are left out."""
+    table, awaited = _table(request, records), request.runtime.controls.awaited(records)
+    return [
+        _Facts(
+            each,
+            _arguments(table, each) if each.size <= largest else None,
+            each.state_at(records.now),
+            _outcome(table, each),
+            _earlier(table, each, records.now),
+            each.id in awaited,
+        )
+        for each in approvals
+    ]
+
+
+def _arguments(table: ExecutionTable, approval: Approval) -> Json:
+    if (arguments := table.approvals.arguments(approval.id)) is None:
         message = f"The arguments of request {approval.id} are missing from the store."
         raise Refused(Reason.STORE_UNAVAILABLE, message)
-    earlier = None
-    if approval.earlier and (before := table.approvals.get(approval.earlier)):
-        earlier = {"id": before.id, "state": before.state_at(now), "requested": before.requested}
-        earlier["outcome"] = _outcome(table, before)
-    return _Facts(approval, arguments, approval.state_at(now), _outcome(table, approval), earlier)
+    return arguments
+
+
+def _earlier(table: ExecutionTable, approval: Approval, now: float) -> Json | None:
+    if (before := table.approvals.get(approval.earlier)) is None:
+        return None
+    about = {"id": before.id, "state": before.state_at(now), "requested": before.requested}
+    return about | {"outcome": _outcome(table, before)}
 
 
 def _outcome(table: ExecutionTable, approval: Approval) -> str | None:
@@ -124,7 +141,27 @@ def _outcome(table: ExecutionTable, approval: Approval) -> str | None:
 
 async def _previews(request: AdminRequest, facts: list[_Facts]) -> list[Json]:
     """Built in a thread, since long arguments take a while."""
-    return await trio.to_thread.run_sync(lambda: [_preview(request, each) for each in facts])
+    runtime, outlooks = request.runtime, []
+    await runtime.snapshot.trust.refresh()
+    for each in facts:  # Trust belongs to the event loop.
+        outlooks.append(outlook_of(runtime, each.approval, each.state, each.outcome, each.awaited))
+        await trio.lowlevel.checkpoint()
+    return await trio.to_thread.run_sync(list, map(partial(_preview, request), facts, outlooks))
+
+
+def _glimpse(facts: _Facts) -> str:
+    """The beginning of the arguments on one line. Values are JSON, so none can pass for a name."""
+    if facts.arguments is None:
+        return f"({facts.approval.size:,} bytes of arguments)"
+    pairs = (
+        f"{_cut(_name(name), GLIMPSED)}={visible(_cut(encode(value).decode(), GLIMPSED))}"
+        for name, value in islice(facts.arguments.items(), GLIMPSE)
+    )
+    return _cut(" ".join(pairs), GLIMPSE)
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}…"
 
 
 def _shown(arguments: Json) -> list[Json]:
@@ -136,7 +173,7 @@ def _name(name: str) -> str:
     return visible(name if WORD.fullmatch(name) else encode(name).decode())
 
 
-def _preview(request: AdminRequest, facts: _Facts) -> Json:
+def _preview(request: AdminRequest, facts: _Facts, outlook: Outlook) -> Json:
     approval, subject, decision = facts.approval, facts.approval.subject, facts.approval.decision
     attributes = {visible(name): visible(value) for name, value in subject.attributes.items()}
     return {
@@ -150,6 +187,7 @@ def _preview(request: AdminRequest, facts: _Facts) -> Json:
         "description": visible(subject.description, lines=True),
         "classes": subject.classes,
         "arguments": None if facts.arguments is None else _shown(facts.arguments),
+        "glimpse": _glimpse(facts),
         "consequence": subject.consequence,
         "reversible": subject.reversible,
         "requested": approval.requested,
@@ -159,5 +197,7 @@ def _preview(request: AdminRequest, facts: _Facts) -> Json:
         "decided": decision and decision.time,
         "note": decision and visible(decision.note),
         "outcome": facts.outcome,
+        "obstacle": outlook.obstacle,
+        "outlook": outlook.text,
         "earlier": facts.earlier,
     }

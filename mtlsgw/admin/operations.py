@@ -5,9 +5,10 @@ from dataclasses import asdict
 
 import msgspec
 
+from mtlsgw.admin.audit import verification
+from mtlsgw.admin.health import backend_reports, unready
 from mtlsgw.admin.identities import list_blocks
 from mtlsgw.admin.request import AdminRequest
-from mtlsgw.backends.pool import Pool
 from mtlsgw.protocol.messages import GATEWAY_INFO, Json
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -32,33 +33,24 @@ async def status(request: AdminRequest) -> Json:
     warnings = [*trust.warnings(time.time()), *runtime.store.warnings(), *runtime.audit.warnings()]
     warnings += runtime.supervisor.warnings()
     try:
-        blocks = await list_blocks(request)
+        blocks, readable = await list_blocks(request), True
     except Refused as refusal:  # Status matters most when something is down.
-        blocks, warnings = [], [*warnings, f"the store is unavailable: {refusal.detail}"]
+        blocks, readable = [], False
+        warnings.append(f"the store is unavailable: {refusal.detail}")
     return {
         "gateway": runtime.settings.name,
         "version": GATEWAY_INFO["version"],
         "started": runtime.started,
+        "unready": unready(runtime),
         "config": runtime.snapshot.config.digest,
         "reload": asdict(runtime.reload),
         "audit": {"healthy": runtime.audit.healthy, "free_bytes": runtime.audit.free_bytes()},
-        "backends": [_backend(pool) for pool in runtime.supervisor.pools.values()],
+        "verification": await verification(request),
+        "backends": await backend_reports(runtime),
         "expiries": [asdict(expiry) for expiry in trust.expiries()],
         "blocks": blocks,
+        "blocks_readable": readable,
         "warnings": warnings,
-    }
-
-
-def _backend(pool: Pool) -> Json:
-    backend = pool.backend
-    return {
-        "name": backend.name,
-        "state": pool.state,
-        "shared": backend.settings.shared,
-        "tools": len(backend.catalog.advertised.tools) if backend.catalog else None,
-        "children": pool.running,
-        "failures": backend.failures,
-        "last_error": backend.last_error and asdict(backend.last_error),
     }
 
 

@@ -26,6 +26,8 @@ MAX_NAMES = 32
 # A limit on the whole: the caps add up, and JSON can take six bytes for a character.
 REFUSAL_BYTES = 2560
 
+OUTCOMES = ("ok", "tool_error", "error", "input_required", "cancelled", "failed", "replayed")
+
 # The text for each combination of access classes.
 CLASSES = {
     Access(bits): ",".join(str(each.name).lower() for each in Access(bits))
@@ -58,6 +60,7 @@ class AuditEntry(msgspec.Struct):
     arguments: dict[str, Any] | None = None  # Logged as names and a keyed digest.
     values: dict[str, Any] | None = None  # Already chosen and redacted. Logged.
     approval: str | None = None
+    approver: str | None = None  # Who approved it, if that is why it may run.
     extra: dict[str, Any] | None = None  # More fields, not capped, for the next record only.
     id: str = ""  # Random, so that it says nothing about other callers' traffic.
     seq: int | None = None  # The record that allowed the call.
@@ -83,6 +86,7 @@ class DecisionRecord(msgspec.Struct, tag="decision", omit_defaults=True):
     message: str | None = None
     detail: str | None = None
     approval: str | None = None
+    approver: str | None = None
     arguments: list[str] | None = None
     digest: str | None = None
     values: dict[str, Any] | None = None
@@ -222,6 +226,7 @@ def _decision(entry: AuditEntry, decision: str, config: str, values_cap: int) ->
         access=None if entry.access is None else CLASSES[entry.access],
         decision=decision,
         approval=entry.approval and cap(entry.approval, NAME_CAP),
+        approver=entry.approver,
         arguments=None if entry.arguments is None else _names(entry.arguments),
         values=_values(entry.values, values_cap) if entry.values else None,
         config=config or None,

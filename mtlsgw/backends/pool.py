@@ -21,7 +21,7 @@ class Pool:
         """`starting`, `ready` or `failing`, as the base slot shows it."""
         base, listed = self.base, self.backend.listed
         if base.failures and not (base.session and base.session.ready and listed):
-            return "failing" if base.needed else "ready"
+            return "failing" if base.needed or self.backend.in_doubt else "ready"
         return "ready" if listed else "starting"
 
     @property

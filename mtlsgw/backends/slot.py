@@ -114,11 +114,14 @@ class Slot:
             backend.probe_first = not backend.probe_first
         if self.caller is None and self.failures > 1:
             backend.first_listing.set()
+        if self.caller and not session.ready:
+            backend.start_failed = now
 
     def tick(self, now: float) -> None:
         """Start a session that is needed although no call waits, or end one that is idle."""
         if self.session is None:
-            if self.needed and now >= self._retry_at:
+            in_doubt = self.caller is None and self.backend.in_doubt
+            if (self.needed or in_doubt) and now >= self._retry_at:
                 with suppress(Refused):
                     self.session = self._sessions.spawn(self.backend, self)
             return
@@ -153,6 +156,9 @@ class Slot:
     async def keep_listed(self, session: BackendSession) -> None:
         """For a new session: renew the subscriptions, then read the lists at each change."""
         self._stale |= {"tools", "prompts"} if self.caller else set(LIST_CHANGES.values())
+        if self.caller is None and self.backend.in_doubt:
+            self.backend.start_succeeded = session.started
+            self.reset_backoff()
         for uri in list(self._subscribers):
             with suppress(Refused):
                 await self._watch(session, uri)
@@ -202,6 +208,8 @@ class Slot:
         backend.announce(self.caller, announce)
         if self.caller is None:
             first, backend.listed = not backend.listed, True
+            if first and not backend.settings.shared:  # Its earlier failures no longer count.
+                self.reset_backoff()
             if changed or first:
                 with suppress(Refused):  # They are saved again at the next start.
                     await services.store.transact(

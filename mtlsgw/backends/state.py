@@ -64,6 +64,14 @@ class BackendState:
         self.probe_first = True  # Whether a handshake tries the modern protocol first.
         self.failures = 0
         self.last_error: LastError | None = None
+        # When an identity's session last failed to start, and when the base slot's last good one
+        # started. Both are on the monotonic clock.
+        self.start_failed = self.start_succeeded = 0.0
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the base slot must show that it still starts, since an identity's did not."""
+        return self.start_failed > self.start_succeeded
 
     @property
     def limits(self) -> Limits:

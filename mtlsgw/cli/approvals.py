@@ -10,6 +10,7 @@ from mtlsgw.cli._shared import Api, api_options, can_prompt, echo_columns, echo_
 
 Preview = dict[str, Any]
 REVERSIBLE = {True: "yes", False: "NO", None: "not stated"}
+REFUSED = ("caller_refused", "approver_refused")
 
 note_option = click.option(
     "--note", default="", help="A note for the audit log. A denied caller sees it too."
@@ -34,7 +35,8 @@ def list_(api: Api, as_json: bool) -> None:
         return echo_json(waiting)
     if not waiting:
         return click.echo("No call is waiting for you.")
-    echo_columns([(each["id"], _summary(each)) for each in waiting])
+    rows = (((each["id"], _summary(each)), ("", each.get("glimpse"))) for each in waiting)
+    echo_columns([(label, text) for pair in rows for label, text in pair if text])
 
 
 @command.command()
@@ -80,13 +82,18 @@ def _decide(api: Api, id: str, approve: bool, note: str, as_json: bool) -> None:
         return echo_json(preview)
     who, what = preview["identity"], preview["tool"]
     text = f"{who} may make this call to {what} once" if approve else f"{what} will not run"
+    if preview.get("obstacle") in REFUSED:
+        text = f"{who}'s call to {what}"
     click.echo(printable(f"{'Approved' if approve else 'Denied'} {preview['id']}: {text}."))
+    if approve and (outlook := preview.get("outlook")):  # An older gateway gives none.
+        click.echo(printable(outlook))
 
 
 def _summary(preview: Preview) -> str:
     classes = f" ({', '.join(preview['classes'])})" if preview["classes"] else ""
     call = f"{preview['tool']} on {preview['backend']}{classes}"
-    return f"{preview['identity']} asks for {call}, {_ago(preview['requested'])}"
+    obstacle = f"; {text.replace('_', ' ')}" if (text := preview.get("obstacle")) else ""
+    return f"{preview['identity']} asks for {call}, {_ago(preview['requested'])}{obstacle}"
 
 
 def _describe(preview: Preview) -> None:
@@ -108,6 +115,7 @@ def _describe(preview: Preview) -> None:
         "Decided by": preview["decided"] and f"{preview['decided_by']}, {_ago(preview['decided'])}",
         "Note": preview["note"],
         "Outcome": preview["outcome"],
+        "Outlook": preview.get("outlook"),
     }
     echo_columns([(label, text) for label, text in rows.items() if text])
     click.secho("\nArguments" if preview["arguments"] else "\nNo arguments", bold=True)

@@ -18,7 +18,7 @@ EXPIRY_LABELS = {"crl": "CRL", "ca": "CA", "server": "Certificate"}
 @json_option
 def command(api: Api, as_json: bool) -> None:
     """Show backends, last errors, expiries, blocks and the last reload (role admin)."""
-    status = api("GET", "status")
+    status = api("GET", "status")  # An older gateway gives fewer fields.
     if as_json:
         echo_json(status)
     else:
@@ -32,6 +32,8 @@ def _when(moment: float) -> str:
 def _gateway(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     name, reload, audit = status["gateway"] or "mtlsgw", status["reload"], status["audit"]
     yield "Gateway", f"{name} {status['version']}, started {_when(status['started'])}"
+    if status.get("unready"):
+        yield "", f"NOT READY: {status['unready']}"
     if reload["error"]:
         yield "Configuration", f"{status['config']}; the reload {_when(reload['time'])} FAILED:"
         yield from (("", line) for line in reload["error"].splitlines())
@@ -39,12 +41,36 @@ def _gateway(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Configuration", f"{status['config']}, loaded {_when(reload['time'])}"
     health = "written" if audit["healthy"] else "NOT WRITABLE, so calls are refused"
     yield "Audit log", f"{health}; {audit['free_bytes'] / 2**30:.1f} GiB free"
+    if found := status.get("verification"):
+        yield from (("", line) for line in _verification(found))
+
+
+def _verification(found: dict[str, Any]) -> Iterator[str]:
+    when = _when(found["verified"]) if found["verified"] else "never"
+    yield {
+        "intact": f"intact; verified {when}",
+        "verifying": "being verified",
+        "unverified": f"NOT VERIFIED: {found['error']}",
+        "damaged": "DAMAGED. Find out why; then `mtlsgw audit accept` ends this alarm.",
+        "accepted": f"has damage that was accepted, and no other; verified {when}",
+    }[found["state"]]
+    for each in found["damage"]:
+        accepted = f", accepted by {each['accepted_by']}" if each["accepted_by"] else ""
+        yield f"  {each['summary']} (found {_when(each['found'])}{accepted})"
+    if more := found["problems"] - len(found["damage"]):
+        yield f"  and {more} more"
 
 
 def _backends(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for backend in status["backends"]:
-        counts = f"{backend['tools'] or 0} tools, {backend['children']} running"
+        withheld = f", {backend['withheld']} withheld" if backend.get("withheld") else ""
+        counts = f"{backend['tools'] or 0} tools{withheld}, {backend['children']} running"
         yield f"Backend {backend['name']}", f"{backend['state']}; {counts}"
+        for each in backend.get("withheld_tools", ()):
+            yield "", f"{each['tool']} is withheld: {each['why']}"
+        if (recent := backend.get("recent")) and recent["errors"]:
+            share = f"{recent['errors']} of {recent['calls']} calls in {recent['minutes']} minutes"
+            yield "", f"{share} ended in errors; the last was to {recent['last_error']}"
         if error := backend["last_error"]:
             count = f" ({backend['failures']} failures in all)" if backend["failures"] > 1 else ""
             yield "", f"last failed {_when(error['time'])}{count}: {error['why']}"

@@ -15,10 +15,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from mtlsgw.admin.health import backend_reports, unready
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.http import Receive, Scope, Send
 from mtlsgw.gateway.observer import LATENCY_BUCKETS
 from mtlsgw.gateway.runtime import Runtime
+from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.transport.server import Link, Server
 
@@ -43,10 +45,12 @@ class GatewayCollector(Collector):
 
     def __init__(self, runtime: Runtime, server: Server) -> None:
         self._runtime, self._server = runtime, server
+        self.backends: list[Json] = []  # Set before each scrape, since reading them can wait.
 
     def collect(self) -> Iterator[Metric]:
         yield from (self._requests(), self._latency(), *self._backends(), *self._expiries())
-        runtime = self._runtime
+        runtime, verifier = self._runtime, self._runtime.verifier
+        unverified = time.time() - (verifier.verified or runtime.started)
         for name, about, value in (
             ("ready", "1 while /readyz answers 200.", not unready(runtime)),
             ("connections", "Open connections.", self._server.open_connections),
@@ -56,6 +60,8 @@ class GatewayCollector(Collector):
             ("audit_unshipped", "Records not yet in a fleet's store.", runtime.audit.unshipped),
             ("audit_ok", "0 while the audit log cannot be written.", runtime.audit.healthy),
             ("audit_free_bytes", "Room on the audit log's disk.", runtime.audit.free_bytes()),
+            ("audit_damaged", "Damage that nobody has accepted.", len(verifier.unaccepted)),
+            ("audit_unverified_seconds", "Since the whole log was verified.", unverified),
             (
                 "trust_warnings",
                 "As in `mtlsgw status`.",
@@ -81,17 +87,27 @@ class GatewayCollector(Collector):
             family.add_metric([backend], buckets, latency.total)
         return family
 
-    def _backends(self) -> tuple[Metric, ...]:
-        by = ["backend"]
-        up = GaugeMetricFamily("mtlsgw_backend_up", "0 while starting or failing.", labels=by)
-        children = GaugeMetricFamily("mtlsgw_children", "Running child processes.", labels=by)
-        about = "Children that failed, and so have to be restarted."
-        restarts = CounterMetricFamily("mtlsgw_backend_restarts", about, labels=by)
-        for name, pool in self._runtime.supervisor.pools.items():
-            up.add_metric([name], pool.state == "ready")
-            children.add_metric([name], pool.running)
-            restarts.add_metric([name], pool.backend.failures)
-        return up, children, restarts
+    def _backends(self) -> Iterator[Metric]:
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        families = [
+            kind(f"mtlsgw_{name}", about, labels=["backend"])
+            for kind, name, about in (
+                (gauge, "backend_up", "0 while starting or failing."),
+                (gauge, "backend_withheld_tools", "Tools that it offers, but nobody is served."),
+                (gauge, "children", "Running child processes."),
+                (counter, "backend_restarts", "Children that failed, and so have to be restarted."),
+                (counter, "backend_calls", "Tool calls that it answered, or failed to."),
+                (counter, "backend_errors", "Those that got an error, or no answer."),
+            )
+        ]
+        for each in self.backends:
+            health = self._runtime.observer.health[each["name"]]
+            up = each["state"] not in ("starting", "failing")
+            now = up, each["withheld"], each["children"]
+            totals = each["failures"], health.calls, health.errors
+            for family, value in zip(families, (*now, *totals), strict=True):
+                family.add_metric([each["name"]], value)
+        yield from families
 
     def _expiries(self) -> tuple[Metric, ...]:
         by = ["kind", "subject"]
@@ -106,25 +122,12 @@ class GatewayCollector(Collector):
         return left, notice
 
 
-def unready(runtime: Runtime) -> str | None:
-    """Why no call could succeed now. One bad backend is no such reason."""
-    if not runtime.ready or runtime.stopping:
-        return "stopping" if runtime.stopping else "starting"
-    if not runtime.audit.healthy:
-        return "the audit log cannot be written"
-    try:
-        runtime.store.good_for(runtime.settings.limits.store_outage)
-    except Refused:
-        return "the store cannot be reached"
-    return runtime.snapshot.trust.lockout(time.time())
-
-
 async def serve_monitor(runtime: Runtime, server: Server, sockets: list[socket.socket]) -> None:
-    registry = CollectorRegistry()
-    registry.register(GatewayCollector(runtime, server))
+    registry, collector = CollectorRegistry(), GatewayCollector(runtime, server)
+    registry.register(collector)
     ProcessCollector(registry=registry)
 
-    def page(method: str, path: str) -> tuple[int, bytes]:
+    async def page(method: str, path: str) -> tuple[int, bytes]:
         match routes.find(routes.MONITOR, "GET" if method == "HEAD" else method, path).handler:
             case "healthz":
                 return 200, b"ok\n"
@@ -132,11 +135,12 @@ async def serve_monitor(runtime: Runtime, server: Server, sockets: list[socket.s
                 why = unready(runtime)
                 return (503, f"not ready: {why}\n".encode()) if why else (200, b"ready\n")
             case "metrics":
+                collector.backends = await backend_reports(runtime)
                 return 200, generate_latest(registry)
         return 404, b"GET /healthz, /readyz or /metrics\n"
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        status, body = page(scope["method"], scope["path"])
+        status, body = await page(scope["method"], scope["path"])
         kind = (b"content-type", b"text/plain; version=0.0.4; charset=utf-8")
         headers = [kind, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": status, "headers": headers})

@@ -8,6 +8,7 @@ from functools import partial
 
 from mtlsgw.audit.records import AuditEntry, digest
 from mtlsgw.audit.writer import AuditLog
+from mtlsgw.backends.health import CallHealth
 from mtlsgw.backends.rpc import Permit
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.gateway.decide import Decision
@@ -33,6 +34,7 @@ class Observer:
         # By method, tool, outcome and reason.
         self.requests: Counter[tuple[str, str, str, Reason | None]] = Counter()
         self.latency: dict[str, Latency] = defaultdict(Latency)  # By backend.
+        self.health: dict[str, CallHealth] = defaultdict(CallHealth)  # By backend.
 
     def allowed(self, context: RequestContext, decision: Decision) -> Permit:
         """Write an allowed decision's record, and return its permit. No record, no call."""
@@ -56,6 +58,8 @@ class Observer:
         decision = context.decision or Decision(context.request.subject)
         self._audit.refused(_entry(context, decision), refusal)
         self.count_refusal(refusal.reason, context.request.method, _tool_label(decision))
+        if refusal.reason is Reason.BACKEND_UNAVAILABLE:
+            self._count_call(context, refusal)
 
     def finished(self, context: RequestContext, outcome: str, reason: Reason | None = None) -> None:
         """Record how an allowed request ended."""
@@ -66,11 +70,14 @@ class Observer:
             latency = self.latency[entry.backend]
             latency.counts[bisect_left(LATENCY_BUCKETS, seconds)] += 1
             latency.total += seconds
+            self._count_call(context, outcome)
 
     def failed(self, context: RequestContext, error: BaseException) -> None:
         """`finished`, for a request that ended with a refusal, a bug or a cancellation."""
         if isinstance(error, Exception):
             reason = error.reason if isinstance(error, Refused) else Reason.INTERNAL_ERROR
+            if isinstance(error, Refused):
+                self._count_call(context, error)
             return self.finished(context, "failed", reason)
         cause = context.exchange.interruption
         self.finished(context, context.outcome, cause.reason if cause else None)
@@ -91,6 +98,12 @@ class Observer:
     def count_refusal(self, reason: Reason, method: str = "", tool: str = "") -> None:
         self.requests[method, tool, "refused", reason] += 1
 
+    def _count_call(self, context: RequestContext, end: str | Refused) -> None:
+        tool = context.decision.tool if context.decision else None
+        if tool and not (context.call and context.call.state.replay):
+            caller = context.exchange.caller
+            self.health[tool.backend].count(time.monotonic(), caller.key, tool.name, end)
+
 
 def _entry(context: RequestContext, decision: Decision) -> AuditEntry:
     tool, checked, arguments = decision.tool, decision.checked, decision.arguments
@@ -105,6 +118,8 @@ def _entry(context: RequestContext, decision: Decision) -> AuditEntry:
         tool.audited(checked.arguments if checked else arguments or {}) if tool else None,
         context.call.state.approval if context.call else None,
     )
+    if context.call and (approval := context.call.state.verified) and approval.decision:
+        entry.approver = approval.decision.by
     if context.is_read_back and context.parent:
         entry.extra = {"read_back_of": context.parent.entry.id}
     return entry

@@ -7,11 +7,13 @@ import subprocess
 
 from selenium import webdriver
 from selenium.common import WebDriverException
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.support.gateway import PATIENCE
 
+EVERY_RIGHT = ["--approves", "*/*", "--role", "auditor,admin"]
 FLAGS = [
     "--headless",
     "--disable-gpu",
@@ -96,6 +98,15 @@ class Browser:
     def follow(self, selector):
         self.leave_by(self.find(selector).click)
 
+    def double_click(self, selector):
+        """With answers slow enough that the second click comes before the next page."""
+        slow = {"offline": False, "downloadThroughput": -1, "uploadThroughput": -1}
+        self.driver.execute_cdp_cmd("Network.enable", {})
+        self.driver.execute_cdp_cmd("Network.emulateNetworkConditions", slow | {"latency": 700})
+        twice = ActionChains(self.driver).click(self.find(selector)).pause(0.25).click()
+        self.leave_by(twice.perform)
+        self.driver.execute_cdp_cmd("Network.emulateNetworkConditions", slow | {"latency": 0})
+
     def until(self, script, *arguments):
         patiently = WebDriverWait(self.driver, PATIENCE, 0.05, [WebDriverException])
         return patiently.until(lambda driver: driver.execute_script(script, *arguments))
@@ -113,3 +124,12 @@ class Browser:
         """What the content security policy stopped."""
         messages = [entry["message"] for entry in self.driver.get_log("browser")]
         return [message for message in messages if "Content Security Policy" in message]
+
+
+def launch(gateway, home, name, options):
+    browser = Browser(gateway, home, name, *options)
+    try:
+        yield browser
+        assert not browser.errors()
+    finally:
+        browser.driver.quit()

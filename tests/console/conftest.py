@@ -1,7 +1,10 @@
 import pytest
 
 from tests.console import parts
+from tests.store.conftest import postgres
 from tests.support.gateway import Gateway
+
+__all__ = ["postgres"]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 .PHONY: console
 
-console: .venv/installed .tools/console/installed ## Test the console in Chromium
+console: .venv/installed .tools/console/installed .tools/fleet/installed ## Test the console in Chromium, on one gateway and on a fleet
 	$(BIN)/pytest -q -m outside tests/console
 
 .tools/console/installed:

@@ -83,8 +83,8 @@ def test_a_bar_leads_to_its_records(auditor):
 @pytest.mark.parametrize(
     "query",
     [
-        *("since=yesterday", "until=0001-01-01T00:00%2B23:00", "span=1y", "limit=501", "before=0"),
-        *("before=" + "9" * 30, "only=some", "idnetity=a", "tool=%ff"),
+        *("span=1y", "limit=501", "before=0"),
+        *("before=" + "9" * 30, "idnetity=a", "tool=%ff"),
     ],
 )
 def test_a_bad_search_is_explained(site, query):

@@ -9,7 +9,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from tests.console import parts
-from tests.console.browser import Browser
+from tests.console.browser import EVERY_RIGHT, launch
 from tests.console.parts import MARKED_NAME, MARKED_TOOL, MARKUP, PAGES, hold
 from tests.support.gateway import PATIENCE, eventually
 
@@ -21,16 +21,6 @@ OPTIONS = {
     "admin": ["--role", "admin"],
     "caller": ["--tools", "search"],
 }
-EVERY_RIGHT = ["--approves", "*/*", "--role", "auditor,admin"]
-
-
-def launch(gateway, home, name, options):
-    browser = Browser(gateway, home, name, *options)
-    try:
-        yield browser
-        assert not browser.errors()
-    finally:
-        browser.driver.quit()
 
 
 @pytest.fixture(scope="module")

@@ -121,7 +121,7 @@ def test_a_denial_is_final(site):
     token = bob.get(address).token(address)
     assert "did not run" in bob.post(address, token=token, approve="false").text
     again = bob.post(address, token=token, approve="true")
-    assert again.status == 403 and "bob has denied" in again.text
+    assert "too late, and changed nothing" in again.text and "Denied By bob" in again.text
     assert carol.call("delete", id=8).reason == "approval_denied"
 
 

@@ -10,6 +10,11 @@ tests:
       - {series: 'mtlsgw_expiry_seconds{kind="crl", subject="CA"}', values: 86400-60x60}
       - {series: 'mtlsgw_expiry_notice_seconds{kind="crl", subject="CA"}', values: 28800x60}
       - {series: 'mtlsgw_requests_total{reason="revoked"}', values: 4x60}
+      - {series: 'mtlsgw_backend_calls_total{backend="b"}', values: 0+10x60}
+      - {series: 'mtlsgw_backend_errors_total{backend="b"}', values: 0+2x60}
+      - {series: 'mtlsgw_backend_withheld_tools{backend="b"}', values: 0x60}
+      - {series: mtlsgw_audit_damaged, values: 0x60}
+      - {series: mtlsgw_audit_unverified_seconds, values: 90x60}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 1h, exp_samples: []}
 
@@ -60,6 +65,34 @@ tests:
       - expr: *firing
         eval_time: 3m
         exp_samples: [{labels: '{alertname="MtlsgwRevokedCertificateInUse"}', value: 1}]
+
+  - name: calls that all end in errors are told, but not a few on a quiet backend
+    interval: 1m
+    input_series:
+      - {series: 'up{job="mtlsgw"}', values: 1x20}
+      - {series: 'mtlsgw_backend_calls_total{backend="rotated"}', values: 0+1x20}
+      - {series: 'mtlsgw_backend_errors_total{backend="rotated"}', values: 0+1x20}
+      - {series: 'mtlsgw_backend_calls_total{backend="quiet"}', values: 0x10 2x9}
+      - {series: 'mtlsgw_backend_errors_total{backend="quiet"}', values: 0x10 2x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="MtlsgwBackendErrors"}', value: 1}]
+
+  - name: withheld tools, damage and a log that is not verified are told
+    interval: 1m
+    input_series:
+      - {series: 'up{job="mtlsgw"}', values: 1x10}
+      - {series: 'mtlsgw_backend_withheld_tools{backend="b"}', values: 2x10}
+      - {series: mtlsgw_audit_damaged, values: 1x10}
+      - {series: mtlsgw_audit_unverified_seconds, values: 86000+60x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="MtlsgwToolsWithheld"}', value: 1}
+          - {labels: '{alertname="MtlsgwAuditDamaged"}', value: 1}
+          - {labels: '{alertname="MtlsgwAuditNotVerified"}', value: 1}
 
   - name: a job under another name is noticed
     interval: 1m

@@ -8,11 +8,16 @@ import msgspec
 from mtlsgw.admin import approvals, identities, operations
 from mtlsgw.admin import audit as audit_api
 from mtlsgw.admin.console import chart
+from mtlsgw.admin.console.filters import TypedFilters, understand
 from mtlsgw.admin.console.guard import read_form
 from mtlsgw.admin.console.render import HtmlPage, Redirect
 from mtlsgw.admin.request import AdminRequest, as_struct, fields_of
+from mtlsgw.audit.query import approval_of
+from mtlsgw.audit.records import AuditEntry
 from mtlsgw.controls.approvals import is_approver
 from mtlsgw.identity.caller import Caller
+from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Role, grant_as_lines, grant_from_json
 
 APPROVALS, AUDIT, STATUS = "/console/approvals", "/console/audit", "/console/status"
@@ -22,6 +27,12 @@ class RefreshQuery(msgspec.Struct):
     """Whether a page has stopped refreshing itself."""
 
     paused: bool = False
+
+
+class PreviewQuery(RefreshQuery):
+    """`late`: the viewer's decision came after another one, or after the request expired."""
+
+    late: bool = False
 
 
 class DecisionForm(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +46,8 @@ class DoneQuery(msgspec.Struct):
     """The change that was just made, for the status page to confirm."""
 
     done: Literal["restart", "block", "unblock"] | None = None
+    name: str | None = None  # Whose block it was, or else
+    serial: str | None = None  # which certificate's.
 
 
 def tabs_of(caller: Caller) -> list[tuple[str, str]]:
@@ -65,40 +78,68 @@ async def queue(request: AdminRequest) -> HtmlPage:
 
 async def preview(request: AdminRequest, id: str) -> HtmlPage:
     call = await approvals.preview(request, id)
-    return HtmlPage("preview", {"call": call, "paused": request.query(RefreshQuery).paused})
+    return HtmlPage(
+        "preview", {"call": call, **msgspec.structs.asdict(request.query(PreviewQuery))}
+    )
 
 
 async def decide(request: AdminRequest, id: str) -> Redirect:
+    """Lead to the request's page, also after a second click, or if it can no longer be decided."""
     form = await read_form(request, DecisionForm)
-    await approvals.decide(request, id, form.approve, " ".join(form.note.split()))
+    try:
+        await approvals.decide(request, id, form.approve, " ".join(form.note.split()))
+    except Refused as refusal:
+        if refusal.reason is not Reason.CANNOT_APPROVE:
+            raise
+        call = await approvals.preview(request, id)  # Refuses whoever may not decide it at all.
+        is_same = call["decided_by"] == call["approver"] and form.approve != (
+            call["state"] == "denied"
+        )
+        if not is_same:
+            address, method = request.exchange.peer.link.address, f"POST {APPROVALS}/{id}"
+            request.runtime.observer.rejected(AuditEntry(request.caller, address, method), refusal)
+            return Redirect(f"{APPROVALS}/{id}?late=1")
     return Redirect(f"{APPROVALS}/{id}")
 
 
 async def audit(request: AdminRequest) -> HtmlPage:
-    asked = fields_of(request.exchange.scope["query_string"])
-    period = as_struct({k: v for k, v in asked.items() if k == "span"}, audit_api.Period)
-    search = {k: v for k, v in asked.items() if k != "span"}
+    typed = fields_of(request.exchange.scope["query_string"])
+    span = {"span": typed.pop("span")} if "span" in typed else {}
+    period, filters = as_struct(span, audit_api.Period), understand(typed)
+    page = None if filters.mistakes else await _search(request, filters)
 
     def link(**changes: object) -> str:
-        fields = {**asked, "before": None, **changes}
+        fields = {**span, **filters.values, "before": None, **changes}
         return f"{AUDIT}?" + urlencode({k: v for k, v in fields.items() if v is not None})
 
-    values = {"asked": asked, "link": link, "spans": audit_api.STEPS, "span": period.span}
-    return HtmlPage(
-        "audit",
-        {
-            **values,
-            "page": await audit_api.search(request, search),
-            "chart": chart.draw(await audit_api.counts(request, period)),
-            "chain": await audit_api.chain(request),
-        },
-    )
+    values = {
+        "filters": filters,
+        "link": link,
+        "approval_of": approval_of,
+        "spans": audit_api.STEPS,
+        "span": period.span,
+        "page": page,
+        "chart": chart.draw(await audit_api.counts(request, period)),
+        "chain": await audit_api.chain(request),
+    }
+    return HtmlPage("audit", values, 400 if filters.mistakes else 200)
+
+
+async def _search(request: AdminRequest, filters: TypedFilters) -> Json:
+    page = await audit_api.search(request, filters.values)
+    if page["rows"] or "before" in filters.values:
+        return page
+    filters.respell(await audit_api.respell(request, filters.values))
+    return await audit_api.search(request, filters.values) if filters.remarks else page
 
 
 async def status(request: AdminRequest) -> HtmlPage:
-    return HtmlPage(
-        "status", {**await operations.status(request), "done": request.query(DoneQuery).done}
-    )
+    """The address says what was just done. The page confirms that only while it is still so."""
+    values, done = await operations.status(request), request.query(DoneQuery)
+    target = done.name, done.serial
+    entry = next((b for b in values["blocks"] if (b["name"], b["serial"]) == target), None)
+    about = entry and await identities.look_up(request.runtime, entry)
+    return HtmlPage("status", {**values, "done": done, "in_force": about})
 
 
 async def restart(request: AdminRequest) -> Redirect:
@@ -106,11 +147,26 @@ async def restart(request: AdminRequest) -> Redirect:
     return Redirect(f"{STATUS}?done=restart")
 
 
-async def block(request: AdminRequest) -> Redirect:
-    await identities.block(request, await read_form(request, identities.BlockBody))
-    return Redirect(f"{STATUS}?done=block")
+async def block(request: AdminRequest) -> HtmlPage | Redirect:
+    form = await read_form(request, identities.BlockBody)
+    try:
+        return _after("block", await identities.block(request, form))
+    except Refused as refusal:
+        if refusal.reason is not Reason.CONFIRMATION_REQUIRED:
+            raise
+        return HtmlPage("confirm_block", {"fields": msgspec.structs.asdict(form)}, 409)
 
 
 async def unblock(request: AdminRequest) -> Redirect:
-    await identities.unblock(request, await read_form(request, identities.BlockTarget))
-    return Redirect(f"{STATUS}?done=unblock")
+    form = await read_form(request, identities.BlockTarget)
+    try:
+        return _after("unblock", await identities.unblock(request, form))
+    except Refused as refusal:
+        if refusal.reason is not Reason.NOT_FOUND:  # As after a second click.
+            raise
+        return _after("unblock", msgspec.structs.asdict(form))
+
+
+def _after(done: str, target: Json) -> Redirect:
+    named = {key: target[key] for key in ("name", "serial") if target[key]}
+    return Redirect(f"{STATUS}?{urlencode({'done': done, **named})}")

@@ -49,6 +49,13 @@ def utc(moment: float | str, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
         return str(moment)
 
 
+def second_after(stamp: str) -> str:
+    try:
+        return utc(parse_stamp(stamp) + 1, "%Y-%m-%dT%H:%M:%S")
+    except ValueError:  # A damaged record is still worth showing.
+        return ""
+
+
 def relative(moment: float | str) -> str:
     seconds, now = _seconds(moment), time.time()
     return "just now" if 0 <= now - seconds < 2 else describe_moment(seconds, now)
@@ -71,6 +78,7 @@ def _seconds(moment: float | str) -> float:
 FILTERS: dict[str, Callable[..., Any]] = {
     "marked": marked,
     "utc": utc,
+    "second_after": second_after,
     "relative": relative,
     "counted": counted,
     "size": size,
