@@ -225,9 +225,7 @@ def _unpack_member(archive: TarFile, member: TarInfo, folder: Path) -> None:
         (folder / parent).mkdir(mode=0o700, exist_ok=True)
     if member.isdir():
         path.mkdir(mode=0o700, exist_ok=True)
-    elif member.islnk():
-        if not (folder / member.linkname).is_file():
-            raise ValueError(f"{member.name!r} is a link to a file that it lacks")
+    elif member.islnk() and (folder / member.linkname).is_file():  # Not one to a pipe or link.
         path.hardlink_to(folder / member.linkname)
     elif member.isreg():
         with open(path, "xb") as file:

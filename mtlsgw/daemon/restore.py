@@ -11,6 +11,7 @@ committed, and else finishes it. All stays within the state folder, which no bac
 import fcntl
 import filecmp
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -131,6 +132,8 @@ def _finish(config: Config, say: Callable[[str], None]) -> None:
 def _move(path: str, source: Path, target: Path) -> None:
     for parent in reversed(Path(path).parents):
         (target / parent).mkdir(mode=0o700, exist_ok=True)
+    if stat.S_ISDIR((source / path).lstat().st_mode):
+        (source / path).chmod(0o700)  # A child can make its home read-only, and so unmovable.
     (source / path).rename(target / path)
 
 

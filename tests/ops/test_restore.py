@@ -266,6 +266,8 @@ def test_whatever_a_child_leaves_in_its_home(tmp_path, home):
         sparse.write(b"middle")
         sparse.truncate(2**40)
     (home / "big").write_bytes(os.urandom(100_000))
+    os.utime(home / "big", (0, 2**62))
+    os.utime(home / "sparse", (0, -5))
     (home / "big").chmod(0o4755)
     for number in range(20):
         (home / f"same{number}").hardlink_to(home / "big")
@@ -324,7 +326,6 @@ def member(name, kind=tarfile.REGTYPE, target=""):
         lambda out: [member("homes/b", tarfile.SYMTYPE, out)],
         lambda out: [member("keys/master.key"), member("homes/b/a/k", b"1", "keys/master.key")],
         lambda out: [member("keys/k", tarfile.LNKTYPE, sys.executable)],
-        lambda out: [member("homes/b/a/k", tarfile.LNKTYPE, "homes/b/a/missing")],
         lambda out: [member("etc/passwd")],
     ],
 )

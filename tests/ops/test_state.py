@@ -103,6 +103,20 @@ def test_newer_state_is_refused_and_left_untouched(gateway, make):
         assert contents(gateway.state) == before
 
 
+@pytest.mark.parametrize("make", [newer_store_that_crashed, newer_keys, newer_audit])
+def test_a_backup_replaces_newer_state(gateway, make):
+    gateway.start().run("backup", "state.tar")
+    gateway.stop()
+    make(gateway.state)
+    assert "Only administrators" in gateway.run("restore", "--yes", "state.tar").stdout
+    assert gateway.start().client("alice").request("tools/list").reason == "restore_unconfirmed"
+
+
+def test_a_backup_that_backends_could_read_brings_a_warning(gateway, tmp_path):
+    assert "they can read the keys" in gateway.start().run("backup", tmp_path / "a.tar").stderr
+    assert gateway.run("backup", gateway.state / "a.tar").stderr == ""
+
+
 def test_forget_removes_one_blocked_identity_and_is_on_record(gateway):
     gateway.start(backends={"b": gateway.backend(env={"TOKEN": "{{user-secret:token}}"})})
     admin, homes = gateway.issue("admin", roles=Role.ADMIN), gateway.state / "homes" / "b"

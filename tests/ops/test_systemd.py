@@ -264,13 +264,15 @@ def test_blocking_and_removing_a_leaver(host):
 
 def test_backing_up_and_restoring(host):
     remember(host, "carol", "kept")
-    host.run(*commands("Back up"))
+    home = host.run("echo /var/lib/mtlsgw/homes/memory/carol-*")
+    host.run(f"install -o mtlsgw -m 0 /dev/null {home}/closed")
+    assert "closed is left out" in host.run(*commands("Back up"))
     remember(host, "carol", "lost")
     assert host.run("stat -c '%U %a' /var/backups/mtlsgw-*") == "root 600"
     restore, confirm = commands("Restore")
     restore = "backup=$(echo /var/backups/mtlsgw-*)\n" + restore
     assert "stop it first" in host.attempt("mtlsgw restore --yes /var/backups/mtlsgw-*")[1]
-    host.run(restore, "y\n")
+    host.run(f"chmod 500 {home}\n{restore}", "y\n")
     graph = call(host, "carol", "read_graph")
     assert "kept" in graph and "lost" not in graph
     assert host.run("find /var/lib/mtlsgw* ! -user mtlsgw") == ""
