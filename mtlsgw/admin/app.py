@@ -44,6 +44,7 @@ HANDLERS: dict[str, Handler] = {
     "audit": with_query(dict[str, str], audit.search),
     "audit_counts": with_query(audit.Period, audit.counts),
     "audit_chain": audit.chain,
+    "audit_accept": with_body(audit.AcceptBody, audit.accept),
 }
 
 

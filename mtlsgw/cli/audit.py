@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from mtlsgw.cli._shared import bare_config_option, json_option
+from mtlsgw.cli._shared import Api, api_options, bare_config_option, echo_json, json_option
 from pki.errors import UserError
 
 OUTCOMES = ("ok", "tool_error", "error", "input_required", "cancelled", "failed", "replayed")
@@ -32,6 +32,8 @@ def command() -> None:
 @click.option("--tool", help="Only this tool, prompt or resource.")
 @click.option("--backend", help="Only this backend.")
 @click.option("--request", help="Only this request id.")
+@click.option("--approval", metavar="ID", help="Only this request for approval, and its call.")
+@click.option("--approver", help="Only calls that this person approved.")
 @click.option("--decision", type=click.Choice(["allowed", "refused"]), help="Only this decision.")
 @click.option("--reason", help="Only refusals and failures with this reason, such as revoked.")
 @click.option("--outcome", type=click.Choice(OUTCOMES), help="Only calls that ended this way.")
@@ -130,6 +132,24 @@ def verify(
         if fleet:
             _audit.verify_nodes(fleet, config, known, check, as_json)
     _audit.verify_local(paths or (_audit.state_dir_of(config),), key_file, known, check, as_json)
+
+
+@command.command()
+@click.option("--note", default="", help="What you have found out, for the audit log.")
+@api_options
+@json_option
+def accept(api: Api, note: str, as_json: bool) -> None:
+    """End the alarm about the damage that `mtlsgw status` shows (role admin).
+
+    This changes no record. Damage that is found later is reported anew.
+    """
+    from pki.names import printable
+
+    answer = api("POST", "audit/accept", {"note": note})
+    if as_json:
+        return echo_json(answer)
+    lines = [printable(f"Accepted: {each['summary']}") for each in answer["accepted"]]
+    click.echo("\n".join(lines) or "There is no damage to accept.")
 
 
 @command.command()

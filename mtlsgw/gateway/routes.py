@@ -104,6 +104,7 @@ ROUTES = (
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/forget", "forget"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/confirm", "confirm"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/restart", "restart"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/audit/accept", "audit_accept"),
     Route(MTLS, PUBLISHER, ADMIN, "POST /api/v1/publish", "publish"),
     Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit", "audit"),
     Route(MTLS, HOLDER, AUDITOR, "GET /api/v1/audit/counts", "audit_counts"),
