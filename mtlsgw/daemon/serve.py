@@ -211,6 +211,8 @@ async def join_fleet(runtime: Runtime) -> None:
         assert isinstance(runtime.store, SharedStore)
         runtime.store.guard(Heartbeat(runtime.settings.state_dir), partial(repair, runtime))
         await runtime.store.verify()
+        with suppress(Refused):  # So that a wrong clock shows in /readyz from the start.
+            await runtime.snapshot.trust.refresh()
 
 
 def _urls(sockets: list[socket.socket]) -> str:

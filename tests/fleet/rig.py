@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -32,6 +32,7 @@ class Node(Gateway):
     def __init__(self, folder, first):
         super().__init__(folder)
         self.name, self.port, self.monitor = folder.name, free_port(), free_port()
+        self.environment = {}
         if first:
             self.ca, self.records = first.ca, first.records
             shutil.copytree(first.site / "server", self.site / "server", dirs_exist_ok=True)
@@ -39,7 +40,31 @@ class Node(Gateway):
                 shutil.copy(first.site / "ca" / public, self.site / "ca")
 
     def start(self):
-        return super().start({"MTLSGW_NODE": self.name})
+        return super().start({"MTLSGW_NODE": self.name, **self.environment})
+
+    def set_clock(self, seconds):
+        """Put its wall clock so far ahead. The first use must come before a start."""
+        offset, draft = self.folder / "clock", self.folder / "clock.new"
+        draft.write_text(f"{seconds:+}\n")
+        draft.rename(offset)
+        self.environment = {
+            "LD_PRELOAD": str(next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))),
+            "FAKETIME_TIMESTAMP_FILE": str(offset),
+            "FAKETIME_NO_CACHE": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "NO_FAKE_STAT": "1",
+        }
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def is_ready(self):
+        return self.monitored("/readyz").status_code == 200
 
     def monitored(self, path):
         return httpx2.get(f"http://127.0.0.1:{self.monitor}{path}", trust_env=False)
@@ -65,12 +90,14 @@ class Fleet:
         return node
 
     def start(self, size=3, backend=None, limits=None, **settings):
-        """All at once, on an empty database."""
+        """All at once, on an empty database. `backend` may be a function of the node."""
         for node in [self.add() for _ in range(size)]:
             node.configure(
                 listen=f"127.0.0.1:{node.port}",
                 monitor=f"127.0.0.1:{node.monitor}",
-                backends={"b": node.backend(**(backend or {}))},
+                backends={
+                    "b": backend(node) if callable(backend) else node.backend(**backend or {})
+                },
                 limits={"rate": "100000/s", **(limits or {})},
                 **FLEET | settings,
             )

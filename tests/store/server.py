@@ -67,8 +67,7 @@ class Server:
         ]
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, stderr=log, **self._owner)
-        ready = [self.bin / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
-        eventually(lambda: subprocess.run(ready).returncode == 0)
+        self._await_ready(self.port)
 
     def stop(self):
         """With no shutdown, as in a crash."""
@@ -104,6 +103,47 @@ class Server:
         name = f"fleet{next(self._names)}"
         self.sql(f"CREATE DATABASE {name} OWNER mtlsgw")
         return name
+
+    @contextmanager
+    def setting(self, name, value):
+        self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        try:
+            eventually(lambda: self.sql(f"SHOW {name}") == [(value,)])
+            yield
+        finally:
+            self.sql(f"ALTER SYSTEM RESET {name}")
+            self.sql("SELECT pg_reload_conf()")
+
+    def dump(self, database):
+        command = [self.bin / "pg_dump", "--clean", self.url(database)]
+        return subprocess.run(command, check=True, capture_output=True).stdout
+
+    def restore(self, database, dump):
+        """In one transaction, so a node that is running loses no connection."""
+        command = [self.bin / "psql", "-X1", "-v", "ON_ERROR_STOP=1", self.url(database)]
+        subprocess.run(command, input=dump, check=True, capture_output=True)
+
+    @contextmanager
+    def pooled(self, database):
+        """The URL of a PgBouncer in transaction mode."""
+        port, users, config = free_port(), self.folder / "users", self.folder / "pgbouncer.ini"
+        users.write_text(f'"mtlsgw" "{PASSWORD}"\n')
+        config.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = {users}\npool_mode = transaction\n"
+        )
+        with subprocess.Popen(["/usr/sbin/pgbouncer", "-q", config], **self._owner) as pooler:
+            try:
+                self._await_ready(port)
+                yield self.url(database).replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
+
+    def _await_ready(self, port):
+        ready = [self.bin / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
+        eventually(lambda: subprocess.run(ready).returncode == 0)
 
     def url(self, database, user="mtlsgw", password=PASSWORD):
         login = f"{user}:{quote(password, safe='')}" if password else user

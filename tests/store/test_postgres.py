@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.store.heartbeat import Heartbeat
 from mtlsgw.store.records import TIMEOUT_SECONDS
 from pki.errors import UserError
 from tests.client.fake_gateway import ThreadedServer
@@ -158,3 +159,55 @@ def test_a_server_that_asks_for_nothing_is_refused(postgres, database):
         with pytest.raises(UserError, match="neither a password nor a certificate"):
             open_database(postgres.url(database, "open", password) + query)
     open_database(postgres.url(database, "certified", None) + certificate).close()
+
+
+def test_a_certificate_login_is_recognised_in_any_language(postgres, database, monkeypatch):
+    import psycopg
+
+    from mtlsgw.store.postgres import PostgresConnection
+
+    def translated(*arguments, **options):
+        try:
+            return connect(*arguments, **options)
+        except psycopg.OperationalError:
+            raise psycopg.OperationalError("FATAL: Anmeldung abgelehnt") from None
+
+    connect, client = PostgresConnection.connect, postgres.folder / "client"
+    monkeypatch.setattr(PostgresConnection, "connect", translated)
+    certificate = f"?sslcert={client}/cert.pem&sslkey={client}/key.pem"
+    open_database(postgres.url(database, "certified", None) + certificate).close()
+
+
+async def test_the_servers_idle_timeout_ends_no_connection(node, nursery, postgres, caplog):
+    with postgres.setting("idle_session_timeout", "200ms"):
+        store = await listening(node(), nursery)
+        changed = store.next_change("anything")
+        await trio.sleep(2.5)
+    assert not changed.is_set() and not caplog.records
+
+
+async def test_no_connections_pile_up_while_a_standby_is_away(
+    node, nursery, postgres, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("mtlsgw.store.postgres.TIMEOUT_SECONDS", 1)
+    store, seen = node(), set()
+    store.guard(Heartbeat(tmp_path), None)  # So that it writes, as a gateway does.
+    await listening(store, nursery)
+    waiting = "SELECT pid FROM pg_stat_activity WHERE usename = 'mtlsgw' AND state = 'active'"
+
+    def has_tried_often():
+        seen.update(postgres.sql(waiting))
+        return len(seen) >= 5
+
+    with postgres.setting("synchronous_standby_names", "absent"):
+        await until(has_tried_often)
+        assert store.last_error and len(postgres.sql(waiting)) <= 2
+    await until(lambda: not store.last_error)
+
+
+async def test_records_expire_by_the_servers_clock(node, monkeypatch):
+    store, now = node(), time.time()
+    await store.transact(lambda records: records.put("run", "key", 1, records.now + 3600))
+    monkeypatch.setattr(time, "time", lambda: now + 40 * 86400)
+    await store.transact(lambda records: records.purge(), lock="purge")
+    assert await store.transact(lambda records: records.get("run", "key")) == 1

@@ -1,9 +1,11 @@
 """What the store promises, on either database."""
 
+import threading
 import time
 
 import pytest
 import trio
+import trio.testing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -87,3 +89,14 @@ async def test_no_update_is_lost_even_without_a_lock(opener):
         for store in stores:
             tasks.start_soon(store.transact, slowly)
     assert await stores[0].transact(lambda records: records.get("counter", "")) == 4
+
+
+async def test_many_transactions_under_one_lock_leave_threads_for_others(opener):
+    store, counted = opener(), threading.Event()
+    async with trio.open_nursery() as tasks:
+        for _ in range(50):
+            tasks.start_soon(store.transact, lambda _: counted.wait(60), "one name")
+        await trio.testing.wait_all_tasks_blocked()
+        free = store._free_threads.value
+        counted.set()
+    assert free == store.threads - 1
