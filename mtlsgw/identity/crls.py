@@ -15,7 +15,6 @@ The guarantees:
 - A new CRL is in force even if the store is down or silent. No request waits for it to be saved.
 """
 
-import dataclasses
 import hashlib
 import math
 import os
@@ -23,17 +22,16 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from io import BytesIO
-from typing import IO, Any
+from typing import IO
 from urllib.parse import urlsplit
 
 import trio
 from cryptography import x509
 
 from mtlsgw.identity.crl_reader import MAX_BYTES, ParsedCrls, read_crls
+from mtlsgw.identity.crl_store import HEADERS, PUBLISHED, reconcile
 from mtlsgw.identity.download import download
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.chains import holder_id, title
 from pki.errors import UserError
@@ -48,15 +46,6 @@ FETCH_RETRY_SECONDS = 30  # The longest pause after a failed fetch.
 
 # File times move in ticks of up to 10 ms, so a second write within one tick may not change them.
 SETTLE_SECONDS = 0.02
-
-# Kinds in the store. A CRL's header is kept apart from its serials, so comparing CRLs is cheap.
-HEADERS, SERIALS = "crl", "crl_serials"
-FORMAT = 1
-PART_BYTES = 2**18  # Serials are saved in parts, since the store copies a value several times.
-PUBLISHED = "mtlsgw publish"  # The origin of an uploaded CRL.
-
-CrlHeader = dict[str, Any]
-Sourced = tuple[Revocations, str]  # A CRL and its origin.
 
 
 # The sources that `trust.crl` lists.
@@ -127,6 +116,7 @@ class CurrentCrls:
     def __init__(self, store: Store, issuers: Iterable[str], changed: Callable[[], None]) -> None:
         self.newest: dict[str, Revocations] = {}
         self.origins: dict[str, str] = {}  # Where each came from: a path, a URL or PUBLISHED.
+        self.lost: set[str] = set()  # The issuers whose newest CRL is damaged in the store.
         self.store_changed = trio.Event()
         self._store = store
         self._issuers = frozenset(issuers)
@@ -158,10 +148,13 @@ class CurrentCrls:
             next_change, updates = self._store.next_change(HEADERS), self._updates
             ours = {issuer: (crl, self.origins[issuer]) for issuer, crl in self.newest.items()}
 
-            def reconcile(records: Transaction) -> list[Sourced | None]:
-                return [_reconcile(records, each, ours.get(each)) for each in self._issuers]
-
-            for taken in filter(None, await self._store.transact(reconcile, lock=HEADERS)):
+            newer, lost = await self._store.transact(
+                lambda records: reconcile(records, self._issuers, ours, self.lost), lock=HEADERS
+            )
+            if lost != self.lost:
+                self.lost = lost
+                self._changed()
+            for taken in newer:
                 await self._adopt(*taken)
             self.store_changed, self._saved_updates = next_change, updates
 
@@ -181,50 +174,6 @@ class CurrentCrls:
     def _keep(self, crl: Revocations, origin: str) -> None:
         self.newest[crl.issuer], self.origins[crl.issuer] = crl, origin
         self._changed()
-
-
-def _reconcile(records: Transaction, issuer: str, held: Sourced | None) -> Sourced | None:
-    """Save our CRL of this issuer if it is newer, or return the stored one to put in force."""
-    header, (ours, origin) = records.get(HEADERS, issuer), held or (None, "")
-    if ours and (not header or ours.lead_over(_without_serials(header)) > 0):
-        _save(records, ours, origin, header)
-    elif ours and ours.digest == _without_serials(header).digest:
-        if header["origin"] == PUBLISHED:
-            return ours, PUBLISHED
-        if origin == PUBLISHED:
-            records.put(HEADERS, issuer, {**header, "origin": PUBLISHED})
-    elif header:
-        theirs = _load(records, header)
-        if not ours or theirs.supersedes(ours):
-            return theirs, header["origin"]
-        if ours.supersedes(theirs):
-            _save(records, ours, origin, header)
-    return None
-
-
-def _save(records: Transaction, crl: Revocations, origin: str, before: CrlHeader | None) -> None:
-    starts = range(0, len(crl.serials), PART_BYTES)
-    for part, start in enumerate(starts):
-        records.put(SERIALS, f"{crl.issuer}/{part}", crl.serials[start : start + PART_BYTES])
-    for part in range(len(starts), before["parts"] if before else 0):
-        records.delete(SERIALS, f"{crl.issuer}/{part}")
-    fields = dataclasses.asdict(crl) | {"serials": b""}
-    header = {"format": FORMAT, "origin": origin, "parts": len(starts), "crl": fields}
-    records.put(HEADERS, crl.issuer, header)
-
-
-def _without_serials(header: CrlHeader) -> Revocations:
-    """The stored CRL without its serials. It may be compared, but must never be put in force."""
-    if header["format"] != FORMAT:
-        detail = "a newer mtlsgw wrote the CRL there; upgrade this gateway"
-        raise Refused(Reason.STORE_UNAVAILABLE, "The gateway cannot read its store.", detail=detail)
-    return Revocations(**header["crl"])
-
-
-def _load(records: Transaction, header: CrlHeader) -> Revocations:
-    crl, table = _without_serials(header), BytesIO()
-    table.writelines(records.get(SERIALS, f"{crl.issuer}/{n}") for n in range(header["parts"]))
-    return dataclasses.replace(crl, serials=table.getvalue())
 
 
 # Following the sources.
@@ -310,6 +259,8 @@ class Crls:
         fine if another source holds the same CRL.
         """
         issuer = holder_id(authority)
+        if issuer in self.current.lost:
+            raise Refused(Reason.CRL_MISSING, _lost(authority))
         crl = self.current.newest.get(issuer)
         if not crl or any(crl.digest in status.digests for _, status in self._statuses()):
             return
@@ -339,6 +290,7 @@ class Crls:
                 remedy = "correct `trust.crl`, or remove it there and use `mtlsgw publish CA_DIR`"
                 yield f"cannot read the CRL at {name}: {status.unreadable}; {remedy}"
             yield from (f"{name}: {problem}" for problem in status.problems)
+        yield from (_lost(ca) for ca in self.authorities if holder_id(ca) in self.current.lost)
         if self.current.unsaved and self._save_failed:
             yield "the newest CRL is in force but not yet in the store; `mtlsgw check` tests it"
 
@@ -412,6 +364,13 @@ class Crls:
                 self._save_failed = False
             except Refused:
                 self._save_failed = True
+
+
+def _lost(authority: x509.Certificate) -> str:
+    return (
+        f"The gateway's copy of the newest CRL of {title(authority)} is damaged;"
+        " run `mtlsgw publish CA_DIR`."
+    )
 
 
 def _should_retry(status: SourceStatus | None, now: float) -> bool:

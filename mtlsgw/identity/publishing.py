@@ -16,8 +16,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from mtlsgw.identity.blocks import record_renewal
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.crl_reader import read_crls
-from mtlsgw.identity.crls import PUBLISHED, Crls
+from mtlsgw.identity.crl_store import PUBLISHED
+from mtlsgw.identity.crls import Crls
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.store import typed
 from mtlsgw.store.records import Transaction
 from pki import verify
 from pki.errors import UserError
@@ -113,7 +115,7 @@ def save_renewals(records: Transaction, renewals: Iterable[Caller]) -> None:
 
 def saved_renewals(records: Transaction, caller: Caller) -> list[bytes]:
     """The DER of each stored certificate with this caller's name and key."""
-    return list(records.scan(RENEWALS, f"{caller.key_id}/").values())
+    return list(typed.scan(records, RENEWALS, f"{caller.key_id}/", bytes, b"").values())
 
 
 def recency(caller: Caller) -> tuple[datetime, datetime]:

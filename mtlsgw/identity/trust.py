@@ -120,6 +120,7 @@ class Trust:
         """Refuse a caller who is expired, revoked or blocked, or if that cannot be known."""
         if not caller.not_before <= now <= self._valid_until.get(caller, -math.inf):
             self.check_as_known(caller, now)
+            self.blocklist.check_restored(caller)
             informed = self._informed_until(now)
             self._valid_until[caller] = min(
                 caller.not_after, self._check_crls(caller.chain, now), informed
@@ -204,6 +205,8 @@ class Trust:
         """Why no caller at all could get in."""
         if self._behind_since < math.inf:
             return f"blocks and CRLs cannot be brought up to date: {self._why_behind}"
+        if self.blocklist.unconfirmed:
+            return "a restore waits for `mtlsgw confirm`"
         for noun, certificates in (("CA", self.authorities), ("server certificate", self._server)):
             if why := expiries.why_none_is_current(noun, certificates, now):
                 return why
@@ -223,6 +226,7 @@ class Trust:
                 if chains.holder_id(ca) not in known
             ),
             *self._crls.problems(),
+            *([str(waiting)] if (waiting := self.blocklist.unconfirmed) else ()),
             *([problem] if (problem := self.tokens and self.tokens.issuer.problem) else ()),
             *(expiry.describe(now) for expiry in self.expiries() if now >= expiry.warn_from),
         ]

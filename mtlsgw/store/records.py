@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import cbor2
 
+from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import canonical
 
 NEVER = 1e18
@@ -49,7 +50,7 @@ class Transaction:
             "SELECT value FROM records WHERE kind = ? AND key = ? AND expires > ?",
             (kind, key, self.now),
         )
-        return cbor2.loads(rows[0][0]) if rows else None
+        return _decode(kind, key, rows[0][0]) if rows else None
 
     def get_encoded(self, kind: str, keys: Sequence[str]) -> dict[str, bytes]:
         """Return those of the records that exist, as they are stored."""
@@ -70,7 +71,7 @@ class Transaction:
             " WHERE kind = ? AND key >= ? AND key < ? AND expires > ? ORDER BY key",
             (kind, prefix, prefix + AFTER_ALL_KEYS, self.now),
         )
-        return {key: cbor2.loads(value) for key, value in rows}
+        return {key: _decode(kind, key, value) for key, value in rows}
 
     def put(self, kind: str, key: str, value: Any, expires: float = NEVER) -> None:
         """Add or replace a record. `expires` is a Unix time."""
@@ -89,6 +90,16 @@ class Transaction:
         """Delete expired records. Return whether there may be more."""
         self.execute("DELETE FROM records WHERE expires <= ?", (self.now,))
         return False
+
+
+def _decode(kind: str, key: str, value: bytes) -> Any:
+    """Refuse a damaged record: to take it for missing could lift a restriction. See `typed`."""
+    try:
+        return cbor2.loads(value)
+    except (cbor2.CBORError, TypeError):
+        message = "A record in the gateway's store is damaged; tell its administrator."
+        detail = f"the {kind} record {key!r:.100} is damaged"
+        raise Refused(Reason.STORE_UNAVAILABLE, message, detail=detail) from None
 
 
 def describe(error: BaseException) -> str:

@@ -5,8 +5,8 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtlsgw.identity import crl_reader, crls
-from mtlsgw.identity.crls import SERIALS
+from mtlsgw.identity import crl_reader, crl_store
+from mtlsgw.identity.crl_store import SERIALS
 from mtlsgw.protocol.refusals import Reason
 from pki.pem import load_crls
 from pki.revocation import Revocations, verify_crl
@@ -70,7 +70,7 @@ async def test_no_work_is_done_twice(site, monkeypatch):
 
 
 async def test_the_store_keeps_a_crl_in_parts_and_none_left_over(site, monkeypatch):
-    monkeypatch.setattr(crls, "PART_BYTES", 64)
+    monkeypatch.setattr(crl_store, "PART_BYTES", 64)
     await site.start()
     for listed, parts in ((range(1, 20), 6), (range(15, 20), 2)):
         await site.trust.publish(site.ca.crl(*listed), b"")
