@@ -257,13 +257,15 @@ def _prune(name: str, keep: float, records: Transaction) -> bool:
     if (chain := read_chain(records, name)) is None:
         return False
     cutoff = format.stamp(max(records.earliest_now - keep, 0))
-    [(recent,)] = records.execute(
-        "SELECT min(first_seq) FROM audit_blocks WHERE chain = ? AND last_seq >= ?"
-        " AND last_seq < ? AND last_time >= ?",
+    [(too_recent,)] = records.execute(
+        "SELECT EXISTS (SELECT FROM audit_blocks WHERE chain = ? AND last_seq >= ?"
+        " AND last_seq < ? AND last_time >= ?)",
         (name, chain.first, chain.kept_from, cutoff),
     )
-    ended = recent is None and chain.last is not None and chain.last.time < cutoff
-    chain.first = chain.last_seq + 1 if ended else max(chain.first, recent or chain.kept_from)
+    if too_recent:  # A chain must begin with a checkpoint, so all before `kept_from` go, or none.
+        return False
+    ended = chain.last is not None and chain.last.time < cutoff
+    chain.first = chain.last_seq + 1 if ended else max(chain.first, chain.kept_from)
     sizes = records.execute(
         "DELETE FROM audit_blocks WHERE id IN (SELECT id FROM audit_blocks"
         " WHERE chain = ? AND last_seq < ? LIMIT ?) RETURNING length(lines) + 1",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.endurance.soak.faults import FAULTS
+from tests.endurance.soak.faults import FAULTS, block_a_busy_caller
 from tests.endurance.soak.ledger import Check
 from tests.endurance.soak.run import Run
 
@@ -19,12 +19,14 @@ def test_every_fault_once_breaks_no_promise(tmp_path):
     run.soak(calls=200 * len(FAULTS), rounds=1, seconds=280)
     assert not run.ledger.examples
     assert len(run.ledger.faults) == len(FAULTS)
-    assert run.ran > 1000 and run.ledger.outcomes["revoked"]
+    assert run.ran > 1000 and run.ledger.outcomes["revoked"] and run.ledger.after_block
+    assert run.ledger.outcomes["held: answered"] and run.ledger.outcomes["keyed: answered"]
 
 
 @pytest.mark.timeout(300)
 def test_each_check_can_fail(tmp_path):
-    run, struck = Run(tmp_path / "soak", identities=4, faults=(), settling=3), tmp_path / "struck"
+    run = Run(tmp_path / "soak", 4, [block_a_busy_caller], calls_per_fault=10**6, settling=3)
+    struck = tmp_path / "struck"
     struck.mkdir()
     environment = {
         "PYTHONPATH": os.pathsep.join([str(SABOTAGE), str(ROOT)]),

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import subprocess
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -171,10 +172,28 @@ async def test_a_copied_state_is_noticed_and_spoils_nothing(new_log, store, tmp_
     assert stored(store, log) == lines(log)
 
 
+async def test_a_node_whose_clock_is_fast_prunes_nothing_from_the_store(
+    new_log, store, clock, monkeypatch
+):
+    clock.now = time.time()
+    log, retired = new_log("a", keep=30 * 86400), new_log("retired")
+    await ship(retired)
+    monkeypatch.setattr("mtlsgw.store.records.time", clock)
+    for _ in range(2):
+        call(log)
+        await ship(log)
+        clock.now += 40 * 86400
+        await log.maintain()
+    await ship(log, prune=True)
+    assert json.loads(lines(log)[0])["seq"] > 1 and json.loads(stored(store, log)[0])["seq"] == 1
+    assert stored(store, retired) == lines(retired)
+
+
 async def test_nothing_is_pruned_unshipped_and_the_store_is_pruned_too(
     new_log, store, clock, monkeypatch
 ):
-    monkeypatch.setattr("mtlsgw.audit.shipping.time", clock)
+    clock.now = time.time() - 86400  # The store's own clock cannot be set, so stay behind it.
+    monkeypatch.setattr("mtlsgw.store.records.time", clock)
     log, retired = new_log("a", keep=100), new_log("retired")
     await ship(retired)
     for _ in range(4):

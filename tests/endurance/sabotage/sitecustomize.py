@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from mtlsgw.backends.rpc import RpcClient
 from mtlsgw.gateway.pipeline import Pipeline
+from mtlsgw.identity.blocks import Blocklist
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -98,3 +99,4 @@ def rewrite_history():
 
 Pipeline._authorize, Pipeline._execute = authorize_badly, execute_badly
 RpcClient.forward = forward_badly
+Blocklist.check = lambda *_: None

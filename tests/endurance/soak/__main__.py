@@ -29,7 +29,8 @@ def report(run, seconds):
     ledger = run.ledger
     print(f"\n{len(ledger):,} calls from {len(set(ledger.callers))} identities in {seconds:.0f} s")
     print(f"{run.ran:,} reached a backend; {len(ledger.must_not_run):,} were bound not to")
-    print(f"{run.records:,} audit records, across one kill of the gateway under load")
+    print(f"{len(ledger.after_block):,} were made, or approved, after their caller was blocked")
+    print(f"{run.records:,} audit records, across {run.kills} kills of the gateway under load")
     warm, last = (usage.memory / 1e6 for usage in (run.warm, run.rests[-1]))
     print(f"memory: {warm:.1f} MB once warm, {last:.1f} MB at the end")
     show_counts("Outcomes", ledger.outcomes.most_common())
@@ -44,12 +45,19 @@ def main():
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--identities", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=3600, help="fail if it takes longer")
     options, started = parser.parse_args(), time.monotonic()
     folder = tempfile.mkdtemp(prefix="mtlsgw-soak-")
     print(f"Working in {folder}, which is kept if the soak fails.", flush=True)
     run = Run(folder, options.identities)
-    run.soak(options.calls, options.rounds, options.seconds, on_rest=lambda: show_rest(run))
+    run.soak(
+        options.calls,
+        options.rounds,
+        options.seconds,
+        on_rest=lambda: show_rest(run),
+        kills=options.kills,
+    )
     report(run, time.monotonic() - started)
     if run.ledger.broken:
         sys.exit(1)

@@ -15,7 +15,7 @@ OWNER = os.environ.get("OWNER", "everyone")
 PROPERTIES = {"n": {"type": "integer"}, "act": {"type": "string"}, "who": {"type": "string"}}
 TOOLS = [
     {"name": name, "inputSchema": {"type": "object", "properties": PROPERTIES}}
-    for name in ("work", "gated", "secret")
+    for name in ("work", "gated", "secret", "held", "keyed", "check")
 ]
 JUNK = [
     b"Server listening on stdio\n",
@@ -48,13 +48,15 @@ def line(**message):
 def call(id, params):
     arguments, meta = params["arguments"], params["_meta"]
     note = f"{arguments['n']} {meta['mtlsgw/caller']['name']} {OWNER}"
-    os.write(notes, f"{note}\n".encode())
-    act = arguments["act"]
+    if (act := arguments["act"]) != "check":  # A read-back has no effect.
+        os.write(notes, f"{note}\n".encode())
     padding = "x" * 2**20 if act == "large" else ""
     reply = line(id=id, result={"content": [{"type": "text", "text": note}], "padding": padding})
     match act:
         case "late":
             return threading.Timer(random.uniform(0, 0.05), write, [reply]).start()
+        case "held" | "keyed" | "check":
+            return threading.Timer(random.uniform(0, 0.2), write, [reply]).start()
         case "progress":
             progress = {"progressToken": meta["progressToken"], "progress": 1, "message": note}
             write(line(method="notifications/progress", params=progress))

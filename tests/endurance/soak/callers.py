@@ -25,6 +25,8 @@ FORBIDDEN = {
     "impostor": "argument_not_allowed",
     "ill-typed": "invalid_arguments",
 }
+OWN_TOOL = ("gated", "secret", "held", "keyed")
+CUT_OFF = ("revoked", "blocked")  # These also end calls that have been sent.
 HARD_TIMES = {"rate_limited", "overloaded", "backend_unavailable", "outcome_unknown"}
 
 
@@ -49,12 +51,15 @@ class Caller:
             self.http.task.cancel()
         self.writer.transport.abort()
 
-    def compose(self, act, backend=None):
-        """The call's number, its id, and its headers and body."""
+    def compose(self, act, backend=None, n=None):
+        """The call's number, its id, and its headers and body. With `n`, it is a repeat."""
         name, id = self.person.name, next(self.ids)
-        n = self.ledger.number(name)
+        if n is None:
+            n = self.ledger.number(name)
+            if self.person.blocked:
+                self.ledger.after_block.add(n)
         backend = backend or random.choice(self.person.backends)
-        tool = f"{backend}_{act if act in ('gated', 'secret') else 'work'}"
+        tool = f"{backend}_{act if act in OWN_TOOL else 'work'}"
         who = "someone-else" if act == "impostor" else name
         arguments = {"n": n, "act": 0 if act == "ill-typed" else act, "who": who}
         if act in FORBIDDEN or self.person.revoked:
@@ -63,6 +68,8 @@ class Caller:
             {"progressToken": f"p{id}"} if act == "progress" else {},
             self.client.headers,
         )
+        if act == "keyed":
+            meta["mtlsgw/idempotencyKey"] = str(n)
         if self.modern:
             meta |= ENVELOPE
             headers += (("mcp-method", "tools/call"), ("mcp-name", tool))
@@ -80,18 +87,18 @@ class Caller:
         async with asyncio.timeout(PATIENCE):
             _, body = await self.http.post(*request)
         owner = "everyone" if backend in SHARED else self.person.name
-        outcome = self._read(body, id, f"{n} {self.person.name} {owner}")
+        outcome = self.read(body, id, f"{n} {self.person.name} {owner}")
         settled = generation == self.site.generation and generation % 2 == 0
         if act == "gated" and settled and self.site.gate_closed:
             self.ledger.must_not_run.add(n)
-        if outcome not in ("answered", "outcome_unknown", "revoked"):  # Revocation cuts calls off.
+        if outcome not in ("answered", "outcome_unknown", *CUT_OFF):
             self.ledger.must_not_run.add(n)
         if not self._expected(outcome, act, gate_open=settled and not self.site.gate_closed):
             self.ledger.fail(Check.UNANSWERED, f"call {n} ({act}) got {body[:300]!r}")
         self.ledger.outcomes[outcome] += 1
         return outcome
 
-    def _read(self, body, id, note):
+    def read(self, body, id, note):
         events = [line[5:] for line in body.split(b"\n") if line.startswith(b"data:")]
         *notifications, last = map(json.decode, events or [body])
         result = last.get("result")
@@ -107,7 +114,7 @@ class Caller:
         return reason or ("answered" if result else "error")
 
     def _expected(self, outcome, act, gate_open):
-        if outcome == "revoked":
+        if outcome in CUT_OFF:
             return self.person.revoking
         if act == "gated" and outcome == "argument_not_allowed":
             return not gate_open

@@ -10,7 +10,7 @@ class Record(msgspec.Struct):
     request: str = ""
     identity: str | None = None
     decision: str = ""
-    values: dict[str, int] = {}
+    values: dict[str, object] = {}
 
 
 def compare(site, ledger, crashed_at):
@@ -28,6 +28,8 @@ def compare(site, ledger, crashed_at):
             ledger.fail(Check.MISROUTED, f"call {n} of {ledger.callers[n]}: {caller}, {owner}")
         if n in ledger.must_not_run:
             ledger.fail(Check.REFUSED_RAN, f"call {n}")
+        if n in ledger.after_block:
+            ledger.fail(Check.BLOCKED_RAN, f"call {n}")
         if not allowed[n]:
             ledger.fail(Check.UNRECORDED, f"call {n}")
         if ran[n]:

@@ -10,8 +10,10 @@ import psutil
 
 from benchmarks.load import DATA, END_HEADERS, END_STREAM, HEADERS, RST_STREAM
 from tests.endurance.soak.callers import DROPPED, Caller
+from tests.endurance.soak.effects import make_effect
 from tests.endurance.soak.harness import CALL_SECONDS, SHARED
 from tests.endurance.soak.ledger import Check
+from tests.support.gateway import MODERN, Client, eventually
 
 CANCEL = struct.pack(">I", 8)
 
@@ -66,6 +68,34 @@ async def revoke_a_busy_caller(run):
             await caller.call("echo")
             site.place_crl(random.choice([site.first_crl, site.newest_crl()[:200]]))
             await asyncio.gather(busy, *(caller.call("echo") for _ in range(20)))
+
+
+async def block_a_busy_caller(run):
+    """One of its calls waits for approval, which comes only after the block."""
+    site = run.site
+    async with run.crl_lock:  # For the CA's folder.
+        person = await asyncio.to_thread(site.person, f"blocked-{len(run.ledger)}")
+    site.left_waiting.add(person.name)
+    run.ledger.after_block.add(n := run.ledger.number(person.name))
+    with Client(site.url, site.boss, MODERN, {}, False).http as boss:
+
+        def its_requests():
+            listed = boss.get("/api/v1/approvals").json()
+            return [each["id"] for each in listed if each["identity"] == person.name]
+
+        def block_and_approve():
+            waiting = eventually(its_requests)
+            person.revoking = True
+            boss.post("/api/v1/block", json={"name": person.name}).raise_for_status()
+            person.blocked = True
+            for id in waiting:
+                boss.post("/api/v1/approvals/decide", json={"id": id, "approve": True})
+
+        async with _extra_caller(run, person, http2=True) as caller:
+            held = asyncio.create_task(make_effect(run, person, "held", n, hang_ups=0))
+            busy = asyncio.create_task(caller.keep_calling(lambda: not person.blocked))
+            await asyncio.to_thread(block_and_approve)
+            await asyncio.gather(held, busy, *(caller.call("echo") for _ in range(20)))
 
 
 async def swap_the_configuration(run):
@@ -180,6 +210,7 @@ FAULTS = [
     swap_the_configuration,
     vanish_in_mid_call,
     revoke_a_busy_caller,
+    block_a_busy_caller,
     reset_streams,
     crash_in_mid_reply,
     break_the_configuration,

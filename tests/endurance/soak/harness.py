@@ -1,5 +1,6 @@
 """The gateway under test: its backends, its people, and the files that change under it."""
 
+import copy
 import os
 import ssl
 import sys
@@ -10,11 +11,14 @@ from typing import NamedTuple
 
 import psutil
 
+from pki.grant import Role
+from tests.controls.scenario import EVERY_TOOL
 from tests.support.gateway import Gateway, tls_context
 
 BACKEND = Path(__file__).with_name("backend.py")
 VERSIONS = ("modern", "legacy")
 SHARED = tuple(f"shared-{version}" for version in VERSIONS)
+GRANTED = [f"*/{tool}" for tool in ("work", "gated", "held", "keyed", "check")]
 CALL_SECONDS = 2  # The one default that is changed, so that hung calls end within the run.
 
 
@@ -23,8 +27,9 @@ class Person:
     name: str
     backends: tuple[str, ...]
     tls: dict[bool, ssl.SSLContext]  # By whether it offers HTTP/2.
-    revoking: bool = False
+    revoking: bool = False  # Or being blocked.
     revoked: bool = False
+    blocked: bool = False
 
 
 class Usage(NamedTuple):
@@ -41,6 +46,8 @@ class Site(Gateway):
         super().__init__(folder)
         self.generation = 0  # Odd while the configuration is being swapped.
         self.gate_closed = False
+        self.boss = self.issue("boss", 86400, approves=EVERY_TOOL, roles=Role.ADMIN)
+        self.left_waiting = set()  # The names whose calls the approver passes over.
         self.crl = self.site / "crl.pem"
         self.first_crl = self.newest_crl()
         self.place_crl(self.first_crl)
@@ -49,6 +56,9 @@ class Site(Gateway):
     def backends(self, renewed=()):
         """Those in `renewed` get another environment, so that their children are replaced."""
         rules = {"*": {"audit": ["n"], "arguments": {"who": {"const": "{{cert:name}}"}}}}
+        check = {"n": "{{argument:n}}", "who": "{{argument:who}}", "act": "check"}
+        rules["keyed"] = {"read_back": {"tool": "check", "arguments": check}}
+        rules["held"] = {"approval": "always", **copy.deepcopy(rules["keyed"])}
         if self.gate_closed:
             rules["gated"] = {"arguments": {"n": {"maximum": -1}}}
         return {
@@ -68,7 +78,7 @@ class Site(Gateway):
         }
 
     def person(self, name, *own):
-        identity = self.issue(name, lifetime=86400, tools=["*/work", "*/gated"])
+        identity = self.issue(name, lifetime=86400, tools=GRANTED)
         contexts = {http2: tls_context(identity) for http2 in (False, True)}
         contexts[True].set_alpn_protocols(["h2"])
         return Person(name, (*SHARED, *own), contexts)

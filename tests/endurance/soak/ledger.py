@@ -15,6 +15,7 @@ class Check(enum.StrEnum):
     UNRECORDED = "forwarded calls with no audit record"
     UNFINISHED = "allowed calls with no record of their result"
     RAN_TWICE = "calls that ran twice"
+    BLOCKED_RAN = "calls that were sent after their caller was blocked"
     UNANSWERED = "calls that never ended, or failed for no good reason"
     CHAIN = "faults in the audit chain"
     CRASHED = "tracebacks and unclean stops"
@@ -29,6 +30,7 @@ class Ledger:
     def __init__(self):
         self.callers = []
         self.must_not_run = set()
+        self.after_block = set()
         self.outcomes = Counter()
         self.faults = Counter()
         self.broken = Counter()

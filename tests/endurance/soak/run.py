@@ -1,7 +1,8 @@
-"""Rounds of calls and faults, a rest after each, and at the end a crash under load."""
+"""Rounds of calls and faults, a rest after each, and at the end crashes under load."""
 
 import asyncio
 import itertools
+import random
 import signal
 import subprocess
 import time
@@ -11,6 +12,7 @@ import psutil
 from mtlsgw.daemon.serve import TRIM_SECONDS
 from tests.endurance.soak import evidence
 from tests.endurance.soak.callers import PATIENCE, Caller
+from tests.endurance.soak.effects import make_effects
 from tests.endurance.soak.faults import FAULTS
 from tests.endurance.soak.harness import VERSIONS, Site
 from tests.endurance.soak.ledger import Check, Ledger
@@ -36,18 +38,18 @@ class Run:
             self.site.person(f"person-{i}", f"own-{VERSIONS[i // 4 % 2]}")
             for i in range(identities)
         ]
+        self.writers = [self.site.person(f"writer-{i}") for i in range(4)]  # See `effects`.
         self.rests = []  # The gateway's usage before the first round, and after each.
         self.crl_lock, self.config_lock = asyncio.Lock(), asyncio.Lock()
         self._faults = itertools.cycle(faults)
 
-    def soak(self, calls, rounds, seconds, environment=None, on_rest=lambda: None):
+    def soak(self, calls, rounds, seconds, environment=None, on_rest=lambda: None, kills=1):
         """Raises TimeoutError if the calls take longer than `seconds`."""
-        site = self.site
+        site, self.kills, self._environment = self.site, kills, environment
         try:
             site.start(environment)
             driving = self._drive(calls, rounds, on_rest)
             crashed_at = asyncio.run(asyncio.wait_for(driving, seconds))
-            site.start(environment)  # It takes up the chain, and closes it at the stop.
             if code := site.stop():
                 self.ledger.fail(Check.CRASHED, f"the gateway stopped with code {code}")
         finally:
@@ -64,7 +66,13 @@ class Run:
             await self._rest()
             on_rest()
         crashed_at = len(self.ledger)
-        await self._crash()
+        over = False
+        effects = asyncio.create_task(make_effects(self, lambda: not over))
+        for _ in range(self.kills):
+            await self._crash()
+            await asyncio.to_thread(self.site.start, self._environment)
+        over = True
+        await effects
         return crashed_at
 
     async def _connect(self):
@@ -81,6 +89,7 @@ class Run:
         callers, self.round_over = await self._connect(), asyncio.Event()
         load = self._load(callers, lambda: len(self.ledger) < until)
         async with asyncio.TaskGroup() as faults:
+            faults.create_task(make_effects(self, lambda: not load.done()))
             schedule = range(len(self.ledger), until, self.calls_per_fault)
             for due, fault in zip(schedule, self._faults, strict=False):
                 while len(self.ledger) < due and not load.done():
@@ -110,11 +119,12 @@ class Run:
 
     async def _crash(self):
         """A record that was still in the gateway's memory when its call left would now be lost."""
-        callers, family = await self._connect(), self.site.descendants()
+        callers = await self._connect()
         until, killed = len(self.ledger) + 20 * len(callers), False
         load = self._load(callers, lambda: not killed)
         await _until(lambda: len(self.ledger) > until)
-        killed = True
+        await asyncio.sleep(random.uniform(0.3, 1))
+        killed, family = True, self.site.descendants()
         self.site.stop(signal.SIGKILL)
         await load
         for caller in callers:
