@@ -268,17 +268,13 @@ class Blocklist:
     def unconfirmed(self) -> restored.Unconfirmed | None:
         return self._active.unconfirmed
 
-    def check(self, caller: Caller) -> None:
-        """Raise Refused if a block covers this caller, or if a restore keeps it out."""
-        self._check_blocks(caller)
-        self.check_restored(caller)
-
     def check_restored(self, caller: Caller) -> None:
-        """Raise Refused if a restore keeps this caller out."""
+        """Raise Refused if an unconfirmed restore keeps this caller out."""
         if self._active.unconfirmed:
             restored.require_administrator(caller)
 
-    def _check_blocks(self, caller: Caller) -> None:
+    def check(self, caller: Caller) -> None:
+        """Raise Refused if a block covers this caller."""
         if caller.token:
             return self._check_person(caller, caller.token)
         entry = self._active.by_name.get(fold_name(caller.name))
@@ -290,7 +286,7 @@ class Blocklist:
     def _check_person(self, caller: Caller, token: Token) -> None:
         """Check the delegate, then every name that an administrator may know the person by."""
         if caller.delegate:
-            self._check_blocks(caller.delegate)
+            self.check(caller.delegate)
         known_as = _names_of_person(caller, token)
         if not known_as <= self._people:
             self._people |= known_as

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from base64 import b64encode
 from contextlib import closing
 from functools import partial
 from io import BytesIO
@@ -61,6 +62,7 @@ class Story:
     def api(self, path, who="admin", **body):
         response = self.gateway.connect(self.people[who]).http.post(f"/api/v1/{path}", json=body)
         assert response.is_success, response.text
+        return response.json()
 
     def run(self, *command):
         return self.gateway.run(*command, identity=self.people["admin"])
@@ -147,6 +149,9 @@ def test_on_a_new_host_only_administrators_are_admitted_until_one_confirms(story
     story.restore()  # The state that the first restore left knows no more than the backup.
     for name in ("alice", "leaver", "revoked"):
         assert story.call(name).reason == "restore_unconfirmed"
+    assert "repeat each `block`" in story.run("status").stdout
+    renewal = b64encode((story.people["alice"] / "cert.pem").read_bytes()).decode()
+    assert story.api("publish", certificates=renewal)["renewals"]
     assert gateway.run("confirm", identity=story.people["alice"]).returncode == 1
     assert story.run("confirm").returncode == 0
     assert story.call("alice").text == "hi"
