@@ -1,9 +1,7 @@
 """The part of the merged catalog that one caller may see and use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-
-from msgspec import Raw
 
 from mtlsgw.catalog.backend import BackendCatalog
 from mtlsgw.catalog.listing import impossible_argument, listed, passing_trials
@@ -13,15 +11,13 @@ from mtlsgw.policy.calls import beyond_ceiling, within_ceilings
 from mtlsgw.policy.grants import Grants
 from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
-from mtlsgw.protocol.client_side import legacy_tools
-from mtlsgw.protocol.messages import Json, encode
+from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Settings
 from pki.grant import Kind
 
 LONGEST_URI = 8192
 MAX_VIEWS = 4096
-MAX_LISTING_BYTES = 64 * 2**20
 
 
 class CallerView:
@@ -40,8 +36,8 @@ class CallerView:
                     " does not define. Ask the operator to define it, or for another certificate.",
                 )
         self.caller, self.merged, self.grants = caller, merged, Grants(caller)
-        self.encoded_tools: dict[bool, Raw] = {}  # Filled by `ViewCache.encoded_tools`.
         self._usable: dict[str, tuple[Tool, str]] = {}
+        self._unseen, self._found = iter(merged.tool_names.origins), list[Tool]()
 
     def tool(self, name: str) -> Tool:
         return self.granted(name)[0]
@@ -93,9 +89,18 @@ class CallerView:
 
     # What the caller's lists hold
 
-    @cached_property
+    def find_usable(self) -> Iterator[None]:
+        """Work out `usable`, and yield after each tool, so that other work can run in between."""
+        for name in self._unseen:
+            if isinstance(tool := self.merged.find(name), Tool) and self._is_usable(tool):
+                self._found.append(tool)
+            yield
+
+    @property
     def usable(self) -> list[Tool]:
-        return [tool for tool in self.merged.served() if self._is_usable(tool)]
+        for _ in self.find_usable():
+            pass
+        return self._found
 
     def _is_usable(self, tool: Tool) -> bool:
         try:
@@ -155,8 +160,6 @@ class ViewCache:
         self._catalogs = catalogs
         self._views: dict[Caller, CallerView] = {}
         self._merged: dict[tuple[BackendCatalog, ...], MergedCatalog] = {}
-        self._listings: dict[bytes, Raw] = {}  # Callers who see the same share one copy.
-        self._listing_bytes = 0
 
     def of(self, caller: Caller) -> CallerView:
         if (view := self._views.get(caller)) is None:
@@ -168,17 +171,6 @@ class ViewCache:
             view = self._views[caller] = CallerView(caller, self._merged[catalogs])
         return view
 
-    def encoded_tools(self, view: CallerView, modern: bool) -> Raw:
-        """The view's tool list as JSON, for a modern or a legacy client."""
-        if modern not in view.encoded_tools:
-            listing = encode(view.tools() if modern else legacy_tools(view.tools()))
-            if listing not in self._listings:
-                if self._listing_bytes > MAX_LISTING_BYTES:
-                    self.clear()
-                self._listing_bytes += len(listing)
-            view.encoded_tools[modern] = self._listings.setdefault(listing, Raw(listing))
-        return view.encoded_tools[modern]
-
     def clear(self, only: Caller | None = None) -> None:
         """Forget every view, or only those of one identity."""
         if only:
@@ -186,4 +178,4 @@ class ViewCache:
             in_use = {self._catalogs(caller) for caller in self._views}
             self._merged = {key: self._merged[key] for key in in_use}
         else:
-            self._views, self._merged, self._listings, self._listing_bytes = {}, {}, {}, 0
+            self._views, self._merged = {}, {}

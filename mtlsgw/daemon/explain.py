@@ -29,7 +29,7 @@ from mtlsgw.identity.trust import Trust
 from mtlsgw.policy.explanation import Fact, about_call, about_checked_call, about_tool
 from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
-from mtlsgw.protocol.messages import Json, Request, encode, parse_body
+from mtlsgw.protocol.messages import Json, Request, count_values, encode, parse_body
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.secrets.storage import load_keys
 from mtlsgw.settings.model import Config
@@ -107,7 +107,9 @@ async def _run(
 
     params = {"name": name, "arguments": arguments}
     message = {"jsonrpc": "2.0", "id": 0, "method": "tools/call", "params": params}
-    parse_body(encode(message), config.settings.limits.nesting)
+    body, limits = encode(message), config.settings.limits
+    list(count_values(body, limits.values))
+    parse_body(body, limits.nesting)
     request = Request(0, "tools/call", params, {}, {}, None)
     controls = Controls(store, load_keys(config), lambda: trust, lambda *_: None)
     decision, outcome = await dry_run(view, request, backends, controls)

@@ -6,11 +6,12 @@ says who may use each route.
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 import trio
-from msgspec import UNSET, Raw
+from msgspec import UNSET
 
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.authentication import Authenticator
@@ -21,7 +22,7 @@ from mtlsgw.gateway.pipeline import Pipeline
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.gateway.step_up import step_up
 from mtlsgw.protocol import client_side
-from mtlsgw.protocol.messages import Message, Reserve, parse_body, response, subject_of
+from mtlsgw.protocol.messages import Message, outline, response
 from mtlsgw.protocol.refusals import Reason, Refused
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,10 @@ class App:
     """Serves the mutual-TLS port and the token port."""
 
     def __init__(
-        self, runtime: Runtime, admin: Callable[[HttpExchange], Awaitable[None]], page: RefusalPage
+        self,
+        runtime: Runtime,
+        admin: Callable[[HttpExchange], Coroutine[Any, Any, None]],
+        page: RefusalPage,
     ) -> None:
         self._runtime, self._admin, self._error_page = runtime, admin, page
         self.authenticator = Authenticator(runtime)
@@ -68,8 +72,7 @@ class App:
             if not exchange.answered:
                 await exchange.refuse(Refused(Reason.INTERNAL_ERROR, "The gateway failed."))
         finally:
-            if exchange.buffered:
-                exchange.account.release(exchange.buffered)
+            exchange.release()
 
     async def _authenticate(self, exchange: HttpExchange) -> bool:
         """Set `exchange.caller` and return True, or answer with a refusal and return False."""
@@ -87,7 +90,8 @@ class App:
         anonymous = exchange.peer.listener is routes.TOKEN and not exchange.token_holder
         if hasattr(exchange, "headers") and not anonymous:
             with suppress(Refused, HungUp), trio.move_on_after(PEEK_SECONDS):
-                self._parse(exchange, await exchange.receive_body(PEEK_BYTES, lambda _: None))
+                parts = await exchange.receive_body(PEEK_BYTES, lambda _: None)
+                exchange.describe(outline(b"".join(parts)))
 
     async def _serve(self, exchange: HttpExchange) -> None:
         """Run the route's handler, which the sweep or the client can interrupt."""
@@ -96,7 +100,7 @@ class App:
         self._open.add(exchange)
         try:
             with exchange.cancel_scope:
-                return await self._dispatch(exchange)
+                return await account.share.charged(self._dispatch(exchange))
         finally:
             self._open.discard(exchange)
             account.in_flight -= 1
@@ -106,7 +110,7 @@ class App:
         if not exchange.answered:
             await exchange.end_unanswered()
 
-    def _dispatch(self, exchange: HttpExchange) -> Awaitable[None]:
+    def _dispatch(self, exchange: HttpExchange) -> Coroutine[Any, Any, None]:
         route = exchange.route
         if route.handler != "mcp":  # MCP counts each request, since a batch holds several.
             exchange.account.count_request()
@@ -126,8 +130,7 @@ class App:
         if exchange.scope["method"] != "POST":
             return await self._legacy.get_or_delete(exchange)
         exchange.require_json()
-        body = await exchange.read_body(settings.limits.request_size)
-        message = self._parse(exchange, body, exchange.reserve)
+        message = await exchange.read_message(settings.limits)
         if not isinstance(message, Message):
             await self._legacy.batch(exchange, message)
         elif client_side.is_legacy(headers, message):
@@ -135,26 +138,16 @@ class App:
         else:
             await self._modern(exchange, message)
 
-    def _parse(
-        self, exchange: HttpExchange, body: bytes, reserve: Reserve | None = None
-    ) -> Message | list[Raw]:
-        message = parse_body(body, self._runtime.settings.limits.nesting, reserve)
-        if isinstance(message, Message) and message.method is not None:
-            exchange.request_id = None if message.id is UNSET else message.id
-            exchange.method = message.method
-            exchange.subject = subject_of(message.method, message.params or {})
-        return message
-
     async def _modern(self, exchange: HttpExchange, message: Message) -> None:
         """Every modern request takes the pipeline. Notifications are accepted and dropped."""
         if message.id is UNSET or message.method is None:
             if not (message.method or "").startswith("notifications/"):
                 raise Refused(Reason.BAD_REQUEST, "A request needs an id and a method.")
             return await exchange.answer(202, None)
-        params = message.params or {}
+        params, message.result, message.error = message.params or {}, None, None
         request = client_side.from_modern(message.id, message.method, params, exchange.headers)
         exchange.on_hangup(exchange.interrupt)  # That is how a modern client cancels.
-        reply = await self._pipeline.run(RequestContext(exchange, request))
+        reply = await self._pipeline.run(RequestContext(exchange, request, None, exchange.counted))
         status = client_side.for_modern(request.method, reply)
         await exchange.answer(status, response(request.id, reply))
 

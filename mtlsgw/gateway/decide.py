@@ -4,7 +4,7 @@ Nothing here reads the clock, the store, a file or a socket, or changes more tha
 same function can judge a live request, answer `mtlsgw explain`, or try a draft configuration.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ import msgspec
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.catalog.view import LONGEST_URI, CallerView
-from mtlsgw.policy.calls import CheckedCall, check_call
+from mtlsgw.policy.calls import CheckedCall, Prepared, finish_check
 from mtlsgw.policy.grants import may_reach
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.backend_side import LIST_CHANGES
@@ -21,10 +21,8 @@ from mtlsgw.protocol.client_side import check_mirrors
 from mtlsgw.protocol.messages import Json, Request
 from mtlsgw.protocol.refusals import Reason, Refused
 
-MAX_URIS = 1024  # For one `subscriptions/listen`.
+MAX_URIS, LONGEST_ID = 1024, 1024  # For one `subscriptions/listen`.
 ROOTS_CHANGED = "notifications/roots/list_changed"
-
-Links = Mapping[str, str]  # Where each path of `paths_in` really leads.
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -50,10 +48,10 @@ class SubscribeRequest(Request, kw_only=True):
     uris: list[str]
 
 
-def decide(view: CallerView, request: Request, links: Links) -> Decision:
+def decide(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     """Allow or refuse. Parsing has already refused each method that is not in `DECIDERS`."""
     try:
-        return DECIDERS[request.method](view, request, links)
+        return DECIDERS[request.method](view, request, prepared)
     except Refused as refusal:
         return Decision(request.subject).refused(refusal)
 
@@ -82,7 +80,7 @@ def paths_in(view: CallerView, tool: Tool, request: Request) -> list[str]:
     return []
 
 
-def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
+def _call_tool(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     """The grant, then the schema, the argument rules and the access class."""
     arguments, name = request.mapping("arguments"), request.text("name")
     try:
@@ -90,7 +88,7 @@ def _call_tool(view: CallerView, request: Request, links: Links) -> Decision:
         if request.headers is not None and tool.mirrors:
             # A modern request repeats some arguments in headers, which must agree with them.
             check_mirrors(request.headers, tool.mirrors, arguments)
-        checked = check_call(view.caller, tool, arguments, links)
+        checked = finish_check(view.caller, tool, arguments, prepared)
     except Refused as refusal:
         if isinstance(found := view.merged.find(name), Tool):
             known = Decision(name, backend=found.backend, arguments=arguments, tool=found)
@@ -137,14 +135,14 @@ def _not_listed(view: CallerView, name: str) -> str | None:
     return None
 
 
-def _list(view: CallerView, request: Request, links: Links) -> Decision:
+def _list(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     """Anyone may ask for a list, since it holds only what is in their view."""
     if request.params.get("cursor"):
         raise Refused(Reason.BAD_STATE, "This gateway gives no cursors: a list is one page.")
     return Decision(rule="a list holds only what the grant allows")
 
 
-def _get_prompt(view: CallerView, request: Request, links: Links) -> Decision:
+def _get_prompt(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     arguments, name = request.mapping("arguments"), request.text("name")
     try:
         catalog, own_name = view.prompt(name)
@@ -154,7 +152,7 @@ def _get_prompt(view: CallerView, request: Request, links: Links) -> Decision:
     return _to(catalog, "prompts", name, params, arguments=arguments)
 
 
-def _complete(view: CallerView, request: Request, links: Links) -> Decision:
+def _complete(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     subject: Any = None
     try:
         match request.mapping("ref"):
@@ -176,12 +174,12 @@ def _complete(view: CallerView, request: Request, links: Links) -> Decision:
     return _to(catalog, kind, subject, params)
 
 
-def _read_resource(view: CallerView, request: Request, links: Links) -> Decision:
+def _read_resource(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     catalog = view.resource(uri := request.text("uri"))
     return _to(catalog, "resources", uri, {"uri": uri}, flow_tags=frozenset(catalog.settings.tags))
 
 
-def _subscribe(view: CallerView, request: Request, links: Links) -> Decision:
+def _subscribe(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     uris = request.uris if isinstance(request, SubscribeRequest) else [request.text("uri")]
     try:
         catalogs = [_subscribable(view, uri) for uri in uris]
@@ -191,21 +189,23 @@ def _subscribe(view: CallerView, request: Request, links: Links) -> Decision:
     return _to(catalogs[0], "resources", " ".join(uris), {"uris": uris})
 
 
-def _unsubscribe(view: CallerView, request: Request, links: Links) -> Decision:
+def _unsubscribe(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     uri = request.text("uri")
     return Decision(uri, rule="anyone may end their own subscription", params={"uri": uri})
 
 
-def _listen(view: CallerView, request: Request, links: Links) -> Decision:
+def _listen(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     """Allow the stream, and group its URIs by backend. Each group is then decided by itself."""
     if isinstance(request, SubscribeRequest):
-        return _subscribe(view, request, links)
+        return _subscribe(view, request, prepared)
     asked = request.mapping("notifications")
     uris = asked.get("resourceSubscriptions") or []
     if not isinstance(uris, list) or not all(isinstance(uri, str) for uri in uris):
         raise Refused(Reason.BAD_PARAMS, "resourceSubscriptions must be a list of URIs.")
     if len(uris) > MAX_URIS:
         raise Refused(Reason.BAD_PARAMS, f"A stream takes {MAX_URIS} URIs at most.")
+    if len(str(request.id)) > LONGEST_ID:  # The stream keeps it, and repeats it in each message.
+        raise Refused(Reason.BAD_PARAMS, f"A stream's id may have {LONGEST_ID} characters at most.")
     wanted = {m for m, kind in LIST_CHANGES.items() if asked.get(f"{kind}ListChanged") is True}
     groups: dict[str | None, list[str]] = {}
     for uri in dict.fromkeys(uris):
@@ -223,7 +223,7 @@ def _subscribable(view: CallerView, uri: str) -> BackendCatalog:
     return view.resource(uri)
 
 
-def _roots_changed(view: CallerView, request: Request, links: Links) -> Decision:
+def _roots_changed(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     """The gateway makes one of these for each backend that is to be told."""
     backend = request.text("backend")
     its = view.merged.settings.backends.get(backend)
@@ -237,7 +237,7 @@ def _to(catalog: BackendCatalog, kind: str, subject: str, params: Json, **rest: 
     return Decision(subject, rule=rule, backend=catalog.backend, params=params, **rest)
 
 
-DECIDERS: dict[str, Callable[[CallerView, Request, Links], Decision]] = {
+DECIDERS: dict[str, Callable[[CallerView, Request, Prepared], Decision]] = {
     "tools/call": _call_tool,
     "tools/list": _list,
     "prompts/list": _list,

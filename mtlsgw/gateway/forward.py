@@ -7,24 +7,23 @@ backend asks in the middle of an open call instead, so that call is *parked* bet
 
 import secrets
 import time
-from collections.abc import Callable
 
 import msgspec
-import trio
 
 from mtlsgw.backends.rpc import Call, NeverSent, Permit, ServerRequest
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.controls.gate import Round, start_again
 from mtlsgw.gateway.context import RequestContext
+from mtlsgw.offload import redacted
+from mtlsgw.policy.redact import Redactor
 from mtlsgw.protocol.backend_side import input_required, require_answerable
-from mtlsgw.protocol.messages import Json, Reply, decoded, encode
+from mtlsgw.protocol.messages import Json, Reply
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import BrokenSeal, Sealer
 
-Redact = Callable[[Json], Json] | None
+Redact = Redactor | None
 
 FORWARDED = {"tools/call", "prompts/get", "resources/read", "completion/complete"}
-MAX_REDACTED_ON_LOOP = 2**16  # Bytes. A larger reply would hold up other calls.
 SHORTEST_ROUND = 600  # Seconds for which a `requestState` is good. A person may fill in a form.
 
 
@@ -68,31 +67,21 @@ async def redact_reply(context: RequestContext, reply: Reply, redact: Redact) ->
     if not context.exchange.try_reserve(reply.size):
         message = "The call ran, but too much data is in flight to hold its result."
         raise Refused(Reason.REPLY_TOO_LARGE, message)
-    if redact and reply.size > MAX_REDACTED_ON_LOOP:
-        return await trio.to_thread.run_sync(_redacted, reply, redact)
-    return _redacted(reply, redact) if redact else reply
-
-
-def _redacted(reply: Reply, redact: Callable[[Json], Json]) -> Reply:
-    try:
-        if reply.result is None:
-            assert reply.error is not None
-            return Reply(error=redact(reply.error) | {"code": reply.error["code"]})
-        result = redact(decoded(reply.result))
-    except (ValueError, RecursionError):
-        message = "The call ran, but its result could not be read for redaction, so it is withheld."
-        raise Refused(Reason.OUTCOME_UNKNOWN, message) from None
-    if reply.needs_input:  # The state is sealed before it leaves, and must come back whole.
-        result |= {key: reply.result[key] for key in ("resultType", "requestState")}
-    return Reply(result=result)
+    if not redact:
+        return reply
+    await context.exchange.account.share.pause()
+    clean = await redacted(context.exchange.caller, reply.result or reply.error or {}, redact)
+    return Reply(error=clean) if reply.result is None else Reply(result=clean)
 
 
 async def _relay(context: RequestContext, message: Json, redact: Redact) -> None:
     """Pass on a progress or log notification, redacted, under the client's own progress token."""
-    if redact and len(encode(message)) > MAX_REDACTED_ON_LOOP:
-        message["params"] = await trio.to_thread.run_sync(redact, message["params"])
-    elif redact:
-        message["params"] = redact(message["params"])
+    await context.exchange.account.share.pause()
+    if redact:
+        try:
+            message["params"] = await redacted(context.exchange.caller, message["params"], redact)
+        except Refused:  # A notification may be lost.
+            return
     if message["method"] == "notifications/progress":
         params, meta = message["params"], context.request.meta
         if "progressToken" not in meta:

@@ -1,18 +1,36 @@
 """One HTTP request and its response: JSON, or an event stream once there is a notification."""
 
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import trio
+from msgspec import UNSET, Raw
 
 from mtlsgw.audit.records import AuditEntry
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.limits import Account, Accounts
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
-from mtlsgw.protocol.messages import Json, Reply, encode, response
+from mtlsgw.protocol import client_side
+from mtlsgw.protocol.counting import BYTE_SECONDS
+from mtlsgw.protocol.messages import (
+    SMALL_BODY,
+    Json,
+    Message,
+    Reply,
+    count_values,
+    encode,
+    member,
+    outline,
+    parse_body,
+    refusal_reply,
+    response,
+    subject_of,
+)
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.settings.model import Limits
 from mtlsgw.transport.server import Link
 
 Scope = MutableMapping[str, Any]
@@ -21,7 +39,8 @@ Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 Headers = Sequence[tuple[bytes, bytes]]
 RefusalPage = Callable[["HttpExchange", Refused], Awaitable[None]]
 
-LARGE_BODY = 2**18  # Bytes. A dense one this long takes tens of milliseconds to parse.
+LARGE_ANSWER, PIECE, MOST_PIECES = 2**22, 2**20, 256
+EVENT_START, EVENT_END = b"event: message\ndata: ", b"\n\n"
 JSON = (b"content-type", b"application/json")
 EVENT_STREAM = [
     (b"content-type", b"text/event-stream"),
@@ -57,6 +76,7 @@ class Peer:
             raise Refused(Reason.TOO_MANY_CONNECTIONS, message)
         account.connections += 1
         self.account = account
+        self.link.charge_to(account.connection_share)
 
     def uncount(self) -> None:
         if self.account:
@@ -97,6 +117,8 @@ class HttpExchange:
     interruption: Refused | None = None  # Why the sweep ended it.
     buffered: int = 0  # Bytes counted against the account.
     body_size: int = 0
+    body_cost: float = 0  # About how many seconds one pass over a large body's values takes.
+    counted: bool = False  # Against `rate` and `in_flight`, before its body was parsed.
     streaming: bool = False
     answered: bool = False
     on_delivered: tuple[Callable[[], Awaitable[None]], ...] = ()  # See `answer`.
@@ -138,7 +160,10 @@ class HttpExchange:
 
     @property
     def in_console(self) -> bool:
-        return bool(f"{self.scope['path']}/".startswith("/console/") and self.peer.link.certificate)
+        is_page = f"{self.scope['path']}/".startswith("/console/")
+        return bool(
+            (is_page or self.route.handler == "console_home") and self.peer.link.certificate
+        )
 
     def require_json(self) -> None:
         if not self.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
@@ -146,7 +171,7 @@ class HttpExchange:
 
     def try_reserve(self, size: int) -> bool:
         """Count memory against the caller until the exchange ends, if its limits allow."""
-        if not self.account.try_reserve(size):
+        if not self.account.share.try_reserve(size):
             return False
         self.buffered += size
         return True
@@ -157,18 +182,84 @@ class HttpExchange:
             message = "Too much data is in flight; try again soon, or send less."
             raise Refused(Reason.OVERLOADED, message)
 
+    def release(self, keep: int = 0) -> None:
+        """Stop counting memory against the caller, except for `keep` bytes."""
+        if self.buffered > keep:
+            self.account.share.release(self.buffered - keep)
+            self.buffered = keep
+
     async def read_body(self, limit: int) -> bytes:
-        """The whole body, counted against the caller, who is revalidated once it has arrived."""
-        body = await self.receive_body(limit, self.reserve)
-        self.body_size = len(body)
-        if self.body_size > LARGE_BODY:
-            await self.account.take_turn()
-            if self.hung_up:  # A legacy client's cancellation may have arrived before it.
-                raise HungUp
-        await self.revalidate()
+        """The whole body, once it may be parsed."""
+        body = await self._receive_in_turn(limit)
+        await self._admit(body)
         return body
 
-    async def receive_body(self, limit: int, reserve: Callable[[int], None]) -> bytes:
+    async def read_message(self, limits: Limits) -> Message | list[Raw]:
+        """The body as an MCP message, or as a batch. The caller has just been revalidated."""
+        body = await self._receive_in_turn(limits.request_size)
+        if len(body) > SMALL_BODY:
+            self._count_unparsed(body)
+        try:
+            await self._admit(body)
+            message = parse_body(body, limits.nesting)
+        except Refused:
+            if not self.counted:  # So that a flood of malformed requests uses up the rate.
+                with suppress(Refused):
+                    self.account.count_request()
+            raise
+        self.describe(message)
+        if self.body_cost:
+            await self._pause()
+        return message
+
+    def describe(self, message: object) -> None:
+        """Note what a message asks for, for a refusal that comes from outside the pipeline."""
+        if isinstance(message, Message) and message.method is not None:
+            self.request_id = None if message.id is UNSET else message.id
+            self.method = message.method
+            self.subject = subject_of(message.method, message.params or {})
+
+    def _count_unparsed(self, body: bytes) -> None:
+        """Apply `rate` and `in_flight` before a large body is parsed.
+
+        Past those limits, only its outline is read. An answer, a notification or a later round
+        still goes on, since a call that is already in flight may wait for it.
+        """
+        try:
+            self.account.count_request()
+            self.counted = True
+        except Refused:
+            self.describe(message := outline(body))
+            if not message or (
+                self.request_id is not None and member(message.params, "requestState") is None
+            ):
+                raise
+
+    async def _receive_in_turn(self, limit: int) -> bytes:
+        """The whole body, counted against the caller, once it is the caller's turn for new work."""
+        parts = await self.receive_body(limit, self.reserve)
+        await self.account.share.turn(BYTE_SECONDS * self.buffered)
+        return b"".join(parts)
+
+    async def _admit(self, body: bytes) -> None:
+        """Refuse a body that is too costly to parse. Else wait until it may be, and revalidate."""
+        share, self.body_size = self.account.share, len(body)
+        if len(body) <= min(SMALL_BODY, most := share.all.limits.values):
+            return await self.revalidate()
+        for count in count_values(body, most):  # noqa: B007
+            await share.pause()
+        self.body_cost = count.seconds(len(body))
+        await self._pause()
+        self.reserve(count.memory)
+
+    async def _pause(self) -> None:
+        """Let others go first if need be, before a pass over a large body's values."""
+        await self.account.share.pause(self.body_cost)
+        if self.hung_up:  # A legacy client's cancellation may have arrived meanwhile.
+            raise HungUp
+        await self.revalidate()
+
+    async def receive_body(self, limit: int, reserve: Callable[[int], None]) -> list[bytes]:
         declared = self.headers.get(b"content-length", b"")
         size = int(declared) if declared.isdigit() and len(declared) < 20 else 0
         parts, received = [], 0
@@ -180,7 +271,7 @@ class HttpExchange:
             reserve(len(part))
             size = received = received + len(part)
             if not event.get("more_body") and size <= limit:
-                return b"".join(parts)
+                return parts
         raise Refused(Reason.TOO_LARGE, f"The request is larger than {limit} bytes.")
 
     # The response
@@ -199,13 +290,30 @@ class HttpExchange:
         If all of it is written and the client is still there, `on_delivered` is then called.
         """
         self.answered = True
-        if self.streaming:
+        if self.buffered > LARGE_ANSWER and status == 200 and message and not headers:
+            await self._send_in_pieces(message)
+        elif self.streaming:
             await self._stream(b"" if message is None else _event(message), more=False)
         else:
             await self._send_whole(status, message, headers)
         if self.on_delivered and await self.peer.link.flush() and not self.hung_up:
             for callback in self.on_delivered:
                 await callback()
+
+    async def _send_in_pieces(self, message: object) -> None:
+        """Send a message that may hold long results, without first copying them into one."""
+        pieces, as_event = list(_pieces(message, depth=3)), self.streaming
+        if not as_event:
+            head = [(b"content-length", b"%d" % sum(map(len, pieces))), JSON]
+            await self.send({"type": "http.response.start", "status": 200, "headers": head})
+        *first, last = [EVENT_START, *pieces, EVENT_END] if as_event else pieces
+        for piece in first:
+            for start in range(0, len(piece), PIECE):
+                body = bytes(memoryview(piece)[start : start + PIECE])
+                body = body.replace(b"\r", b" ") if as_event else body
+                await self.send({"type": "http.response.body", "body": body, "more_body": True})
+                await self.account.share.pause()
+        await self.send({"type": "http.response.body", "body": bytes(last)})
 
     async def _send_whole(self, status: int, message: object, headers: Headers) -> None:
         body = b"" if message is None else encode(message)
@@ -236,6 +344,10 @@ class HttpExchange:
             refusal = Refused(refusal.reason, f"{refusal.message} This request may have run.")
         allow = [(b"allow", b"POST")] if status == 405 else []
         reply = Reply(error=refusal.as_error())
+        if self.method and refusal.reason in (Reason.RATE_LIMITED, Reason.OVERLOADED):
+            reply = refusal_reply(self.method, refusal)  # As step 1 of the pipeline would give.
+            if not client_side.has_legacy_header(self.headers):
+                client_side.for_modern(self.method, reply)
         await self.answer(status, response(self.request_id, reply), allow)
 
     def status_for(self, refusal: Refused) -> int:
@@ -259,4 +371,18 @@ class HttpExchange:
 
 def _event(message: object) -> bytes:
     # Outside strings, a backend's JSON may hold a carriage return, which would end the line.
-    return b"event: message\ndata: %b\n\n" % encode(message).replace(b"\r", b" ")
+    return b"".join((EVENT_START, encode(message).replace(b"\r", b" "), EVENT_END))
+
+
+def _pieces(value: object, depth: int) -> Iterator[bytes | Raw]:
+    """A value's JSON. Down to `depth`, each part that is JSON already is a piece by itself."""
+    if not (depth and isinstance(value, dict | list) and 0 < len(value) <= MOST_PIECES):
+        yield value if isinstance(value, Raw) else encode(value)
+        return
+    is_object = isinstance(value, dict)
+    before, end = (b"{", b"}") if is_object else (b"[", b"]")
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield before + encode(key) + b":" if is_object else before
+        yield from _pieces(item, depth - 1)
+        before = b","
+    yield end

@@ -164,6 +164,7 @@ class LegacyHandler:
             raise Refused(Reason.BAD_REQUEST, message)
         session, responses = self.sessions.of(exchange), []
         for member in members:
+            await exchange.account.share.turn()
             if answer := await self._member(exchange, session, member):
                 responses.append(answer)
         if exchange.streaming:
@@ -186,8 +187,9 @@ class LegacyHandler:
 
     async def _initialize(self, exchange: HttpExchange, id: RequestId, params: Json) -> None:
         exchange.account.count_request()
-        instructions = self._backends.views.of(exchange.caller).instructions()
-        result = client_side.initialize_result(params, instructions)
+        view = self._backends.views.of(exchange.caller)
+        await exchange.account.share.pace(view.find_usable())
+        result = client_side.initialize_result(params, view.instructions())
         sealed = self.sessions.begin(exchange.caller, params.get("capabilities"))
         await exchange.answer(200, response(id, Reply(result)), [(b"mcp-session-id", sealed)])
 
@@ -223,7 +225,7 @@ class LegacyHandler:
         self, exchange: HttpExchange, session: LegacySession | None, raw: Raw
     ) -> Json | None:
         try:
-            message = parse_member(raw, self._runtime.settings.limits.nesting, exchange.reserve)
+            message = parse_member(raw, self._runtime.settings.limits.nesting)
             if message.id is UNSET or message.method is None:
                 await self._notification_or_answer(exchange, session, message)
                 return None
@@ -275,15 +277,17 @@ class LegacyHandler:
         method, params, caller = message.method, message.params or {}, exchange.caller
         capabilities = session.capabilities if session else {}
         level = self.sessions.log_level(caller, session) if session else None
+        counted, exchange.counted = exchange.counted, False  # Only a batch's first member was.
         try:
             if method in ("ping", "logging/setLevel"):
-                exchange.account.count_request()
+                if not counted:
+                    exchange.account.count_request()
                 if method == "logging/setLevel" and session:
                     level = client_side.log_level(params.get("level"))
                     self.sessions.state(caller, session).listener.log_level = level
                 return Reply({})
             request = client_side.from_legacy(message.id, method, params, capabilities, level)
-            context = RequestContext(exchange, request)
+            context = RequestContext(exchange, request, None, counted)
             if method.endswith("subscribe"):
                 if session is None:
                     why = "Subscriptions need a session: send initialize first."

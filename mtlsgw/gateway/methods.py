@@ -10,6 +10,7 @@ from mtlsgw.backends.lists import LIST_KINDS
 from mtlsgw.backends.rpc import Permit
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.backends.supervisor import Supervisor
+from mtlsgw.catalog.encoded import ToolLists
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.gateway.decide import ROOTS_CHANGED, SubscribeRequest
 from mtlsgw.gateway.http import HttpExchange
@@ -28,6 +29,7 @@ class LocalMethods:
 
     def __init__(self, backends: Supervisor, run: Run) -> None:
         self._backends, self._run = backends, run
+        self._tool_lists = ToolLists()
 
     async def answer(
         self, context: RequestContext, permit: Permit, session: BackendSession | None
@@ -42,11 +44,12 @@ class LocalMethods:
         return await self._backends.subscribe(permit, session, context.listener)
 
     async def _answer_alone(self, context: RequestContext, permit: Permit) -> Reply:
-        view, views = context.view, self._backends.views
+        view, views, share = context.view, self._backends.views, context.exchange.account.share
         match permit.request.method:
             case "tools/list":
                 modern = permit.request.headers is not None
-                return _list(context, "tools", views.encoded_tools(view, modern))
+                await share.pace(self._tool_lists.build(view, modern))
+                return _list(context, "tools", self._tool_lists.get(view, modern))
             case "prompts/list":
                 return _list(context, "prompts", Raw(encode(view.prompts())))
             case "resources/templates/list":
@@ -56,6 +59,7 @@ class LocalMethods:
                 context.view = views.of(permit.caller)
                 return _resource_list(context, "resources")
             case "server/discover":
+                await share.pace(view.find_usable())
                 return Reply(discover_result(view.instructions()))
             case "completion/complete":
                 return Reply({"completion": {"values": []}})
@@ -70,23 +74,41 @@ class LocalMethods:
         tag, listeners = {SUBSCRIPTION_KEY: permit.request.id}, self._backends.listeners
         listeners.add(listener := Listener(permit.caller, permit.params["wanted"]))
         try:
-            for uris in permit.params["groups"]:
-                request = SubscribeRequest(0, permit.request.method, {}, {}, {}, None, uris=uris)
-                part = context.derive(request)
-                part.listener = listener
-                reply = await self._run(part)
-                if reply.error and reply.refusal and reply.refusal.code == IDENTITY_REFUSED:
-                    raise Refused(reply.refusal, reply.error["message"])
-            honoured: Json = {f"{LIST_CHANGES[each]}ListChanged": True for each in listener.wanted}
-            if listener.subscriptions:
-                honoured["resourceSubscriptions"] = list(listener.subscriptions)
-            params = {"notifications": honoured, "_meta": tag}
-            acknowledged = notification("notifications/subscriptions/acknowledged", params)
-            await context.exchange.notify(acknowledged)
+            await self._subscribe(context, permit.params["groups"], listener)
+            _forget_request(context, permit, listener)
+            await context.exchange.notify(_acknowledgement(listener, tag))
             await stream(context.exchange, listeners, listener, tag)
         finally:
             listeners.remove(listener)
         return Reply({"_meta": tag})
+
+    async def _subscribe(
+        self, context: RequestContext, groups: list[list[str]], listener: Listener
+    ) -> None:
+        for uris in groups:
+            request = SubscribeRequest(0, context.request.method, {}, {}, {}, None, uris=uris)
+            part = context.derive(request)
+            part.listener = listener
+            reply = await self._run(part)
+            if reply.error and reply.refusal and reply.refusal.code == IDENTITY_REFUSED:
+                raise Refused(reply.refusal, reply.error["message"])
+
+
+def _forget_request(context: RequestContext, permit: Permit, listener: Listener) -> None:
+    """Free all that a stream's request held, so that an idle stream counts only for its URIs."""
+    request = context.request
+    for part in (request.params, request.meta, request.capabilities, permit.params):
+        part.clear()
+    context.exchange.subject = None
+    context.exchange.release(keep=sum(map(len, listener.subscriptions)))
+
+
+def _acknowledgement(listener: Listener, tag: Json) -> Json:
+    honoured: Json = {f"{LIST_CHANGES[each]}ListChanged": True for each in listener.wanted}
+    if listener.subscriptions:
+        honoured["resourceSubscriptions"] = list(listener.subscriptions)
+    params = {"notifications": honoured, "_meta": tag}
+    return notification("notifications/subscriptions/acknowledged", params)
 
 
 def _resource_list(context: RequestContext, field: str) -> Reply:
@@ -119,6 +141,7 @@ async def stream(
             elif message is END:
                 return None
             else:
+                await exchange.account.share.pause()
                 await exchange.revalidate()
                 if exchange.caller.grants != listener.caller.grants:  # A reload changed a scope.
                     return listener.items.appendleft(message)

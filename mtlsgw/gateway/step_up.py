@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mtlsgw import symlinks
+from mtlsgw import offload
 from mtlsgw.catalog.view import CallerView
 from mtlsgw.gateway.context import RequestContext
-from mtlsgw.policy.calls import check_call, within_ceilings
+from mtlsgw.policy.calls import finish_check, within_ceilings
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Access
 
@@ -82,7 +82,7 @@ async def _class_of(context: RequestContext, widest: CallerView, name: str) -> A
     arguments = context.request.mapping("arguments")
     try:
         tool = widest.tool(name)
-        resolved = await symlinks.resolve(tool.paths(widest.caller, arguments))
-        return check_call(widest.caller, tool, arguments, resolved).access or ~Access(0)
+        prepared = await offload.prepare_check(widest.caller, tool, arguments)
+        return finish_check(widest.caller, tool, arguments, prepared).access or ~Access(0)
     except Refused as refusal:
-        return ~Access(0) if refusal.reason in UNGRANTED else Access(0)
+        return ~Access(0) if refusal.without_frames().reason in UNGRANTED else Access(0)

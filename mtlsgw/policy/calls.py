@@ -27,6 +27,19 @@ class CheckedCall(msgspec.Struct, frozen=True):
     choice: Choice = ()  # The case that it matched in each entry. Empty if the tool has no cases.
 
 
+# Where the links in a call's paths lead, or else what `check_call` said of it in a worker.
+Prepared = Mapping[str, str] | CheckedCall | Refused
+
+
+def finish_check(caller: Caller, tool: Tool, arguments: Json, prepared: Prepared) -> CheckedCall:
+    """`check_call`, unless a worker has run it already."""
+    if isinstance(prepared, Refused):
+        raise prepared
+    if isinstance(prepared, CheckedCall):
+        return prepared
+    return check_call(caller, tool, arguments, prepared)
+
+
 def check_call(
     caller: Caller, tool: Tool, arguments: Json, resolved: Mapping[str, str] | None = None
 ) -> CheckedCall:

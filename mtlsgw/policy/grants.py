@@ -23,7 +23,7 @@ class Grants:
     """One caller's grants, indexed for matching."""
 
     def __init__(self, caller: Caller) -> None:
-        self._grants = [(Selection(g.allow), Selection(g.deny)) for g in caller.grants]
+        self._grants = _selections(caller)
 
     def decide(self, tool: Tool) -> tuple[bool, str]:
         """Return whether the tool is granted, and the reason in words for the operator."""
@@ -43,6 +43,12 @@ class Grants:
             allow.whole(kind, backend) and not deny.whole(kind, backend)
             for allow, deny in self._grants
         )
+
+
+@lru_cache(maxsize=4096)
+def _selections(caller: Caller) -> list[tuple[Selection, Selection]]:
+    """What each grant allows and denies."""
+    return [(Selection(grant.allow), Selection(grant.deny)) for grant in caller.grants]
 
 
 @lru_cache(maxsize=4096)
@@ -68,7 +74,7 @@ def may_reach(caller: Caller, backend: str, settings: Backend) -> bool:
     For use before the backend's tools are known. It ignores denies, so it authorizes no call.
     """
     prefixes, tags = (settings.prefix, qualified(backend, "")), settings.defined_tags()
-    return all(Selection(g.allow).may_match(backend, prefixes, tags) for g in caller.grants)
+    return all(allow.may_match(backend, prefixes, tags) for allow, _ in _selections(caller))
 
 
 def approves(

@@ -5,18 +5,25 @@ JSON, and as `name: value` or `name=value` in other text. A pattern is searched 
 and numbers.
 
 Redaction fails closed: what is too deep, too long or too slow to search is replaced whole.
+
+Long JSON is decoded a piece at a time, since all of it at once can take forty times its size.
 """
 
+import heapq
 import re
 import time
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
+from mtlsgw.policy.cost import PER_STATE, QUICK_SECONDS, states
 from mtlsgw.policy.values import quoted
-from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.counting import has_more_values
+from mtlsgw.protocol.messages import Json, encode
 from mtlsgw.settings.rules import Redact, ToolRule
 
 BLANK = "[redacted]"
@@ -31,6 +38,36 @@ KEY_INDENT = re.compile(rb"[ \t]*(?:- +)*")  # What comes before a key on its li
 MAX_AUDITED_BYTES = 2**15  # Searching more would delay other calls, and the log keeps less anyway.
 # The CPU time that one pattern may spend on one text is the sum of these parts.
 BASE_SECONDS, SECONDS_PER_BYTE, SECONDS_PER_MATCH = 0.1, 1e-7, 5e-5
+AUDITED_SECONDS = 0.03
+LABEL_STATES = 5  # A search for fields is as quick as one for a pattern of this size.
+FREE_STEPS = 200
+PIECE = 2**16  # Bytes of JSON that are decoded at once.
+QUICK_VALUES = 2000  # Decoding more could take longer than `QUICK_SECONDS`.
+
+Bytes = bytes | bytearray
+Span = tuple[int, int]
+
+
+class NotQuick(Exception):
+    """A redactor from `Redactor.quick` has given up, so as not to hold up the event loop."""
+
+
+class _Budget:
+    """The time that a quick redactor has left."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline, self._for_searches, self._steps = time.thread_time() + seconds, seconds, 0
+
+    def step(self, worst_seconds: float) -> None:
+        """A search cannot be interrupted, so its worst case is counted before it starts.
+
+        The clock is not read at first, so a garbage collection cannot fail a small value.
+        """
+        self._for_searches -= worst_seconds
+        self._steps += 1
+        late = self._steps > FREE_STEPS and time.thread_time() > self._deadline
+        if late or self._for_searches < 0:
+            raise NotQuick
 
 
 def redactions(rule: ToolRule) -> Redact:
@@ -65,15 +102,61 @@ class Redactor:
         names = "|".join(rf"\Q{field}\E" for field in sorted(fields))
         label = rf"""(?i)(?:^|[^\pL\pN_])({names})[\\"'*`]*[ \t]*[:=]\s*({TEXT_VALUE})"""
         self._labelled = compile_pattern(label) if names else None
+        self._wanted = wanted
+        self._budget: _Budget | None = None
+        slowest = max([LABEL_STATES, *(states(p) for each in wanted for p in each.patterns)])
+        self._seconds_per_byte = PER_STATE * slowest  # Of one search, at worst.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Redactor, (self._wanted,)
+
+    def quick(self, seconds: float = QUICK_SECONDS) -> "Redactor":
+        """A copy that raises NotQuick rather than work for much longer than this."""
+        limited = object.__new__(Redactor)
+        vars(limited).update(vars(self), _budget=_Budget(seconds))
+        return limited
+
+    def _step(self, worst_seconds: float = 0) -> None:
+        if self._budget:
+            self._budget.step(worst_seconds)
+
+    def _decode(self, text: Raw | str) -> Any:
+        if self._budget and len(text) > QUICK_VALUES:
+            data = text.encode() if isinstance(text, str) else memoryview(text)
+            if len(data) > PIECE or has_more_values(data, QUICK_VALUES):
+                raise NotQuick
+        return msgspec.json.decode(text)
 
     def __call__(self, reply: Json) -> Json:
-        """Redact a result, an error, or a notification's parameters."""
-        return {key: self._part(key, value) for key, value in reply.items()}
+        """Redact a result, an error, or a notification's parameters. Members may be `Raw`."""
+        return self._emptying(dict(reply))
+
+    def _emptying(self, reply: Json) -> Json:
+        return {key: self._part(key, self._opened(key, reply.pop(key))) for key in list(reply)}
+
+    def consume(self, reply: Json) -> Json:
+        """For a long reply. It is emptied to save memory, and its content comes back as `Raw`."""
+        done = self._emptying(reply)
+        for key in done.keys() & {"content", "structuredContent"}:
+            done[key] = done[key] if isinstance(done[key], Raw) else Raw(encode(done[key]))
+        return done
+
+    def _opened(self, key: str, value: Any) -> Any:
+        """A member in the form that `_part` takes: parsed, unless it is long and not `content`."""
+        if key == "_meta":  # The gateway has parsed its first level, and adds to it later.
+            return self._decode(Raw(encode(value)))
+        if isinstance(value, Raw) and (key == "content" or self._is_piece(value)):
+            return self._decode(value)
+        return value
 
     def _part(self, key: str, value: Any) -> Any:
         if key == "content" and isinstance(value, list):
             return [self._block(block) for block in value]
         return value if key in RESULT_KEYS_KEPT else self.value(value)
+
+    def _is_piece(self, json: Raw | str) -> bool:
+        """Whether to decode it at once. A quick redactor does, or gives up."""
+        return len(json) <= PIECE or self._budget is not None
 
     def _block(self, block: Any) -> Any:
         if not isinstance(block, dict):
@@ -88,12 +171,16 @@ class Redactor:
 
     def audited(self, values: Json) -> Json:
         """Redact argument values for the audit log."""
-        return {name: self._audited(name, value) for name, value in values.items()}
+        quick = self.quick(AUDITED_SECONDS)
+        return {name: quick._audited(name, value) for name, value in values.items()}
 
     def _audited(self, name: str, value: Any) -> Any:
-        if name.casefold() in self._fields or len(msgspec.json.encode(value)) > MAX_AUDITED_BYTES:
+        if name.casefold() in self._fields or len(encode(value)) > MAX_AUDITED_BYTES:
             return BLANK
-        return self.value(value)
+        try:
+            return self.value(value)
+        except NotQuick:
+            return BLANK
 
     def value(self, value: Any) -> Any:
         """Redact any JSON value."""
@@ -103,6 +190,7 @@ class Redactor:
             return BLANK
 
     def _value(self, value: Any) -> Any:
+        self._step()
         if isinstance(value, dict):
             return {
                 self._blank(key): BLANK if key.casefold() in self._fields else self._value(item)
@@ -112,35 +200,87 @@ class Redactor:
             return [self._value(item) for item in value]
         if isinstance(value, str):
             return self._text(value)
+        if isinstance(value, Raw):
+            return Raw(self._rewritten(value)[0])
         is_number = type(value) in (int, float)
         return BLANK if is_number and self._blank(str(value)) != str(value) else value
 
+    def _rewritten(self, json: Raw) -> tuple[bytearray, bool]:
+        """Long JSON with `_value` applied, and whether that changed anything."""
+        out = bytearray()
+        return out, self._write(json, out)
+
+    def _write(self, json: Raw, out: bytearray) -> bool:
+        kind = memoryview(json)[0]
+        if len(json) <= PIECE or kind not in b"[{":
+            cleaned = self._value(value := msgspec.json.decode(json))
+            out += encode(cleaned)
+            return bool(cleaned != value)
+        out.append(kind)
+        changed, start = False, len(out)
+        if kind == ord("["):
+            for item in msgspec.json.decode(json, type=list[Raw]):
+                out += b"," * (len(out) > start)
+                changed |= self._write(item, out)
+        else:
+            for key, item in msgspec.json.decode(json, type=dict[str, Raw]).items():
+                shown, is_field = self._blank(key), key.casefold() in self._fields
+                out += b"," * (len(out) > start) + encode(shown) + b":"
+                out += encode(BLANK) if is_field else b""
+                changed |= (is_field or self._write(item, out)) or shown != key
+        out += b"]" if kind == ord("[") else b"}"
+        return changed
+
     def _text(self, text: str) -> str:
         """Redact a string. If it is JSON, decode it first, because escapes could hide a match."""
-        try:
-            inner = msgspec.json.decode(text) if text.lstrip().startswith(("{", "[")) else None
-        except msgspec.DecodeError:
-            inner = None
-        if inner is None:
+        if not text.lstrip().startswith(("{", "[")):
             return self._blank(text, labelled=True)
-        cleaned = self._value(inner)
-        return self._blank(text if cleaned == inner else msgspec.json.encode(cleaned).decode())
+        data: Bytes
+        try:
+            if self._is_piece(text):
+                cleaned = self._value(inner := self._decode(text))
+                data, changed = encode(cleaned), cleaned != inner
+            else:
+                data, changed = self._rewritten(msgspec.json.decode(text, type=Raw))
+        except msgspec.DecodeError:
+            return self._blank(text, labelled=True)
+        if not changed:
+            del data
+            return self._blank(text)
+        data = self._blanked(data, labelled=False) or data
+        return data.decode(errors="replace")
 
     def _blank(self, text: str, labelled: bool = False) -> str:
-        """Replace the patterns' matches and, if `labelled`, the value after each `field:`.
+        """Replace the patterns' matches and, if `labelled`, the value after each `field:`."""
+        if not self._patterns and not (labelled and (":" in text or "=" in text)):
+            return text
+        blanked = self._blanked(text.encode(), labelled)
+        return blanked.decode(errors="replace") if blanked else text
+
+    def _blanked(self, data: Bytes, labelled: bool) -> bytearray | None:
+        """None if nothing matches.
 
         All matches are found in the original text, so one replacement cannot hide another match.
         """
-        if not self._patterns and not (labelled and (":" in text or "=" in text)):
-            return text
-        data = text.encode()
-        spans = [span for pattern in self._patterns for span in _spans(pattern, data)]
+        found = [self._collect(_spans(pattern, data), len(data)) for pattern in self._patterns]
         if labelled and self._labelled:
-            spans += _labelled_spans(self._labelled, data)
-        return _blank_spans(data, spans) if spans else text
+            found.append(self._collect(_labelled_spans(self._labelled, data), len(data)))
+        if not any(found):
+            return None
+        pairs = (zip(each, each, strict=True) for each in map(iter, found))
+        return _blank_spans(data, heapq.merge(*pairs))
+
+    def _collect(self, spans: Iterator[Span], size: int) -> "array[int]":
+        """Starts and ends in turn, in an eighth of the memory that a list of pairs would take."""
+        found = array("Q")
+        self._step(self._seconds_per_byte * size)
+        for span in spans:
+            found.extend(span)
+            self._step()
+        return found
 
 
-def _labelled_spans(pattern: Any, data: bytes) -> Iterator[tuple[int, int]]:
+def _labelled_spans(pattern: Any, data: Bytes) -> Iterator[Span]:
     """The start and end of each field's value in plain text.
 
     A value that reaches the end of its line includes the indented lines below it, as in YAML.
@@ -156,14 +296,14 @@ def _labelled_spans(pattern: Any, data: bytes) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def _end_of_block(data: bytes, start: int, indent: int) -> int:
+def _end_of_block(data: Bytes, start: int, indent: int) -> int:
     """The offset after the lines that are indented further than a key, or are its list items."""
     block = re.compile(rb"(?:[\r\n]++[ \t]{%d}(?:[ \t]|- )[^\r\n]*+)*+" % indent).match(data, start)
     assert block
     return block.end()
 
 
-def _spans(pattern: Any, data: bytes) -> Iterator[tuple[int, int]]:
+def _spans(pattern: Any, data: Bytes) -> Iterator[Span]:
     """The start and end of each match, within a budget of CPU time.
 
     One search is linear, but a pattern such as `a*b|a` reads to the end of the text for every
@@ -179,11 +319,14 @@ def _spans(pattern: Any, data: bytes) -> Iterator[tuple[int, int]]:
                 return
 
 
-def _blank_spans(data: bytes, spans: list[tuple[int, int]]) -> str:
-    """Replace the spans. Those that overlap become one."""
-    kept, position = [], 0
-    for start, end in sorted(span for span in spans if span[0] < span[1]):
-        if start >= position:
-            kept.append(data[position:start])
-        position = max(position, end)
-    return BLANK.encode().join([*kept, data[position:]]).decode(errors="replace")
+def _blank_spans(data: Bytes, spans: Iterable[Span]) -> bytearray:
+    """Replace the spans, which are in order. Those that overlap become one."""
+    out, view, position = bytearray(), memoryview(data), 0
+    for start, end in spans:
+        if start < end:
+            if start >= position:
+                out += view[position:start]
+                out += BLANK.encode()
+            position = max(position, end)
+    out += view[position:]
+    return out

@@ -35,6 +35,24 @@ class SelectorTarget:
     tags: Set[str]
 
 
+class _ToolPatterns:
+    """The qualified selectors for one backend. Only those whose start fits a name are tried."""
+
+    def __init__(self, patterns: list[tuple[str, Selector]]) -> None:
+        self._by_start: dict[str, list[tuple[int, str, Selector]]] = {}
+        for place, (pattern, selector) in enumerate(patterns):
+            start = pattern.partition("*")[0]
+            self._by_start.setdefault(start, []).append((place, pattern, selector))
+        self._lengths = set(map(len, self._by_start))
+
+    def first_match(self, name: str) -> Selector | None:
+        fitting = [each for n in self._lengths for each in self._by_start.get(name[:n], ())]
+        for _, pattern, selector in sorted(fitting):
+            if glob_matches(pattern, name):
+                return selector
+        return None
+
+
 class Selection:
     """A list of selectors, indexed by kind."""
 
@@ -43,6 +61,7 @@ class Selection:
         self._tags: dict[str, Selector] = {}
         self._qualified: list[tuple[str, str, Selector]] = []
         self._whole: list[Selector] = []
+        self._by_backend: dict[str, _ToolPatterns] = {}
         for selector in selectors:
             self._add(selector)
 
@@ -64,10 +83,10 @@ class Selection:
                 return self._bare[name]
         if tags := self._tags.keys() & target.tags:
             return self._tags[min(tags)]
-        for backend, tool, selector in self._qualified:
-            if glob_matches(backend, target.backend) and glob_matches(tool, target.own_name):
-                return selector
-        return None
+        if target.backend not in self._by_backend:
+            its = [(t, s) for b, t, s in self._qualified if glob_matches(b, target.backend)]
+            self._by_backend[target.backend] = _ToolPatterns(its)
+        return self._by_backend[target.backend].first_match(target.own_name)
 
     def whole(self, kind: Kind, backend: str) -> Selector | None:
         """A selector that matches all of a backend's resources or prompts, or None."""

@@ -6,13 +6,14 @@ gateway may list many tools that are never called.
 
 import itertools
 from collections.abc import Callable, Iterator, Set
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.access import Choice, Consequence, classes, consequence, hinted
 from mtlsgw.policy.arguments import ArgumentRules, referenced
+from mtlsgw.policy.cost import CheckCost
 from mtlsgw.policy.redact import Redactor, redactions
 from mtlsgw.policy.schema import Validator, declared_arguments, first_line, input_validator
 from mtlsgw.policy.selectors import glob_matches
@@ -68,6 +69,16 @@ class Tool:
             "under" in written for rule in self.rules for _, written in conditions_of(rule)
         )
         self._audited = [name for rule in self.rules for name in rule.audit]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets what it needs to check a call, and compiles that itself."""
+        return partial(Tool, name=self.name), (self.backend, self.settings, self.definition)
+
+    @cached_property
+    def cost(self) -> CheckCost:
+        """How long checking a call can take."""
+        written = (each for rule in self.rules for each in conditions_of(rule))
+        return CheckCost(self.definition.get("inputSchema"), written)
 
     @cached_property
     def validator(self) -> Validator:

@@ -10,6 +10,12 @@ from pki.names import printable
 
 def same(one: Any, other: Any) -> bool:
     """Whether two values are the same JSON. Python's `==` would find `true` equal to `1`."""
+    if one is other or one != other:
+        return one is other
+    if isinstance(one, list):  # Item by item, since long lists often share most of theirs.
+        return all(map(same, one, other))
+    if isinstance(one, msgspec.Struct):
+        return all(map(same, msgspec.structs.astuple(one), msgspec.structs.astuple(other)))
     return msgspec.json.encode(one, order="sorted") == msgspec.json.encode(other, order="sorted")
 
 

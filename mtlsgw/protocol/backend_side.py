@@ -7,6 +7,7 @@ The gateway's own `_meta` keys are removed from a client's request (`forwarded_m
 backend's result (`as_reply`), so that neither can forge them.
 """
 
+import codecs
 import re
 from typing import Any
 
@@ -14,13 +15,23 @@ import msgspec
 from msgspec import Raw
 
 from mtlsgw.protocol import messages
-from mtlsgw.protocol.messages import GATEWAY_INFO, LEGACY, MODERN, OWN_PREFIX, Json, Reply, decoded
+from mtlsgw.protocol.counting import STEP, has_more_values
+from mtlsgw.protocol.messages import (
+    GATEWAY_INFO,
+    LEGACY,
+    MODERN,
+    OWN_PREFIX,
+    SMALL_BODY,
+    Json,
+    Reply,
+    encode,
+)
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 
 BACKEND_VERSIONS = (*LEGACY, "2024-11-05")
 # In `_meta`, only the gateway sets these.
 RESERVED = (messages.MCP_PREFIX, OWN_PREFIX, "progressToken")
-MAX_VALUES = 10**6  # In the `params` and `error` of one message.
+MAX_VALUES = 100_000  # In any part of a backend's message that the gateway must parse.
 LIST_CHANGES = {
     "notifications/tools/list_changed": "tools",
     "notifications/prompts/list_changed": "prompts",
@@ -108,11 +119,14 @@ class Line(msgspec.Struct):
     error: Json | None = None
 
 
-class ParsedParts(msgspec.Struct):
-    """The members of a `Line` that get parsed, left raw so that their size can be checked first."""
+class _UnparsedLine(msgspec.Struct):
+    """A `Line` with all its parts left raw, so that their values can be counted first."""
 
-    params: Raw = Raw()
-    error: Raw = Raw()
+    id: int | str | None = None
+    method: str | None = None
+    params: Raw = Raw(b"null")
+    result: dict[str, Raw] | None = None
+    error: Raw = Raw(b"null")
 
 
 class InputRequired(msgspec.Struct, rename="camel"):
@@ -123,7 +137,9 @@ class InputRequired(msgspec.Struct, rename="camel"):
 
 
 _decode_line = msgspec.json.Decoder(Line).decode
-_decode_parsed_parts = msgspec.json.Decoder(ParsedParts).decode
+_decode_unparsed = msgspec.json.Decoder(_UnparsedLine).decode
+_decode_object = msgspec.json.Decoder(Json | None).decode
+_decode_text = msgspec.json.Decoder(str).decode
 _decode_meta = msgspec.json.Decoder(dict[str, Raw] | None).decode
 # The id of a response, at the start or at the end of its text.
 ID_FIRST = re.compile(rb'\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18}),(?!\s*"method")')
@@ -131,6 +147,15 @@ ID_LAST = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
 REPLY_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error)"')
 # An escaped backslash, a surrogate pair, or a lone surrogate. Only the last is captured.
 LONE_SURROGATE = re.compile(rb"\\(?:\\|u(?i:d[89ab]\w\w\\ud[c-f]\w\w|(d[89a-f][0-9a-f]{2})))")
+
+
+def parse_intact_line(data: bytes) -> Line | None:
+    """`parse_line`, without the repairs, which can be slow. None if it might need them."""
+    try:
+        line = _decode_bounded(_as_utf8(data))
+    except (ValueError, RecursionError):
+        return None
+    return line if line.method is not None or line.id is not None else None
 
 
 def parse_line(data: bytes) -> Line | None:
@@ -154,8 +179,7 @@ def _decode_repaired(data: bytes) -> Line:
 
     A backend that truncates text can leave those, and the reply should not be lost for that.
     """
-    if not data.isascii():  # msgspec does not validate the UTF-8 inside `Raw` values.
-        data = data.decode(errors="replace").encode()
+    data = _as_utf8(data)
     try:
         return _decode_bounded(data)
     except ValueError:
@@ -164,17 +188,30 @@ def _decode_repaired(data: bytes) -> Line:
         )
 
 
-def _decode_bounded(data: bytes) -> Line:
-    """Decode, or raise ValueError if `params` and `error` have too many values.
+def _as_utf8(data: bytes) -> bytes:
+    """msgspec does not validate the UTF-8 inside `Raw` values."""
+    if data.isascii():
+        return data
+    # A piece at a time, since one emoji makes a string take four bytes for each character.
+    pieces = (data[start : start + STEP] for start in range(0, len(data), STEP))
+    return b"".join(text.encode() for text in codecs.iterdecode(pieces, "utf-8", "replace"))
 
-    Unlike a result they are parsed, which can take forty times the memory of their text.
-    """
-    if len(data) > 2 * MAX_VALUES:
-        parts = _decode_parsed_parts(data)
-        text = bytes(parts.params) + bytes(parts.error)
-        if sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
-            raise ValueError("too many values")
-    return _decode_line(data)
+
+def _decode_bounded(data: bytes) -> Line:
+    """Decode, or raise ValueError if a part that gets parsed has too many values."""
+    if len(data) <= SMALL_BODY:
+        return _decode_line(data)
+    raw = _decode_unparsed(data)
+    if len(raw.result or ()) > MAX_VALUES:
+        raise ValueError("its result has too many members")
+    params, error = (_decode_object(_bounded(part)) for part in (raw.params, raw.error))
+    return Line(raw.id, raw.method, params, raw.result, error)
+
+
+def _bounded(text: Raw | bytes) -> Raw | bytes:
+    if len(text) > SMALL_BODY and has_more_values(memoryview(text), MAX_VALUES):
+        raise ValueError(f"a part of it has more than {MAX_VALUES} JSON values")
+    return text
 
 
 def answered_id(data: bytes) -> int | None:
@@ -195,17 +232,17 @@ def as_reply(line: Line, size: int) -> Reply:
     result: Json = line.result
     if "_meta" in result and (meta := _without_gateway_keys(result.pop("_meta"))):
         result["_meta"] = meta
-    if "resultType" in result and (kind := decoded(result.pop("resultType"))) != "complete":
+    if "resultType" in result and (kind := _decode_text(result.pop("resultType"))) != "complete":
         if kind != "input_required":
             raise ValueError("its resultType is of a kind that the gateway did not offer")
-        needs = msgspec.convert(decoded(result), InputRequired)
+        needs = msgspec.json.decode(_bounded(encode(result)), type=InputRequired)
         result |= input_required(needs.input_requests or {}, needs.request_state)
     return Reply(result=result, size=size)
 
 
 def _without_gateway_keys(meta: Raw) -> Json:
     """A result's `_meta`, without the keys with which a backend could pose as the gateway."""
-    members: Json = _decode_meta(meta) or {}
+    members: Json = _decode_meta(_bounded(meta)) or {}
     reserved = OWN_PREFIX, messages.SERVER_INFO_KEY
     return {key: value for key, value in members.items() if not key.startswith(reserved)}
 

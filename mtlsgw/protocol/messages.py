@@ -1,18 +1,19 @@
 """Parses and builds JSON-RPC messages, and defines the gateway's internal `Request` and `Reply`."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
 
 from mtlsgw import __version__
+from mtlsgw.protocol.counting import ValueCount, counts
 from mtlsgw.protocol.refusals import NOT_NOW, Reason, Refused
 
 T = TypeVar("T")
 Json = dict[str, Any]
 RequestId = int | str
-Reserve = Callable[[int], None]  # Charges bytes of memory to the sender, or raises Refused.
 
 MODERN = "2026-07-28"
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26")  # Newest first.
@@ -42,9 +43,7 @@ SIGNED_KEY = OWN_PREFIX + "signed"  # Its value is `{"gateway": NAME}`.
 
 GATEWAY_INFO = {"name": "mtlsgw", "version": __version__}
 
-# Parsed JSON can take forty times the memory of its text. These are estimates for its parts.
-VALUE_BYTES, CONTAINER_BYTES = 48, 160
-SMALL_BODY = 4096  # Bytes. A body up to this size is not worth that estimate.
+SMALL_BODY = 4096  # Bytes. Parsing one up to this size costs little, whatever is in it.
 RAW_TRUE = Raw(b"true")
 
 encode = msgspec.json.Encoder().encode
@@ -117,27 +116,62 @@ class Reply(msgspec.Struct):
         return "tool_error" if self.result.get("isError") in (RAW_TRUE, True) else "ok"
 
 
+class _NamingParams(msgspec.Struct, rename="camel"):
+    name: str | None = None
+    uri: str | None = None
+    request_state: str | None = None
+
+
+class Outline(msgspec.Struct):
+    """What a message is, without its arguments. Reading this much takes next to no memory."""
+
+    id: RequestId | UnsetType = UNSET
+    method: str | None = None
+    params: _NamingParams | None = None
+
+    @property
+    def message(self) -> Message:
+        return Message("2.0", self.id, self.method, msgspec.to_builtins(self.params))
+
+
 _decode_body = msgspec.json.Decoder(Message | list[Raw]).decode
 _decode_member = msgspec.json.Decoder(Message).decode
+_decode_outline = msgspec.json.Decoder(Outline).decode
 
 
-def parse_body(body: bytes, nesting: int, reserve: Reserve | None = None) -> Message | list[Raw]:
+def outline(body: bytes) -> Message | None:
+    """Enough of a message to refuse and record it. None for a batch, or if it is malformed."""
+    try:
+        return _decode_outline(body).message
+    except (ValueError, RecursionError):
+        return None
+
+
+def count_values(body: bytes, most: int) -> Iterator[ValueCount]:
+    """The `counts` of a request body. Raises Refused as soon as they pass `most`."""
+    for count in counts(body):
+        if count.values > most:
+            message = f"The request has more than {most} JSON values. Send fewer, or send a string."
+            raise Refused(Reason.TOO_LARGE, message)
+        yield count
+
+
+def parse_body(body: bytes, nesting: int) -> Message | list[Raw]:
     """Parse a request body into one message, or a batch whose members go to `parse_member`.
 
-    Raises Refused if it is malformed, or nested more than `nesting` levels deep. `reserve` is
-    called with estimates of the memory that the parsed message takes.
+    Raises Refused if it is malformed, or nested more than `nesting` levels deep.
     """
-    return _parse(_decode_body, body, nesting, reserve)
+    return _parse(_decode_body, body, nesting)
 
 
-def parse_member(raw: Raw, nesting: int, reserve: Reserve | None = None) -> Message:
+def parse_member(raw: Raw, nesting: int) -> Message:
     """Parse one member of a batch, with the same checks as `parse_body`."""
-    return _parse(_decode_member, bytes(raw), nesting, reserve)
+    return _parse(_decode_member, bytes(raw), nesting)
 
 
-def _parse(decode: Callable[[bytes], T], body: bytes, nesting: int, reserve: Reserve | None) -> T:
+def _parse(decode: Callable[[bytes], T], body: bytes, nesting: int) -> T:
     try:
-        parsed = decode(body)
+        parsed = decode(body) if len(body) <= SMALL_BODY else _without_gc(decode, body)
     except msgspec.ValidationError as error:
         raise Refused(Reason.BAD_REQUEST, f"This is not a JSON-RPC message: {error}.") from None
     except ValueError as error:
@@ -149,20 +183,28 @@ def _parse(decode: Callable[[bytes], T], body: bytes, nesting: int, reserve: Res
             raise Refused(Reason.BAD_REQUEST, "A JSON-RPC request needs a method.")
         # A small body with few brackets cannot be too deep, so the usual message is not walked.
         if len(body) > SMALL_BODY or body.count(b"{") + body.count(b"[") > nesting:
-            _walk([parsed.params, parsed.result, parsed.error], nesting, reserve)
+            _check_depth([parsed.params, parsed.result, parsed.error], nesting)
     return parsed
 
 
-def _walk(level: list[Any], nesting: int, reserve: Reserve | None) -> None:
-    """Check the depth of parsed values, and reserve memory for them, one level at a time."""
-    for _ in range(nesting):
-        containers = [value for value in level if type(value) in (dict, list)]
-        if not containers:
+def _without_gc(decode: Callable[[bytes], T], body: bytes) -> T:
+    """JSON has no cycles, yet its many new objects would start one collection after another."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return decode(body)
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _check_depth(level: list[Any], nesting: int) -> None:
+    for _ in range(nesting - 1):
+        # The items of all lists and dicts, at a tenth of the cost of a loop. No scalar has any.
+        if not (level := gc.get_referents(*level)):
             return
-        if reserve:
-            reserve(CONTAINER_BYTES * len(containers) + VALUE_BYTES * sum(map(len, containers)))
-        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
-    raise _too_deep(nesting)
+    if not {dict, list}.isdisjoint(map(type, level)):
+        raise _too_deep(nesting)
 
 
 def _too_deep(nesting: int) -> Refused:

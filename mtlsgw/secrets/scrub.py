@@ -89,6 +89,7 @@ class Scrubber:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         secrets = set(secrets)
+        self._given = frozenset(secrets)
         secrets |= {inner for secret in secrets for inner in _inner_secrets(secret)}
         texts = secrets | {secret.replace(" ", "+") for secret in secrets}
         blobs = {blob for secret in secrets for blob in _base64_forms(secret.encode())}
@@ -100,14 +101,26 @@ class Scrubber:
         # No encoded secret is longer than this.
         self._block = GROWTH * max(map(len, blobs), default=1)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Scrubber, (self._given,)
+
+    def may_change(self, line: bytes) -> bool:
+        """Step 1 alone, which is always fast. False means that the line holds no secret."""
+        return self._prefilter.any_in(line) and any(self._signs(line))
+
+    def _signs(self, line: bytes) -> tuple[set[bytes], list[re.Pattern[bytes]]]:
+        """The anchors in a line, and the kinds of escape in it that could hide one."""
+        _, anchors = self._for_short if len(line) <= SHORT_LINE else self._for_long
+        found = {anchor for anchor in anchors if anchor in line}
+        return found, [escape for escape in ESCAPED_PLAIN if escape.search(line)]
+
     def __call__(self, line: bytes) -> bytes:
-        forms, anchors = self._for_short if len(line) <= SHORT_LINE else self._for_long
         if not self._prefilter.any_in(line):
             return line
-        found = {anchor for anchor in anchors if anchor in line}
-        escaped = [escape for escape in ESCAPED_PLAIN if escape.search(line)]
+        found, escaped = self._signs(line)
         if not found and not escaped:
             return line
+        forms, _ = self._for_short if len(line) <= SHORT_LINE else self._for_long
         if not escaped:
             forms = [form for form in forms if not found.isdisjoint(form.anchors)]
         markers = [*escaped, *(re.compile(re.escape(anchor)) for anchor in found)]

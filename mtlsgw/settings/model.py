@@ -45,6 +45,7 @@ class Limits(Section, frozen=True):
     request_size: Size = Size(8 * MIB)
     reply_size: Size = Size(64 * MIB)
     nesting: Annotated[int, Meta(gt=0, le=200)] = 64
+    values: Count = 100_000
     # Per identity
     rate: Rate = Rate(100, 1)
     in_flight: Count = 256

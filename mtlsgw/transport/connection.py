@@ -15,6 +15,7 @@ import trio
 from hypercorn.events import Closed, RawData
 
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.shares import Share
 from mtlsgw.transport import proxy
 from mtlsgw.transport.asgi import ConnectionState, ServerState
 from mtlsgw.transport.http1 import Http1Protocol
@@ -40,6 +41,9 @@ class Link(Protocol):
 
     def finish(self) -> None:
         """Answer the requests that are open or already sent, then close."""
+
+    def charge_to(self, share: Share) -> None:
+        """From now on, read and write large amounts only in this share's turns."""
 
     def cut(self) -> None:
         """Close now, and abandon any open requests."""
@@ -93,6 +97,9 @@ class InboundConnection:
             self._finishing = True
             if self._protocol is not None:
                 self._shared.pool.start(self._protocol.drain)
+
+    def charge_to(self, share: Share) -> None:
+        self._wire.share = share
 
     def cut(self) -> None:
         self._end()
@@ -190,6 +197,7 @@ class InboundConnection:
             if protocol.full:
                 await protocol.state.changed.until(lambda: not protocol.full)
             await protocol.handle(RawData(await wire.receive(self._shared.scratch)))
+            wire.charge(wire.read_at)  # `handle` never waits.
 
     def _end(self) -> None:
         self._reading.cancel()

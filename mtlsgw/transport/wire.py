@@ -15,9 +15,11 @@ import ssl
 import sys
 import termios
 from collections.abc import Callable
+from time import perf_counter
 
 import trio
 
+from mtlsgw.shares import Share
 from mtlsgw.transport.tasks import TaskPool
 
 RECORD = 16 * 1024  # The most that one TLS record holds.
@@ -43,6 +45,8 @@ class Wire:
         self.tls: ssl.SSLObject | None = None
         self.held = 0  # Bytes written here that the kernel has not yet taken.
         self.broken = False
+        self.share: Share | None = None  # Who pays for its time on the loop, once that is known.
+        self.read_at = 0.0  # When `receive` last began to work.
         self._pool, self._timeout, self._on_broken = pool, timeout, on_broken
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._plain: list[bytes | memoryview] = []
@@ -75,6 +79,9 @@ class Wire:
         if self._client_closed:
             raise EOFError
         await trio.lowlevel.wait_readable(self.socket)
+        if self.share:
+            await self.share.turn()
+        self.read_at = perf_counter()
         try:
             size = self.socket.recv_into(scratch)
         except BlockingIOError:
@@ -143,8 +150,16 @@ class Wire:
 
     async def make_room(self) -> None:
         """Flush, then let other tasks run. If the kernel's buffer is full, wait for it."""
+        began = perf_counter()
         self.flush()
+        self.charge(began)
         await (trio.lowlevel.checkpoint() if self._unblocked is None else self._unblocked.wait())
+        if self.share:
+            await self.share.turn()
+
+    def charge(self, since: float) -> None:
+        if self.share:
+            self.share.charge(since)
 
     async def close_gracefully(self) -> None:
         """Send what is buffered, close our side, and discard input until the client closes.

@@ -138,45 +138,56 @@ def test_buffered(gateway, start):
 
 
 def test_total_buffered(gateway, start):
+    """Two identities take all that large holders may. The last quarter is for small ones."""
     start(total_buffered="16MiB")  # The default is the whole of the cap.
     for name in ("alice", "bob"):
-        lines_of(gateway, name)().post(body_of("sleep", SLEEP, size=8 * MIB - 4096))
+        lines_of(gateway, name)().post(body_of("sleep", SLEEP, size=6 * MIB - 4096))
     await_calls(gateway, 2)
     carol = lines_of(gateway, "carol")
-    assert carol().post(body_of("echo", size=2 * 4096 + 1)).reason() == "overloaded"
-    assert carol().post(body_of("echo")).reason() is None
+    assert carol().post(body_of("echo", size=MIB // 4 + 1)).reason() == "overloaded"
+    assert carol().post(body_of("echo", size=MIB // 4 - 4096)).reason() is None
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_values(gateway, start, batched):
+    start()
+    line = lines_of(gateway, "alice")
+    for count, reason in ((100_000, None), (100_001, "too_large")):
+        body = body_of("echo", json.dumps({"text": ",[{", "a": [0] * (count - 9 - batched)}))
+        assert line().post(b"[%b]" % body if batched else body).reason() == reason
 
 
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_request_counts_for_what_it_takes_once_parsed(gateway, start, batched):
-    """Each of these is 2 MB on the wire and 50 MB in memory."""
+    """Each of these is 0.3 MB on the wire, and counts as 100 MB."""
     start()
     line = lines_of(gateway, "alice")
     line().post(body_of("wedge"))
     await_calls(gateway, 1)
-    body = body_of("echo", '{"a":[' + "{}," * 700_000 + "0]}")
+    body = body_of("echo", '{"a":[' + "{}," * 99_000 + "0]}")
     body = b"[%b]" % body if batched else body
-    line().post(body)
-    await_calls(gateway, 2)
+    for _ in range(2):
+        line().post(body)
+    await_calls(gateway, 3)
     assert line().post(body).reason() == "overloaded"
 
 
 def test_the_costliest_request_to_parse(gateway, start):
     start()
     body = body_of("echo", '{"a":[' + ("[" * 50 + "]" * 50 + ",") * 83_000 + "0]}", 8 * MIB)
-    assert lines_of(gateway, "alice")().post(body).reason() == "overloaded"
+    assert lines_of(gateway, "alice")().post(body).reason() == "too_large"
 
 
 def test_refused_requests_whose_answers_are_not_read_hold_no_memory(gateway, start):
     start()
     deep = "[" * 70 + "]" * 70
-    body = body_of("echo", '{"a":[' + "{}," * 300_000 + deep + "]}")
+    body = body_of("echo", '{"a":[' + "{}," * 99_000 + deep + "]}")
     daemon = psutil.Process(gateway.process.pid)
     before = daemon.memory_info().rss
     with ShutWindow(gateway, gateway.issue("alice", tools=["*/*"])) as client:
-        for _ in range(20):
+        for _ in range(60):
             assert client.status_of(body) in (b"400", b"503")
-        assert daemon.memory_info().rss - before < 150 * MIB  # Each took over 20 MB.
+        assert daemon.memory_info().rss - before < 150 * MIB  # Each took over 6 MB.
 
 
 def test_an_idle_child_pins_nothing_of_its_last_call(gateway, start):

@@ -1,0 +1,77 @@
+"""Checks arguments and redacts results: on the event loop if that is quick, else in a worker."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+
+from mtlsgw import symlinks
+from mtlsgw.identity.caller import Caller
+from mtlsgw.policy.arguments import Resolved
+from mtlsgw.policy.calls import CheckedCall, Prepared, check_call
+from mtlsgw.policy.redact import NotQuick, Redactor
+from mtlsgw.policy.tool import Tool
+from mtlsgw.protocol.messages import Json
+from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.shares import loop_shares
+from mtlsgw.workers import WorkerFailed
+
+T = TypeVar("T")
+CHECK_SECONDS, REDACTION_SECONDS = 5, 120  # Of CPU time.
+
+
+async def prepare_check(caller: Caller, tool: Tool, arguments: Json) -> Prepared:
+    """What `finish_check` needs. If `check_call` could hold up other calls, a worker runs it."""
+    try:
+        if not tool.cost.is_quick(arguments):
+            return await _check_in_worker(_portable(caller), tool, arguments)
+        return await symlinks.resolve(tool.paths(caller, arguments)) if tool.has_paths else {}
+    except Refused as refusal:
+        return refusal.without_frames()
+
+
+async def _check_in_worker(caller: Caller, tool: Tool, arguments: Json) -> CheckedCall:
+    links: Resolved = {}
+    if tool.has_paths:
+        paths = await _in_worker(caller, partial(tool.paths, caller, arguments))
+        links = await symlinks.resolve(paths)
+    checked = await _in_worker(caller, partial(_check_only, caller, tool, arguments, links))
+    filled = tool.rules_for(caller).fill(arguments) if tool.has_rules else arguments
+    return msgspec.structs.replace(checked, arguments=filled)
+
+
+def _check_only(caller: Caller, tool: Tool, arguments: Json, links: Resolved) -> CheckedCall:
+    """Leaves out the arguments, which the gateway has already."""
+    return msgspec.structs.replace(check_call(caller, tool, arguments, links), arguments={})
+
+
+async def _in_worker(caller: Caller, job: Callable[[], T]) -> T:
+    try:
+        return await loop_shares().of(caller.name).in_worker(job, CHECK_SECONDS)
+    except WorkerFailed as failure:
+        message = "These arguments could not be checked within the gateway's limits; send less."
+        raise Refused(Reason.INVALID_ARGUMENTS, message, detail=f"checking: {failure}") from None
+
+
+def _portable(caller: Caller) -> Caller:
+    """Without certificates, which cannot be pickled, and which no check reads."""
+    delegate = caller.delegate and _portable(caller.delegate)
+    return dataclasses.replace(caller, chain=(), delegate=delegate)
+
+
+async def redacted(caller: Caller, members: Json, redact: Redactor) -> Json:
+    """A redacted copy of a result, an error or a notification. `members` may be emptied."""
+    try:
+        with suppress(NotQuick):
+            return redact.quick()(members)
+        job, share = partial(redact.consume, members), loop_shares().of(caller.name)
+        return await share.in_worker(job, REDACTION_SECONDS, on_sent=members.clear)
+    except WorkerFailed as failure:
+        message = "The call ran, but its result is too large to redact, so it is withheld."
+        raise Refused(Reason.REPLY_TOO_LARGE, message, detail=f"redacting: {failure}") from None
+    except (ValueError, RecursionError):
+        message = "The call ran, but its result could not be read for redaction, so it is withheld."
+        raise Refused(Reason.OUTCOME_UNKNOWN, message) from None
