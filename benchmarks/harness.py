@@ -65,7 +65,8 @@ async def _grant_secret(site):
     with closing(open_store(config)) as store:
         secrets = Secrets(config, store, load_keys(config))
         await secrets.set("token", "tok_4f9a1c0be27d45568a13c9d07b")
-        await secrets.grant("token", "echo")
+        for backend in config.settings.backends:
+            await secrets.grant("token", backend)
 
 
 def endpoint(site, name="alice"):
