@@ -17,6 +17,11 @@ ENDS = {
     "tool_error": "The call ran, and the tool reported an error.",
     "outcome_unknown": "The call may have run, but its end is not known. It will not run again.",
 }
+AWAITED = {
+    "pending": "The caller is waiting. If you approve, the call runs once: at once if the caller"
+    " still waits, or else when it is repeated.",
+    "approved": "The caller is waiting, so the call is about to run, once.",
+}
 WHY_REFUSED = {
     Reason.BLOCKED: "its caller is blocked",
     Reason.REVOKED: "its caller's certificate is revoked",
@@ -51,9 +56,9 @@ def outlook_of(
             f"The call will not run, even with approval: {why}. That changes only if the caller is"
             f" admitted again, and repeats the call by {end}.",
         )
-    lead = "If you approve, the call" if state == "pending" else "The call has not run yet. It"
     if awaited:
-        return Outlook(None, f"The caller is waiting. {lead} runs at once, and only once.")
+        return Outlook(None, AWAITED[state])
+    lead = "If you approve, the call" if state == "pending" else "The call has not run yet. It"
     return Outlook(
         "caller_gone", f"The caller has gone. {lead} runs once, if the caller repeats it by {end}."
     )

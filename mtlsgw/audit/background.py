@@ -184,6 +184,10 @@ class BackgroundVerifier:
                 pause = PAUSE_FACTOR * await self.verify()
             except READ_ERRORS as error:
                 self._fail(error)
+            except Exception as error:  # A forged record must not be able to stop the gateway.
+                if self.error is None:
+                    log.exception("verifying the audit log failed")
+                self._fail(error)
             if not self._wanted.is_set():
                 self._settled.set()
             await self._pause(pause)
@@ -205,7 +209,7 @@ class BackgroundVerifier:
             self._settled = trio.Event()
 
     def _fail(self, error: Exception) -> None:
-        why = str(error.detail if isinstance(error, Refused) else error)
+        why = str(error.detail if isinstance(error, Refused) else error) or repr(error)
         if self.error is None:
             log.warning("the audit log cannot be verified: %s", why)
         self.error = why

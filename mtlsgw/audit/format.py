@@ -102,7 +102,7 @@ class Totals(msgspec.Struct):
         for line in lines:
             try:
                 record = _decode_counted(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue  # The verifier reports damage.
             if record.type == "decision" and record.decision == "allowed":
                 self.allowed += 1
@@ -182,7 +182,7 @@ def read_checkpoint(line: bytes) -> Checkpoint | None:
         if version > FORMAT:
             raise UserError(f"audit record {position.seq} has format {version}; upgrade mtlsgw")
         checkpoint = msgspec.json.decode(line, type=Checkpoint)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return checkpoint if follows(checkpoint.prev.encode(), line) else None
 

@@ -261,7 +261,7 @@ class _ChainVerifier:
             self._problem(self._first_unsigned, text)
 
     def _event(self, line: bytes) -> None:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             event = msgspec.json.decode(line, type=_Event)
             if event.event == "audit_recovered":
                 text = f"follows a crash, which left {event.unsigned} records to be signed later"

@@ -66,7 +66,21 @@ def prepend(path):
     path.write_bytes(record + path.read_bytes())
 
 
+def nest_deeply(path):
+    """In an event and a checkpoint whose hashes are right."""
+    first, *rest = path.read_bytes().splitlines()
+    content, seq = [first], format.position_of(first).seq
+    for kind in (b"event", b"checkpoint"):
+        seq += 1
+        start = b'{"seq":%d,"time":"%b","type":"%b"' % (seq, format.stamp(0).encode(), kind)
+        start += b',"x":' + b"[" * 10**5 + b"]" * 10**5
+        digest = format.chain_hash(format.hash_of(content[-1]), start)
+        content.append(b'%b%b%b"}' % (start, format.HASH_FIELD, digest))
+    path.write_bytes(b"\n".join([*content, *rest[2:], b""]))
+
+
 DAMAGE = {
+    "nested deeply": (lambda files: nest_deeply(files[1]), "was rewritten"),
     "changed": (lambda files: forge(files[1]), "does not match its hash"),
     "oldest removed": (lambda files: files[0].unlink(), "record 1 is missing"),
     "middle removed": (lambda files: files[2].unlink(), "is missing, as are all up to"),

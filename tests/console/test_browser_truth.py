@@ -96,6 +96,17 @@ def test_the_page_says_what_readyz_says(own_site):
         assert why in dana.open(STATUS).texts("#unready")[0]
 
 
+@pytest.mark.parametrize("own_site", ["fleet"], indirect=True)
+def test_a_node_that_cannot_read_blocks_shows_no_status(own_site):
+    """It cannot tell whether the administrator is blocked, so the page is a refusal."""
+    site, dana = own_site
+    site.reload(limits={"store_outage": "5s"})
+    with site.fleet.postgres.stopped():
+        eventually(lambda: site.monitored("/readyz").status_code == 503)
+        eventually(lambda: dana.open(STATUS).texts(".reason") == ["store_unavailable"])
+        assert "store" in dana.text and not dana.texts(".good")
+
+
 # The audit page
 
 
@@ -198,7 +209,8 @@ def test_the_root_leads_to_a_queue_with_ids_and_arguments(site, dana):
     id = hold(site.caller("queued"), campaign="spring", n=2).rpartition("/")[2]
     assert QUEUE in dana.open("/").driver.current_url
     (row,) = dana.texts(f"#queue a[href$='{id}']")
-    assert id in row and 'campaign="spring" n=2' in row and "caller gone" in row
+    assert id in row and 'campaign="spring" n=2' in row
+    eventually(lambda: "caller gone" in dana.open(QUEUE).texts(f"#queue a[href$='{id}']")[0])
 
 
 def test_a_double_click_leads_to_the_outcome(site, dana):
