@@ -59,9 +59,10 @@ class PeakMemory:
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets VmHWM: see proc(5).
 
     def sample(self, find_workers):
-        with suppress(psutil.Error):
-            if find_workers:
-                children = self._daemon.children()
+        with suppress(psutil.Error, OSError):
+            if find_workers:  # Not by `children()`, which reads every process of the machine.
+                lists = Path(f"/proc/{self._daemon.pid}/task").glob("*/children")
+                children = [psutil.Process(int(p)) for f in lists for p in f.read_text().split()]
                 self._workers = [each for each in children if "mtlsgw.workers" in each.cmdline()]
             together = sum(each.memory_info().rss for each in (self._daemon, *self._workers))
             self._seen = max(self._seen, together)
