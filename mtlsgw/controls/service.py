@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 import trio
 
-from mtlsgw import symlinks
+from mtlsgw import offload
 from mtlsgw.controls import approvals, flows, idempotency
 from mtlsgw.controls.approvals import Approval
 from mtlsgw.controls.executions import Executions
@@ -21,7 +21,7 @@ from mtlsgw.controls.results import StoredResult
 from mtlsgw.controls.signed import require_signature
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
-from mtlsgw.policy.calls import check_call
+from mtlsgw.policy.calls import finish_check
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Settings
 from mtlsgw.store.keys import Keys
@@ -238,8 +238,8 @@ async def _replay(call: AuthorizedCall, execution: Execution, result: StoredResu
     """Take the stored result, if policy also allows the call with the defaults that it ran with."""
     if execution.forwarded != call.as_forwarded:
         arguments = call.arguments | msgspec.json.decode(execution.defaults)
-        links = await symlinks.resolve(call.tool.paths(call.caller, arguments))
-        check_call(call.caller, call.tool, arguments, links)
+        prepared = await offload.prepare_check(call.caller, call.tool, arguments)
+        finish_check(call.caller, call.tool, arguments, prepared)
     refusal = Refused(result.reason, result.message) if result.reason else None
     if execution.state == "ended":
         call.state.tell(execution, refusal)

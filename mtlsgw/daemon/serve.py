@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
@@ -38,6 +39,7 @@ TRIM_SECONDS = 2
 BLOCKED_CHILDREN_SECONDS = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # See mallopt(3).
 GC_THRESHOLD = 4000  # Objects. At Python's 700, a few dozen calls in flight start a collection.
+SWITCH_SECONDS = 0.001  # A busy thread holds up the loop this long after each of its system calls.
 NEEDS_RESTART = ("listen", "monitor", "state_dir", "store", "store_key")
 
 
@@ -111,6 +113,7 @@ class Daemon:
     def _announce(self, sockets: list[socket.socket], for_tokens: list[socket.socket]) -> None:
         gc.freeze()  # What start-up made is never freed, so the collector can skip it.
         gc.set_threshold(GC_THRESHOLD)
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._status = f"listening on {_urls(sockets)}"
         if for_tokens:
             self._status += f" and, for tokens, on {_urls(for_tokens)}"

@@ -23,11 +23,10 @@ record to reach the disk, and a request whose backend died before reading it wai
 
 import math
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 import trio
 
-from mtlsgw import symlinks
+from mtlsgw import offload
 from mtlsgw.backends.rpc import NeverSent, Permit
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.backends.supervisor import Supervisor
@@ -36,7 +35,7 @@ from mtlsgw.controls.gate import AuthorizedCall, ControlState
 from mtlsgw.controls.service import Controls
 from mtlsgw.gateway import forward
 from mtlsgw.gateway.context import RequestContext, authorized_call
-from mtlsgw.gateway.decide import Decision, decide, decides_alike, paths_in, requested_tool
+from mtlsgw.gateway.decide import Decision, decide, decides_alike, requested_tool
 from mtlsgw.gateway.methods import LocalMethods
 from mtlsgw.gateway.observer import Observer
 from mtlsgw.gateway.read_back import read_back
@@ -44,11 +43,7 @@ from mtlsgw.protocol.messages import REPLAYED_KEY, Reply, Request, refusal_reply
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import Sealer
 
-MAX_DECIDED_ON_LOOP = 2**16  # Bytes. Deciding a larger request could hold up other calls.
 MAX_CHANGES = 10  # How often a request goes back to step 2 because of a change.
-_in_thread = partial(
-    trio.to_thread.run_sync, limiter=trio.CapacityLimiter(2), abandon_on_cancel=True
-)
 
 
 class Pipeline:
@@ -116,9 +111,7 @@ class Pipeline:
             if backends.relisting:
                 await backends.await_relisting(exchange.caller)
             view = context.view = backends.views.of(exchange.caller)
-            decision = context.decision = await resolve_and_decide(
-                view, context.request, exchange.buffered, exchange.body_size
-            )
+            decision = context.decision = await resolve_and_decide(view, context.request)
             if decision.refusal:
                 raise decision.refusal
             # 4. Controls.
@@ -170,6 +163,8 @@ class Pipeline:
 
     async def _revalidate(self, context: RequestContext, session: BackendSession | None) -> bool:
         """Refuse a caller who is no longer valid. Return whether the decision still holds."""
+        if cost := context.exchange.body_cost:  # Recording and sending a large request take long.
+            await context.exchange.account.share.pause(cost)
         call, executions = context.call, self._controls.executions
         if call:
             await executions.confirm(call)
@@ -267,17 +262,12 @@ def _changed() -> Refused:
     return Refused(Reason.BACKEND_UNAVAILABLE, message)
 
 
-async def resolve_and_decide(
-    view: CallerView, request: Request, memory: int = 0, body_size: int = 0
-) -> Decision:
-    """Steps 2 and 3. `memory` is what the body and its parsed values take, in bytes."""
-    tool = requested_tool(view, request)
-    # Long strings are slow only under argument rules, so without rules the body is not counted.
-    if tool and memory - (0 if tool.has_rules else body_size) > MAX_DECIDED_ON_LOOP:
-        links = await symlinks.resolve(await _in_thread(paths_in, view, tool, request))
-        return await _in_thread(decide, view, request, links)
-    links = await symlinks.resolve(paths_in(view, tool, request)) if tool and tool.has_paths else {}
-    return decide(view, request, links)
+async def resolve_and_decide(view: CallerView, request: Request) -> Decision:
+    """Steps 2 and 3."""
+    tool, arguments = requested_tool(view, request), request.params.get("arguments") or {}
+    if tool and isinstance(arguments, dict):
+        return decide(view, request, await offload.prepare_check(view.caller, tool, arguments))
+    return decide(view, request, {})
 
 
 async def dry_run(
