@@ -8,9 +8,11 @@ import fcntl
 import marshal
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
@@ -29,6 +31,8 @@ POLL_SECONDS = 0.02
 # A child gets a value of its own there, which finds descendants that have left its group.
 RLIMIT_LOCKS = 10
 SWEEPS = 20  # A process may fork between being found and being signalled.
+SIGNALS_AT_ONCE, SIGNAL_PAUSE_SECONDS = 32, 0.002  # Each signal wakes a process.
+EXIT_MILLISECONDS = 5  # How long a killed process gets to end, before the next is killed.
 
 _live_marks: set[int] = set()
 
@@ -69,8 +73,18 @@ def signal_group(group: int, number: int) -> bool:
 
 
 def kill_marked(mark: int) -> None:
-    """Kill all of a child's processes. All are paused first, so that none forks meanwhile."""
-    signal_marked(mark, signal.SIGSTOP)
+    """Kill all of a child's processes.
+
+    All are paused first, so that none forks meanwhile. They then end one at a time, since thousands
+    that end at once would keep the gateway from the CPU.
+    """
+    for pid in sorted(signal_marked(mark, signal.SIGSTOP)):
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            with open(os.pidfd_open(pid), "rb", buffering=0) as process:
+                ended = select.poll()
+                ended.register(process)
+                ended.poll(EXIT_MILLISECONDS)
     signal_marked(mark, signal.SIGKILL)
 
 
@@ -78,10 +92,12 @@ def kill_all_children() -> None:
     """For a gateway that exits without ending its children one by one."""
     for mark in _live_marks:
         with suppress(OSError):
-            kill_marked(mark)
+            signal_marked(mark, signal.SIGSTOP)
+            signal_marked(mark, signal.SIGKILL)
 
 
-def signal_marked(mark: int, number: int) -> None:
+def signal_marked(mark: int, number: int) -> set[int]:
+    """Signal each of a child's processes once, and return their ids."""
     signalled: set[int] = set()
     for _ in range(SWEEPS):
         before = len(signalled)
@@ -89,8 +105,11 @@ def signal_marked(mark: int, number: int) -> None:
             with suppress(OSError):
                 os.kill(pid, number)
             signalled.add(pid)
+            if len(signalled) % SIGNALS_AT_ONCE == 0:
+                time.sleep(SIGNAL_PAUSE_SECONDS)
         if len(signalled) == before:
-            return
+            break
+    return signalled
 
 
 def _marked() -> Iterator[tuple[int, int]]:
@@ -152,12 +171,7 @@ class Process:
     stderr: int
     pid: int
     child: trio.Process
-    killed_because: str | None = None
-
-    def kill(self, why: str) -> None:
-        """Kill its process group now, and keep the reason for whoever sees it end."""
-        self.killed_because = why
-        signal_group(self.pid, signal.SIGKILL)
+    killed_because: str | None = None  # Set by whoever kills it, for whoever sees it end.
 
     async def wait(self) -> int:
         return await self.child.wait()

@@ -56,6 +56,7 @@ MAX_PAUSE_SECONDS = 5
 TASK_POLL_SECONDS = 1
 TASKS_FOR_A_START = 24  # About what `npx` and its server need.
 MANY_TASKS = 64
+KILL_SECONDS = 1  # After this, the killing of many processes goes on in the background.
 REAPING_SECONDS = 5  # A killed process counts until process 1 has waited for it.
 
 _errors = FixedWindow(1, 60)
@@ -306,8 +307,11 @@ class UsageMonitor:
     async def _stop(self, child: Child, why: str) -> None:
         self._note(child.plan, why)
         if child in self._children and child.process:
-            child.process.kill(f"it was stopped because {why}")
-            await trio.to_thread.run_sync(kill_marked, child.scratch.mark)
+            child.process.killed_because = f"it was stopped because {why}"
+            with _retried_later(), trio.move_on_after(KILL_SECONDS):
+                mark = child.scratch.mark
+                await trio.to_thread.run_sync(kill_marked, mark, abandon_on_cancel=True)
+            child.process.child.kill()  # On a system that has no marks.
 
     def _refusal(self, plan: LaunchPlan, why: str, remedy: str) -> Refused:
         self._note(plan, why)

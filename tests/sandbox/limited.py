@@ -54,7 +54,10 @@ def small_disk(site, megabytes, inodes=20_000, ext4=False):
         make = ["mkfs.ext4", "-q", "-b", "4096", "-N", str(inodes), image, f"{megabytes}m"]
         subprocess.run(make, check=True, stdout=subprocess.DEVNULL)
         unshare, enter, mount = ["unshare", "--mount"], "", ["-o", "loop", image]
-    hold = [*unshare, "sh", "-c", 'mount "$@" && echo mounted && exec cat', "sh", *mount, folder]
+    # Without direct I/O, each sync inside would also wait for all that is cached of the image.
+    direct = 'losetup --direct-io=on "$(findmnt -no SOURCE "$0")"' if ext4 else "true"
+    hold = [*unshare, "sh", "-c", f'mount "$@" "$0" && {direct} && echo mounted && exec cat']
+    hold += [folder, *mount]
     with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"mounted\n"
         with _wrapped(site, f'exec nsenter --target={holder.pid} {enter} --mount --wd="$PWD"'):

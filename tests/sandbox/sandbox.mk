@@ -1,8 +1,10 @@
 .PHONY: samples
 
 # The samples fetch their servers with npx and uvx, inside the sandbox, as they would for a user.
-samples: .venv/installed .tools/samples/installed .tools/node/bin/node ## Run the sample configurations with the real servers
-	(command -v chromium && command -v git) >/dev/null || (apt-get update && apt-get install -y chromium git)
+# The tests of a full disk and of the task limit need root, for an ext4 image and a cgroup.
+samples: .venv/installed .tools/samples/installed .tools/node/bin/node ## Run the real servers' samples; fill a disk and a task limit (needs root)
+	(command -v chromium && command -v git && command -v mkfs.ext4) >/dev/null \
+	    || (apt-get update && apt-get install -y chromium git e2fsprogs)
 	$(BIN)/pytest -q -m outside tests/sandbox
 
 .tools/samples/installed:
