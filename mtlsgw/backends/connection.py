@@ -5,16 +5,19 @@ for what goes out, and scrubs secrets from all that comes in. So a new kind cann
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from mtlsgw.settings.model import Config
+from mtlsgw.shares import Share
 
 
 class Receiver(Protocol):
     """Takes all that a connection receives from its backend."""
 
-    def on_message(self, data: bytes) -> None: ...
+    def on_message(self, data: bytes) -> Awaitable[None] | None:
+        """If it returns something, await that before the next message."""
 
     def on_oversized(self, ends: bytes) -> None:
         """A message was longer than `limits.reply_size`. These are its first and last bytes."""
@@ -30,6 +33,7 @@ class BackendConnection(ABC):
     """Carries messages to and from one backend, for one identity. It is opened only once."""
 
     secrets: frozenset[str] = frozenset()  # All that the backend is given. Set by `prepare`.
+    share: Share  # Who pays for the time and memory that its messages take.
     address: str | None = None  # For the log. Set once it has been opened.
 
     # Bytes since the start: those given to `send`, and those that the backend may have read.

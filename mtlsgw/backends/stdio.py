@@ -14,11 +14,14 @@ from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.sandbox.plan import LaunchPlan
 from mtlsgw.sandbox.process import Process
 from mtlsgw.settings.model import Config
+from mtlsgw.shares import Share, loop_shares
 
 READ_SIZE = 2**16
 LONGEST_STDERR_LINE = 2**16
 EDGE = 128  # How much of each end of an oversized line is kept.
 LINES_PER_TURN = 256
+LONGEST_JOINED_ON_LOOP = 2**23
+FLOOD_DEBT = -0.01  # Seconds. With less credit than this, reading waits for a turn.
 LAST_OUTPUT_SECONDS = 0.2  # For the exit code and the rest of the output, once the child is ending.
 
 
@@ -30,6 +33,7 @@ class StdioConnection(BackendConnection):
     ) -> None:
         self._launcher, self._config = launcher, config
         self._backend, self._caller = backend, caller
+        self.share = loop_shares().of(caller.name if caller else ("backend", backend))
         self._plan: LaunchPlan | None = None
         self._outgoing: Mailbox[bytes] = Mailbox()
 
@@ -65,9 +69,11 @@ class StdioConnection(BackendConnection):
             receiver.on_diagnostic(b"(a very long line)")  # Its ends could hold part of a secret.
 
         limit = self._config.settings.limits.reply_size
-        stdout = LineReader(process.stdout, limit, receiver.on_message, receiver.on_oversized)
+        stdout = LineReader(
+            process.stdout, limit, receiver.on_message, receiver.on_oversized, self.share
+        )
         stderr = LineReader(
-            process.stderr, LONGEST_STDERR_LINE, receiver.on_diagnostic, long_diagnostic
+            process.stderr, LONGEST_STDERR_LINE, receiver.on_diagnostic, long_diagnostic, self.share
         )
         async with trio.open_nursery() as readers:
             readers.start_soon(stderr.run)
@@ -114,38 +120,54 @@ def _describe_exit(code: int) -> str:
 class LineReader:
     """Hands each line to `on_line`, and the two ends of one past `limit` to `on_oversized`.
 
-    Time and memory are linear in the length of a line.
+    Time and memory are linear in the length of a line, and `share` pays for both. A line for which
+    it has no room is oversized too.
     """
 
     def __init__(
         self,
         descriptor: int,
         limit: int,
-        on_line: Callable[[bytes], None],
+        on_line: Callable[[bytes], Awaitable[None] | None],
         on_oversized: Callable[[bytes], None],
+        share: Share,
     ) -> None:
         self._descriptor = descriptor
         self._limit = limit
         self._on_line = on_line
         self._on_oversized = on_oversized
+        self._share = share
         self._parts: list[bytes] = []
-        self._size = 0
+        self._size = self._reserved = 0
+        self._oversized = False
 
     async def run(self) -> None:
         """Returns at the end of the output."""
+        try:
+            await self._share.charged(self._read_all())
+        finally:
+            self._release()
+
+    async def _read_all(self) -> None:
         while await self._read():  # A call of its own, so that an idle child holds no data.
             pass
-        self._end_line(b"")
+        await self._end_kept_line(b"")
 
     async def _read(self) -> bool:
         await trio.lowlevel.wait_readable(self._descriptor)
+        if self._share.credit < FLOOD_DEBT:
+            with trio.CancelScope(shield=True):  # Its last output must not be lost to a wait.
+                await self._share.pause()
         try:
             chunk = os.read(self._descriptor, READ_SIZE)
         except BlockingIOError:
             return True
         *lines, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
         for count, line in enumerate(lines, 1):
-            self._end_line(line)
+            if self._parts or len(line) > self._limit:
+                await self._end_kept_line(line)
+            elif line and (handling := self._on_line(line)):
+                await handling
             if count % LINES_PER_TURN == 0:  # A flood must not hold up the others.
                 await trio.lowlevel.checkpoint()
         if rest:
@@ -156,16 +178,28 @@ class LineReader:
         self._parts.append(part)
         self._size += len(part)
         if self._size > self._limit:
+            self._oversized = True
+        elif self._size > READ_SIZE and not self._oversized:
+            self._oversized = not self._share.try_reserve(len(part))
+            self._reserved += 0 if self._oversized else len(part)
+        if self._oversized:
             head = b"".join(self._parts[:EDGE])[:EDGE]
             self._parts = [head, b"".join(self._parts[-EDGE:])[-EDGE:]]
+            self._release()
 
-    def _end_line(self, line: bytes) -> None:
-        size = len(line)
-        if self._parts or size > self._limit:
-            self._keep(line)
-            line, size = b"".join(self._parts), self._size
-            self._parts, self._size = [], 0
-        if size > self._limit:
+    def _release(self) -> None:
+        self._share.release(self._reserved)
+        self._reserved = 0
+
+    async def _end_kept_line(self, end: bytes) -> None:
+        self._keep(end)
+        if self._size > LONGEST_JOINED_ON_LOOP:  # A long join releases the GIL.
+            with trio.CancelScope(shield=True):
+                self._parts = [await trio.to_thread.run_sync(b"".join, self._parts)]
+        line, oversized = b"".join(self._parts), self._oversized
+        self._parts, self._size, self._oversized = [], 0, False
+        if oversized:
             self._on_oversized(line)
-        elif size:
-            self._on_line(line)
+        elif line and (handling := self._on_line(line)):
+            await handling
+        self._release()

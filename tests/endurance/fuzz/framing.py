@@ -8,6 +8,7 @@ import socket
 import trio
 
 from mtlsgw.backends.stdio import EDGE, LineReader
+from mtlsgw.shares import Shares
 
 LIMIT = 300
 SEEDS = [b"\x00a\n\nb", b"\x40" + b"x" * 300 + b"\n" + bytes(range(11, 250)) * 3 + b"\nlast\n"]
@@ -22,6 +23,9 @@ def check(data):
         for start in range(0, len(output), size):
             theirs.send(output[start : start + size], socket.MSG_DONTWAIT)
         theirs.close()
-        trio.run(LineReader(ours.fileno(), LIMIT, lines.append, lambda e: lines.append([e])).run)
+        share = Shares().of("child")
+        trio.run(
+            LineReader(ours.fileno(), LIMIT, lines.append, lambda e: lines.append([e]), share).run
+        )
     wanted = filter(None, output.split(b"\n"))
     assert lines == [w if len(w) <= LIMIT else [w[:EDGE] + w[-EDGE:]] for w in wanted]
