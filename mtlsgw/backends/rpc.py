@@ -12,12 +12,13 @@ Request ids and progress tokens are the gateway's own, so two clients' can never
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 
 import msgspec
 
+from mtlsgw.backends import parsing
 from mtlsgw.backends.connection import BackendConnection
 from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.output import OutputLogger
@@ -256,17 +257,24 @@ class RpcClient:
 
     # Receiving: the connection's `Receiver`
 
-    def on_message(self, data: bytes) -> None:
-        data = self._scrub(data)
-        line = backend_side.parse_line(data)
-        if line is None:
-            self._output.log("not MCP, on stdout", data)
-            self._fail(backend_side.answered_id(data), "its reply was not valid JSON-RPC")
+    def on_message(self, data: bytes) -> Awaitable[None] | None:
+        if parsed := parsing.parse_quickly(data, self._scrubber):
+            self._route(parsed)
+        return None if parsed else self._on_slow_message(data)
+
+    async def _on_slow_message(self, data: bytes) -> None:
+        parsed = await parsing.parse_in_worker(data, self._scrubber, self._connection.share)
+        return self._route(parsed) if parsed else self.on_oversized(data)
+
+    def _route(self, parsed: parsing.Parsed) -> None:
+        if (line := parsed.line) is None:
+            self._output.log("not MCP, on stdout", parsed.start)
+            self._fail(parsed.answers, "its reply was not valid JSON-RPC")
         elif line.method is None:
             self.replies += 1
-            self._route_reply(line, len(data))
+            self._route_reply(line, parsed.size)
         elif line.id is None:
-            self._route_notification(line.method, line.params or {}, len(data))
+            self._route_notification(line.method, line.params or {}, parsed.size)
         elif line.method == "ping":
             self.respond(line.id, Reply(result={}))
         else:
