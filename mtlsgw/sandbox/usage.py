@@ -232,15 +232,17 @@ class UsageMonitor:
     async def _inquire_of_busy(self, children: list[Child], fall: Fall) -> bool:
         """Pause and measure the children that are busiest now. Returns whether any was stopped."""
         await self._survey()
-        before = {child: child.usage.cpu for child in children}
+        before = {child: child.usage for child in children}
         await trio.sleep(SAMPLE_SECONDS)
         await self._survey()
-        busy = _foremost({child: child.usage.cpu - before[child] for child in children})
+        by_cpu = _foremost({c: c.usage.cpu - before[c].cpu for c in children})
+        by_writes = _foremost({c: c.usage.written - before[c].written for c in children})
+        busy = {*by_cpu, *by_writes}
         sizes: dict[Child, int] = {}
 
         async def pause_and_measure(child: Child) -> None:
             # No counter shows who made an empty file in a common folder. It is likely the busiest.
-            written = fall.size if fall.kind and child is busy[0] else child.usage.written
+            written = fall.size if fall.kind and child in by_cpu[:1] else child.usage.written
             with _retried_later(), trio.move_on_after(MAX_PAUSE_SECONDS):
                 await child.signal(signal.SIGSTOP)
                 sizes[child] = await _measure_part(child, fall, written)
@@ -260,9 +262,13 @@ class UsageMonitor:
         self, children: list[Child], fall: Fall, scope: trio.CancelScope
     ) -> None:
         """Look for a slow writer, or one that has finished. Nobody is paused for that."""
-        with scope, _retried_later():
-            sizes = {c: await _measure_part(c, fall, c.usage.written) for c in children}
-            await self._stop_causes(sizes, fall)
+        sizes: dict[Child, int] = {}
+        with scope:
+            for child in sorted(children, key=lambda each: each.usage.written, reverse=True):
+                with _retried_later():
+                    sizes[child] = await _measure_part(child, fall, child.usage.written)
+                if await self._stop_causes(sizes, fall):
+                    return
 
     async def _stop_causes(self, sizes: dict[Child, int], fall: Fall) -> bool:
         """If these children made half of the fall, stop those that made the most of it."""

@@ -2,10 +2,13 @@
 
 import os
 import random
+from collections import Counter
 
 import pytest
+import trio
 
 from mtlsgw.protocol.refusals import Refused
+from mtlsgw.sandbox import usage
 from mtlsgw.sandbox.homes import remove_tree
 from mtlsgw.sandbox.measure import ENTRY_BYTES, MAX_DEPTH, measure
 from mtlsgw.sandbox.usage import LOW_ROOM, POLL_SECONDS, Gauge
@@ -95,6 +98,25 @@ async def test_no_child_starts_in_a_home_that_is_already_too_large(site):
     )
     with pytest.raises(UserError, match="home_size is under 1MiB"):
         site.configure(sandbox={"home_size": "0"})
+
+
+async def test_a_home_is_measured_again_only_after_its_child_was_active(site, monkeypatch):
+    async def counted(private, *rest):
+        measured[private[0].name.partition("-")[0]] += 1
+        return await original(private, *rest)
+
+    measured, original = Counter(), usage._measure
+    monkeypatch.setattr(usage, "_measure", counted)
+    monkeypatch.setattr(usage, "ASSUMED_RATE", ENOUGH)  # So every home is always due.
+    site.configure()
+    async with trio.open_nursery() as tasks, site.probe("idle") as idle, site.probe("busy") as busy:
+        await idle("sum(range(10**6))")
+        tasks.start_soon(site.launcher.monitor.run)
+        while measured["busy"] < 4 or not measured["idle"]:
+            await busy("sum(range(10**6))")
+            await trio.sleep(3 * POLL_SECONDS)
+        tasks.cancel_scope.cancel()
+    assert measured["idle"] == 1
 
 
 @pytest.mark.parametrize("seed", range(50))
