@@ -1,26 +1,30 @@
 """Reading a backend's advertised lists, and saving them so that a restart can serve at once."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Raw
 
 from mtlsgw.backends.handshake import ServerInfo
 from mtlsgw.backends.rpc import RpcClient
 from mtlsgw.catalog.backend import AdvertisedLists, by_name, program_digest
 from mtlsgw.catalog.definitions import is_too_deep, well_formed_prompt, well_formed_resource
 from mtlsgw.policy.values import same
-from mtlsgw.protocol.messages import Json, decoded, encode
+from mtlsgw.protocol.backend_side import MAX_VALUES
+from mtlsgw.protocol.counting import counts, has_more_values
+from mtlsgw.protocol.messages import SMALL_BODY, Json, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.model import Limits
+from mtlsgw.shares import loop_shares
 from mtlsgw.store import typed
 from mtlsgw.store.records import Transaction
 
 log = logging.getLogger(__name__)
 
-MAX_PAGES = 10_000
+MAX_PAGES, MAX_ENTRIES, MAX_LIST_VALUES = 10_000, 50_000, 1_000_000  # Of one list.
 SIDE_LIST_SECONDS = 10  # A list other than the tools must not keep the tools waiting.
 
 
@@ -58,7 +62,9 @@ async def read_lists(
             lists[field] = []
         elif kind.capability in kinds:
             try:
-                lists[field] = await _read_pages(rpc, kind, limits)
+                lists[field] = await _read_pages(
+                    rpc, ListReader(kind, getattr(known, field)), limits
+                )
             except Refused as refusal:
                 if field == "tools":
                     raise
@@ -67,9 +73,9 @@ async def read_lists(
     return msgspec.structs.replace(known, **about, **lists)
 
 
-async def _read_pages(rpc: RpcClient, kind: ListKind, limits: Limits) -> list[Json]:
+async def _read_pages(rpc: RpcClient, reader: "ListReader", limits: Limits) -> list[Json]:
+    kind, share = reader.kind, loop_shares().of(("lists", rpc.backend))
     seconds = limits.backend_start if kind.member == "tools" else SIDE_LIST_SECONDS
-    entries: dict[str, Json] = {}
     cursors: set[str] = set()
     params: Json = {}
     size = 0
@@ -77,26 +83,61 @@ async def _read_pages(rpc: RpcClient, kind: ListKind, limits: Limits) -> list[Js
         reply = await rpc.request(kind.method, params, seconds).reply()
         if reply.error:
             raise _unlisted(kind, f"failed ({reply.error['message'][:200]})")
+        page = reply.result or {}
         try:
-            page = decoded(reply.result)
-            for entry in msgspec.convert(page.get(kind.member), list):
-                if isinstance(entry, dict) and isinstance(entry.get(kind.key), str):
-                    entries.setdefault(entry[kind.key], entry)
+            await share.charged(share.pace(reader.add(page.get(kind.member, Raw(b"0")))))
+            cursor = _parsed(page.get("nextCursor", Raw(b"null")))
         except (ValueError, RecursionError) as error:
             raise _unlisted(kind, f"is malformed ({error})") from None
-        cursor = page.get("nextCursor")
         if not isinstance(cursor, str) or cursor in cursors:
-            return _well_formed(kind, entries.values())
+            return [entry for entry in reader.entries.values() if entry]
         cursors.add(cursor)
         params, size = {"cursor": cursor}, size + reply.size
     raise _unlisted(kind, "has no end")
 
 
-def _well_formed(kind: ListKind, entries: Iterable[Json]) -> list[Json]:
-    if kind.capability == "tools":
-        return list(entries)  # The lock needs them unchanged. They are repaired when listed.
-    repair = well_formed_prompt if kind.capability == "prompts" else well_formed_resource
-    return [repair(entry) for entry in entries if not is_too_deep(entry)]
+class ListReader:
+    """Gathers one list's entries from its pages, in short steps.
+
+    An entry that has not changed stays the same object, so that comparing lists is quick.
+    """
+
+    def __init__(self, kind: ListKind, known: list[Json]) -> None:
+        self.kind = kind
+        self.entries: dict[str, Json | None] = {}  # None: it is left out.
+        self._known = {entry[kind.key]: entry for entry in known}
+        self._values = self._count = 0
+
+    def add(self, page: Raw) -> Iterator[None]:
+        """Yields after each step. Raises ValueError if the page is malformed."""
+        before = self._values
+        for count in counts(memoryview(page)):
+            self._values = before + count.values
+            if self._values > MAX_LIST_VALUES:
+                raise _unlisted(self.kind, f"has more than {MAX_LIST_VALUES} JSON values")
+            yield
+        texts = msgspec.json.decode(page, type=list[Raw])
+        self._count += len(texts)
+        if self._count > MAX_ENTRIES:
+            raise _unlisted(self.kind, f"has more than {MAX_ENTRIES} entries")
+        for text in texts:
+            yield
+            entry = _parsed(text)
+            if isinstance(entry, dict) and isinstance(key := entry.get(self.kind.key), str):
+                repaired, known = self._well_formed(entry), self._known.get(key)
+                self.entries.setdefault(key, known if same(known, repaired) else repaired)
+
+    def _well_formed(self, entry: Json) -> Json | None:
+        if self.kind.capability == "tools":
+            return entry  # The lock needs it unchanged. It is repaired when listed.
+        repair = well_formed_prompt if self.kind.capability == "prompts" else well_formed_resource
+        return None if is_too_deep(entry) else repair(entry)
+
+
+def _parsed(text: Raw) -> object:
+    if len(text) > SMALL_BODY and has_more_values(memoryview(text), MAX_VALUES):
+        raise ValueError(f"an entry has more than {MAX_VALUES} JSON values")
+    return msgspec.json.decode(text)
 
 
 def _unlisted(kind: ListKind, what: str) -> Refused:
