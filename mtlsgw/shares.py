@@ -31,9 +31,10 @@ FREE_RATE = 0.1  # Of the loop's time. Small calls at the default `limits.rate` 
 LEAST_COST = 0.0002  # Seconds that any queued work is expected to take.
 BRIEF = 0.0005  # Seconds.
 PASSES = 3  # Of the loop, between two turns. A small call needs them to reach its backend.
-LONGEST_REST = 1  # Seconds.
-# The last part of `total_buffered` is kept for identities that each hold at most a small part.
-KEPT_PART, SMALL_PART = 1 / 4, 1 / 64
+AT_ONCE = 2  # Turns that may be given together: for an identity's connections and its requests.
+LONG_STEP, LONGEST_REST = 2 * SLICE, 1  # Seconds.
+# The last quarter of `total_buffered` is kept for identities that each hold at most a 64th.
+KEPT_PART, SMALL_PART = 4, 64
 
 
 class Share:
@@ -45,7 +46,7 @@ class Share:
         self.credit = SLICE
         self.queue: deque[tuple[float, trio.Event]] = deque()  # With each one's expected cost.
         self._earned_at = perf_counter()
-        self._running_since = 0.0  # Zero while none of its code runs.
+        self.running_since = 0.0  # When the step that now runs began. Zero between steps.
         self._worker = trio.Lock()
 
     # The event loop
@@ -53,28 +54,30 @@ class Share:
     @types.coroutine
     def charged(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
         """Await `work`, and charge for the time between its waits."""
-        outcome = None
+        send, outcome = work.send, None  # trio resumes a task only by `send`, also to cancel it.
         while True:
-            self._running_since = perf_counter()
+            began = self.running_since = perf_counter()
             try:
-                trap = work.send(outcome)  # trio resumes a task only by `send`, also to cancel it.
+                trap = send(outcome)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
             finally:
-                self.charge(self._running_since)
-                self._running_since, outcome = 0.0, None
+                self.running_since, outcome = 0.0, None
+                self.charge(perf_counter() - began)
             outcome = yield trap
 
-    def charge(self, since: float) -> None:
-        """Charge for a step that began at this `perf_counter`, and ends now."""
-        seconds = perf_counter() - since
+    def charge(self, seconds: float) -> None:
+        """Charge for a step that has just ended."""
         self.credit -= seconds
-        if seconds > 2 * SLICE:
-            self.all.rest_until = since + seconds + min(seconds, LONGEST_REST)
+        if seconds > LONG_STEP:
+            self.all.rest_until = perf_counter() + min(seconds, LONGEST_REST)
 
     async def turn(self, cost: float = 0) -> None:
-        """Wait before new work, behind earlier work. `cost` is the seconds that it may take."""
-        if self.queue or not (cost < BRIEF < self.credit or self._may_go_on(cost)):
+        """Wait before new work, behind earlier work. `cost` is the seconds that it may take.
+
+        Brief work may skip this call while there is credit and no queue.
+        """
+        if self.queue or not self._may_go_on(cost):
             await self._wait(cost, self.queue.append)
 
     async def pause(self, cost: float = 0) -> None:
@@ -92,8 +95,10 @@ class Share:
         now = perf_counter()
         self.credit = min(SLICE, self.credit + FREE_RATE * (now - self._earned_at))
         self._earned_at = now
-        needed = cost + (now - self._running_since if self._running_since else 0)
-        return needed < self.credit and (needed < BRIEF or self.all.is_turn_of(self))
+        needed = cost + (now - self.running_since if self.running_since else 0)
+        if needed < self.credit:
+            return needed < BRIEF or self.all.is_turn_of(self)
+        return needed < BRIEF and self.all.give_turn_now(self)
 
     async def _wait(self, cost: float, join: Callable[[tuple[float, trio.Event]], None]) -> None:
         while True:
@@ -120,12 +125,14 @@ class Share:
 
     def try_reserve(self, size: int) -> bool:
         """Count bytes as buffered, unless that would pass a limit."""
-        limits = self.all.limits
-        own, total, whole = self.buffered + size, self.all.buffered + size, limits.total_buffered
-        kept = whole * KEPT_PART if own > whole * SMALL_PART else 0
-        if own > limits.buffered or total > whole - kept:
+        everyone, limits = self.all, self.all.limits
+        own, free = self.buffered + size, limits.total_buffered - everyone.buffered - size
+        if own * SMALL_PART > limits.total_buffered:
+            free -= limits.total_buffered // KEPT_PART
+        if own > limits.buffered or free < 0:
             return False
-        self.buffered, self.all.buffered = own, total
+        self.buffered = own
+        everyone.buffered += size
         return True
 
     def release(self, size: int) -> None:
@@ -154,36 +161,58 @@ class Shares:
         self._queued: dict[Share, None] = {}  # The longest unserved first.
         self._serving = False
         self._served: Share | None = None
+        self._just_given: set[Share] = set()  # Had a turn within the last `PASSES`.
 
     def of(self, owner: Hashable) -> Share:
         """The share of an identity's name, or of another user of the loop, such as a backend."""
         return self._by_owner.get(owner) or self._by_owner.setdefault(owner, Share(self))
 
     def is_turn_of(self, share: Share) -> bool:
-        return share is self._served or not self._serving
+        return share is self._served or not (self._queued or self._served)
+
+    def give_turn_now(self, share: Share) -> bool:
+        """Spare a share the cost of queueing, if nobody waits and it has not just had a turn."""
+        recent = self._just_given
+        if self._queued or share in recent or len(recent) >= AT_ONCE:
+            return False
+        if perf_counter() < self.rest_until:
+            return False
+        recent.add(share)
+        share.credit = SLICE
+        self._start_serving()
+        return True
 
     def enqueue(self, share: Share) -> None:
         self._queued[share] = None
+        self._start_serving()
+
+    def _start_serving(self) -> None:
         if not self._serving:
             self._serving = True
             trio.lowlevel.spawn_system_task(self._serve)
 
     async def _serve(self) -> None:
-        while self._queued:
+        while self._queued or self._just_given:
             if (rest := self.rest_until - perf_counter()) > 0:
-                self.rest_until = -math.inf
                 await trio.sleep(rest)
-            share = self._served = max(self._queued, key=lambda each: each.credit)
-            given = SLICE - share.credit
-            for each in self._queued:
-                each.credit = min(SLICE, each.credit + given)
-            del self._queued[share]
-            share.wake()
-            if share.queue:
-                self._queued[share] = None
+            if self._queued:
+                self._give_turn()
             for _ in range(PASSES):
-                await trio.lowlevel.checkpoint()
-        self._serving, self._served = False, None
+                await trio.lowlevel.cancel_shielded_checkpoint()
+            self._served = None
+            self._just_given.clear()
+        self._serving = False
+
+    def _give_turn(self) -> None:
+        share = self._served = max(self._queued, key=lambda each: each.credit)
+        given = SLICE - share.credit
+        for each in self._queued:
+            each.credit = min(SLICE, each.credit + given)
+        del self._queued[share]
+        self._just_given.add(share)
+        share.wake()
+        if share.queue:
+            self._queued[share] = None
 
 
 _current: trio.lowlevel.RunVar[Shares | None] = trio.lowlevel.RunVar("shares", None)

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
+import msgspec
 import trio
 
 from mtlsgw.protocol.backend_side import Line, answered_id, parse_intact_line, parse_line
@@ -17,7 +17,7 @@ WORKER_SECONDS = 20  # Of CPU time.
 LOGGED = 1000  # Bytes of a message that is not JSON-RPC.
 
 
-class Parsed(NamedTuple):
+class Parsed(msgspec.Struct):
     """A message without its secrets."""
 
     line: Line | None  # None: it is not JSON-RPC.

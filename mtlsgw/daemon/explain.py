@@ -23,7 +23,7 @@ from mtlsgw.daemon.loading import list_backends, load_lock, open_dry_store, read
 from mtlsgw.daemon.state import enter_state
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.authentication import acting_caller
-from mtlsgw.gateway.decide import granted_tool, paths_in
+from mtlsgw.gateway.decide import granted_tool
 from mtlsgw.gateway.pipeline import dry_run
 from mtlsgw.identity.trust import Trust
 from mtlsgw.policy.explanation import Fact, about_call, about_checked_call, about_tool
@@ -114,7 +114,7 @@ async def _run(
     controls = Controls(store, load_keys(config), lambda: trust, lambda *_: None)
     decision, outcome = await dry_run(view, request, backends, controls)
     if (tool := decision.tool) and tool in view.usable:
-        links = await symlinks.resolve(paths_in(view, tool, request))
+        links = await symlinks.resolve(tool.paths(caller, arguments))
         answer.facts += about_call(caller, tool, arguments, links)
     if decision.checked:
         answer.facts += about_checked_call(arguments, decision.checked)

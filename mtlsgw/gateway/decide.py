@@ -73,13 +73,6 @@ def decides_alike(new: CallerView, old: CallerView, request: Request) -> bool:
     return new.caller is old.caller and new.merged.settings is old.merged.settings and now == before
 
 
-def paths_in(view: CallerView, tool: Tool, request: Request) -> list[str]:
-    """The paths whose links `decide` must be given. A path that is not given is refused."""
-    with suppress(Refused):  # `decide` meets the same refusal.
-        return tool.paths(view.caller, request.mapping("arguments"))
-    return []
-
-
 def _call_tool(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     """The grant, then the schema, the argument rules and the access class."""
     arguments, name = request.mapping("arguments"), request.text("name")

@@ -116,7 +116,6 @@ class HttpExchange:
     _shields: tuple[trio.CancelScope, ...] = ()
     interruption: Refused | None = None  # Why the sweep ended it.
     buffered: int = 0  # Bytes counted against the account.
-    body_size: int = 0
     body_cost: float = 0  # About how many seconds one pass over a large body's values takes.
     counted: bool = False  # Against `rate` and `in_flight`, before its body was parsed.
     streaming: bool = False
@@ -190,17 +189,26 @@ class HttpExchange:
 
     async def read_body(self, limit: int) -> bytes:
         """The whole body, once it may be parsed."""
-        body = await self._receive_in_turn(limit)
+        body = await self._join(await self.receive_body(limit, self.reserve))
         await self._admit(body)
         return body
 
     async def read_message(self, limits: Limits) -> Message | list[Raw]:
-        """The body as an MCP message, or as a batch. The caller has just been revalidated."""
-        body = await self._receive_in_turn(limits.request_size)
-        if len(body) > SMALL_BODY:
+        """The body as an MCP message, or as a batch, from a caller who is still valid.
+
+        Call it in the same step of the event loop as the caller's authentication.
+        """
+        share = self.account.share
+        step = share.running_since
+        parts = await self.receive_body(limits.request_size, self.reserve)
+        is_small = len(parts) == 1 and len(body := parts[0]) <= min(SMALL_BODY, limits.values)
+        # The usual case: a small body came with its headers, and nothing has waited or must wait.
+        at_once = is_small and share.running_since == step and share.credit > 0 and not share.queue
+        if not at_once and len(body := await self._join(parts)) > SMALL_BODY:
             self._count_unparsed(body)
         try:
-            await self._admit(body)
+            if not at_once:
+                await self._admit(body)
             message = parse_body(body, limits.nesting)
         except Refused:
             if not self.counted:  # So that a flood of malformed requests uses up the rate.
@@ -235,15 +243,16 @@ class HttpExchange:
             ):
                 raise
 
-    async def _receive_in_turn(self, limit: int) -> bytes:
-        """The whole body, counted against the caller, once it is the caller's turn for new work."""
-        parts = await self.receive_body(limit, self.reserve)
+    async def _join(self, parts: list[bytes]) -> bytes:
+        """Wait for the caller's turn for new work, and take the body out of `parts`."""
         await self.account.share.turn(BYTE_SECONDS * self.buffered)
-        return b"".join(parts)
+        body = b"".join(parts)
+        parts.clear()
+        return body
 
     async def _admit(self, body: bytes) -> None:
         """Refuse a body that is too costly to parse. Else wait until it may be, and revalidate."""
-        share, self.body_size = self.account.share, len(body)
+        share = self.account.share
         if len(body) <= min(SMALL_BODY, most := share.all.limits.values):
             return await self.revalidate()
         for count in count_values(body, most):  # noqa: B007

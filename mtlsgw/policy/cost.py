@@ -75,20 +75,29 @@ class CheckCost:
         for name, argument in arguments.items():
             per_value, per_character = self._by_name.get(name, self._other)
             left -= per_value + per_character * len(name)
-            pending = [argument]
-            while pending and left >= 0:
-                value = pending.pop()
-                if type(value) is str:
-                    left -= per_character * len(value)
-                elif type(value) is list:
-                    left -= per_value * len(value)
-                    pending += value
-                elif type(value) is dict:
-                    left -= per_value * len(value)
-                    pending += (*value, *value.values())
+            if type(argument) is str:
+                left -= per_character * len(argument)
+            elif left >= 0:
+                left = _left_after(argument, left, per_value, per_character)
             if left < 0:
                 return False
         return left >= 0
+
+
+def _left_after(argument: Any, left: float, per_value: float, per_character: float) -> float:
+    """It stops walking once nothing is left."""
+    pending = [argument]
+    while pending and left >= 0:
+        value = pending.pop()
+        if type(value) is str:
+            left -= per_character * len(value)
+        elif type(value) is list:
+            left -= per_value * len(value)
+            pending += value
+        elif type(value) is dict:
+            left -= per_value * len(value)
+            pending += (*value, *value.values())
+    return left
 
 
 def _refers(schema: Any) -> bool:

@@ -152,7 +152,7 @@ LONE_SURROGATE = re.compile(rb"\\(?:\\|u(?i:d[89ab]\w\w\\ud[c-f]\w\w|(d[89a-f][0
 def parse_intact_line(data: bytes) -> Line | None:
     """`parse_line`, without the repairs, which can be slow. None if it might need them."""
     try:
-        line = _decode_bounded(_as_utf8(data))
+        line = _decode_bounded(data if data.isascii() else _as_utf8(data))
     except (ValueError, RecursionError):
         return None
     return line if line.method is not None or line.id is not None else None
@@ -179,7 +179,7 @@ def _decode_repaired(data: bytes) -> Line:
 
     A backend that truncates text can leave those, and the reply should not be lost for that.
     """
-    data = _as_utf8(data)
+    data = data if data.isascii() else _as_utf8(data)
     try:
         return _decode_bounded(data)
     except ValueError:
@@ -190,8 +190,6 @@ def _decode_repaired(data: bytes) -> Line:
 
 def _as_utf8(data: bytes) -> bytes:
     """msgspec does not validate the UTF-8 inside `Raw` values."""
-    if data.isascii():
-        return data
     # A piece at a time, since one emoji makes a string take four bytes for each character.
     pieces = (data[start : start + STEP] for start in range(0, len(data), STEP))
     return b"".join(text.encode() for text in codecs.iterdecode(pieces, "utf-8", "replace"))

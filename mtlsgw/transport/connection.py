@@ -9,6 +9,7 @@ import logging
 import math
 import socket
 import ssl
+from time import perf_counter
 from typing import Protocol
 
 import trio
@@ -197,7 +198,8 @@ class InboundConnection:
             if protocol.full:
                 await protocol.state.changed.until(lambda: not protocol.full)
             await protocol.handle(RawData(await wire.receive(self._shared.scratch)))
-            wire.charge(wire.read_at)  # `handle` never waits.
+            if wire.share:
+                wire.share.charge(perf_counter() - wire.read_at)  # `handle` never waits.
 
     def _end(self) -> None:
         self._reading.cancel()

@@ -79,7 +79,7 @@ class Wire:
         if self._client_closed:
             raise EOFError
         await trio.lowlevel.wait_readable(self.socket)
-        if self.share:
+        if self.share and self.share.credit < 0:
             await self.share.turn()
         self.read_at = perf_counter()
         try:
@@ -152,14 +152,11 @@ class Wire:
         """Flush, then let other tasks run. If the kernel's buffer is full, wait for it."""
         began = perf_counter()
         self.flush()
-        self.charge(began)
+        if self.share:
+            self.share.charge(perf_counter() - began)
         await (trio.lowlevel.checkpoint() if self._unblocked is None else self._unblocked.wait())
-        if self.share:
+        if self.share and self.share.credit < 0:
             await self.share.turn()
-
-    def charge(self, since: float) -> None:
-        if self.share:
-            self.share.charge(since)
 
     async def close_gracefully(self) -> None:
         """Send what is buffered, close our side, and discard input until the client closes.
