@@ -12,6 +12,8 @@ import pytest
 
 from tests.ops.guide import ROOT, TOOLS, commands
 from tests.ops.machine import booted
+from tests.sandbox.limited import forking
+from tests.sandbox.site import PROBE
 from tests.support.gateway import eventually
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
@@ -228,6 +230,25 @@ def test_after_a_kill_no_process_is_left_and_the_chain_goes_on(host):
     assert not before & processes(host)
     call(host, "alice", "read_graph")
     host.run("mtlsgw audit verify")
+
+
+def test_under_the_unit_the_log_has_its_reserve_and_a_forking_child_is_stopped(host):
+    drop_in = "/etc/systemd/system/mtlsgw.service.d/few.conf"
+    host.write(drop_in, "[Service]\nLimitNPROC=300\n")
+    host.write("/opt/probe/probe.py", Path(PROBE[-1]).read_text())
+    host.run(f"""
+        chmod -R a+rX /opt/probe && cp -p {CONFIG} before.yaml
+        sed -i '/^backends:/a\\  probe: {{command: [python3, /opt/probe/probe.py]}}' {CONFIG}
+        systemctl daemon-reload && systemctl restart mtlsgw
+    """)
+    size, blocks = host.run("stat -c '%s %b' /var/lib/mtlsgw/audit/audit.jsonl").split()
+    assert int(blocks) * 512 - int(size) > 7 * 2**20
+    pid, code = unit(host, "MainPID"), shlex.quote(json.dumps({"code": forking(cap=400)}))
+    assert "processes and threads" in host.attempt(f"mtlsgw call --identity alice run {code}")[1]
+    call(host, "carol", "read_graph")
+    assert unit(host, "MainPID") == pid
+    host.run(f"mv before.yaml {CONFIG} && rm {drop_in}")
+    host.run("systemctl daemon-reload && systemctl restart mtlsgw")
 
 
 def test_a_stop_leaves_no_process_and_a_client_starts_it_again(host):
