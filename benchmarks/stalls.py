@@ -163,12 +163,12 @@ def listen(seconds):
         measure(site, "Four identities hold 128 idle streams, padded to 8 MiB", work)
 
 
-async def leave_waiting(clients, bodies, seconds, outcomes):
+async def leave_waiting(clients, bodies, seconds, outcomes, interval=0.011):
     """Send the bodies within the default rate, and leave them open for a while."""
     posts = []
     for number, body in enumerate(bodies):
         posts.append(asyncio.create_task(post(clients[number % len(clients)], body, outcomes)))
-        await asyncio.sleep(0.011)
+        await asyncio.sleep(interval)
     await asyncio.sleep(seconds)
     outcomes["still waiting"] = sum(not each.done() for each in posts)
 
@@ -177,9 +177,7 @@ def hoard(seconds):
     async def work(outcomes):
         clients = [(await connect(site, f"mallory{number}"))[0] for number in range(4)]
         body = body_of("wait", json.dumps({"text": "x" * (8 * MIB - 4 * KIB)}))
-        for _ in range(32):
-            await leave_waiting(clients, [body] * 4, 0.3, outcomes)
-        del outcomes["still waiting"]
+        await leave_waiting(clients, [body] * 128, seconds, outcomes, interval=0.2)
 
     with gateway() as site:
         measure(site, "Four identities leave 128 calls of 8 MiB open", work)
@@ -257,8 +255,9 @@ def blocks(seconds):
     async def work(outcomes):
         admin = site.client("admin", roles=Role.ADMIN).http
         for number in range(int(seconds)):
-            block = partial(admin.post, "/api/v1/blocks", json={"name": f"another{number}"})
-            outcomes[f"HTTP {(await asyncio.to_thread(block)).status_code}"] += 1
+            block = partial(admin.post, "/api/v1/block", json={"name": f"another{number}"})
+            (await asyncio.to_thread(block)).raise_for_status()
+            outcomes["blocked"] += 1
             await asyncio.sleep(1)
 
     with closing(Server()) as postgres, harness.gateway(prepare=prepare, **FLEET) as site:

@@ -1,6 +1,7 @@
-"""Checks arguments and redacts results: on the event loop if that is quick, else in a worker."""
+"""Work on arguments and results: on the event loop if that is quick, else in a worker."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,10 +13,12 @@ from mtlsgw import symlinks
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.arguments import Resolved
 from mtlsgw.policy.calls import CheckedCall, Prepared, check_call
+from mtlsgw.policy.cost import is_quick_as_cbor
 from mtlsgw.policy.redact import NotQuick, Redactor
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.protocol.sealing import arguments_digest
 from mtlsgw.shares import loop_shares
 from mtlsgw.workers import WorkerFailed
 
@@ -31,6 +34,19 @@ async def prepare_check(caller: Caller, tool: Tool, arguments: Json) -> Prepared
         return await symlinks.resolve(tool.paths(caller, arguments)) if tool.has_paths else {}
     except Refused as refusal:
         return refusal.without_frames()
+
+
+async def signed_digest(caller: Caller, nonce: bytes, arguments: Json) -> bytes:
+    """`arguments_digest`, for checking a signature."""
+    job = partial(arguments_digest, nonce, arguments)
+    return job() if is_quick_as_cbor(arguments) else await _in_worker(caller, job)
+
+
+def bound_arguments(arguments: Json) -> Json | bytes:
+    """What a sealed value is bound to for these arguments. For large ones, a quicker digest."""
+    if is_quick_as_cbor(arguments):
+        return arguments
+    return hashlib.sha256(msgspec.json.encode(arguments, order="sorted")).digest()
 
 
 async def _check_in_worker(caller: Caller, tool: Tool, arguments: Json) -> CheckedCall:

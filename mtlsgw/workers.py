@@ -30,6 +30,7 @@ MOST_WORKERS = 4
 IDLE_SECONDS = 60
 OWN_MEMORY = 64 * 2**20  # What a worker may take beyond its job's limit: the interpreter's.
 NICENESS = 10
+START = f"from {__name__} import work; work()"
 
 
 class WorkerFailed(Exception):
@@ -96,7 +97,7 @@ class WorkerPool:
 
 class _Worker:
     def __init__(self) -> None:
-        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        command, pipe = [sys.executable, "-P", "-c", START, __name__], subprocess.PIPE
         # In a group of its own, so that Ctrl-C lets its call finish like any other.
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0)
 
@@ -148,7 +149,8 @@ def _do_next_job() -> None:
     _send(outcome, sys.stdout.buffer)
 
 
-def _work() -> None:
+def work() -> None:
+    """A worker's main function."""
     os.nice(NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump would hold callers' data.
     try:
@@ -158,7 +160,3 @@ def _work() -> None:
         os.abort()  # As the libraries that are written in Rust or C++ do.
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):  # The gateway has gone.
         os._exit(0)
-
-
-if __name__ == "__main__":
-    _work()

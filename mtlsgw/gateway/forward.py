@@ -14,7 +14,7 @@ from mtlsgw.backends.rpc import Call, NeverSent, Permit, ServerRequest
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.controls.gate import Round, start_again
 from mtlsgw.gateway.context import RequestContext
-from mtlsgw.offload import redacted
+from mtlsgw.offload import bound_arguments, redacted
 from mtlsgw.policy.redact import Redactor
 from mtlsgw.protocol.backend_side import input_required, require_answerable
 from mtlsgw.protocol.messages import Json, Reply
@@ -153,5 +153,5 @@ def _binding(context: RequestContext, backend: str) -> list[object]:
         backend,
         request.method,
         request.subject,
-        arguments,
+        bound_arguments(arguments),
     ]

@@ -47,6 +47,7 @@ class Weight(NamedTuple):
         return Weight(self.value + other.value, self.character + other.character)
 
 
+CANONICAL = Weight(2e-6, 2e-9)
 WALKING = Weight(3e-7, 0)  # What `is_quick` itself takes.
 
 
@@ -82,6 +83,11 @@ class CheckCost:
             if left < 0:
                 return False
         return left >= 0
+
+
+def is_quick_as_cbor(arguments: Json) -> bool:
+    """Whether encoding them as canonical CBOR, which is slow for each key, is quick."""
+    return _left_after(arguments, QUICK_SECONDS, *CANONICAL) >= 0
 
 
 def _left_after(argument: Any, left: float, per_value: float, per_character: float) -> float:

@@ -60,7 +60,7 @@ def _data_of(result: Json) -> Any:
     for block in blocks if isinstance(blocks, list) else ():
         if isinstance(block, dict) and isinstance(block.get("text"), str):
             try:
-                return msgspec.json.decode(block["text"])
+                return decoded(msgspec.Raw(block["text"]))
             except ValueError:
                 break
     return None

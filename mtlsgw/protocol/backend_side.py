@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw
 
 from mtlsgw.protocol import messages
-from mtlsgw.protocol.counting import STEP, has_more_values
+from mtlsgw.protocol.counting import STEP
 from mtlsgw.protocol.messages import (
     GATEWAY_INFO,
     LEGACY,
@@ -24,6 +24,7 @@ from mtlsgw.protocol.messages import (
     SMALL_BODY,
     Json,
     Reply,
+    bounded,
     encode,
 )
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
@@ -31,7 +32,7 @@ from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 BACKEND_VERSIONS = (*LEGACY, "2024-11-05")
 # In `_meta`, only the gateway sets these.
 RESERVED = (messages.MCP_PREFIX, OWN_PREFIX, "progressToken")
-MAX_VALUES = 100_000  # In any part of a backend's message that the gateway must parse.
+MAX_VALUES = messages.MAX_VALUES
 LIST_CHANGES = {
     "notifications/tools/list_changed": "tools",
     "notifications/prompts/list_changed": "prompts",
@@ -202,14 +203,8 @@ def _decode_bounded(data: bytes) -> Line:
     raw = _decode_unparsed(data)
     if len(raw.result or ()) > MAX_VALUES:
         raise ValueError("its result has too many members")
-    params, error = (_decode_object(_bounded(part)) for part in (raw.params, raw.error))
+    params, error = (_decode_object(bounded(part)) for part in (raw.params, raw.error))
     return Line(raw.id, raw.method, params, raw.result, error)
-
-
-def _bounded(text: Raw | bytes) -> Raw | bytes:
-    if len(text) > SMALL_BODY and has_more_values(memoryview(text), MAX_VALUES):
-        raise ValueError(f"a part of it has more than {MAX_VALUES} JSON values")
-    return text
 
 
 def answered_id(data: bytes) -> int | None:
@@ -233,14 +228,14 @@ def as_reply(line: Line, size: int) -> Reply:
     if "resultType" in result and (kind := _decode_text(result.pop("resultType"))) != "complete":
         if kind != "input_required":
             raise ValueError("its resultType is of a kind that the gateway did not offer")
-        needs = msgspec.json.decode(_bounded(encode(result)), type=InputRequired)
+        needs = msgspec.json.decode(bounded(encode(result)), type=InputRequired)
         result |= input_required(needs.input_requests or {}, needs.request_state)
     return Reply(result=result, size=size)
 
 
 def _without_gateway_keys(meta: Raw) -> Json:
     """A result's `_meta`, without the keys with which a backend could pose as the gateway."""
-    members: Json = _decode_meta(_bounded(meta)) or {}
+    members: Json = _decode_meta(bounded(meta)) or {}
     reserved = OWN_PREFIX, messages.SERVER_INFO_KEY
     return {key: value for key, value in members.items() if not key.startswith(reserved)}
 

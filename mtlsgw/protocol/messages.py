@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, Raw, UnsetType
 
 from mtlsgw import __version__
-from mtlsgw.protocol.counting import ValueCount, counts
+from mtlsgw.protocol.counting import ValueCount, counts, has_more_values
 from mtlsgw.protocol.refusals import NOT_NOW, Reason, Refused
 
 T = TypeVar("T")
@@ -44,6 +44,8 @@ SIGNED_KEY = OWN_PREFIX + "signed"  # Its value is `{"gateway": NAME}`.
 GATEWAY_INFO = {"name": "mtlsgw", "version": __version__}
 
 SMALL_BODY = 4096  # Bytes. Parsing one up to this size costs little, whatever is in it.
+# For any part of a backend's message that the gateway must parse.
+MAX_VALUES, LONGEST_DECODED = 100_000, 2**23
 RAW_TRUE = Raw(b"true")
 
 encode = msgspec.json.Encoder().encode
@@ -218,8 +220,21 @@ def subject_of(method: str, params: Json) -> str | None:
 
 
 def decoded(value: Any) -> Any:
-    """The value as plain Python objects, with every `Raw` part parsed."""
-    return msgspec.json.decode(value if isinstance(value, Raw) else encode(value))
+    """A backend's value as plain Python objects, with every `Raw` part parsed.
+
+    Raises ValueError if it is malformed, or so large that parsing it would hold up other calls.
+    """
+    text = value if isinstance(value, Raw) else encode(value)
+    if len(text) > LONGEST_DECODED:
+        raise ValueError(f"a part of it is longer than {LONGEST_DECODED} bytes")
+    return msgspec.json.decode(bounded(text))
+
+
+def bounded(text: Raw | bytes) -> Raw | bytes:
+    """A part of a backend's message. Raises ValueError if it has too many values to parse."""
+    if len(text) > SMALL_BODY and has_more_values(memoryview(text), MAX_VALUES):
+        raise ValueError(f"a part of it has more than {MAX_VALUES} JSON values")
+    return text
 
 
 def is_json(text: str | bytes) -> bool:

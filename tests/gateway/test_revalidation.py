@@ -121,7 +121,10 @@ def test_large_bodies_that_wait_for_their_turn(site, person):
     alice = person("revoked")
     alice.start_child()
     # Each is slow to parse, and the next waits as long again, so most outwait the first reply.
-    params, texts = {"name": "echo", "padding": [[]] * 400_000}, "abcdefghijklmnop"
+    params, texts = (
+        {"name": "echo", "padding": {str(n): 0 for n in range(90_000)}},
+        "abcdefghijklmnop",
+    )
     calls = [
         alice.begin("tools/call", params | {"arguments": {"text": text}}, finish=False)
         for text in texts

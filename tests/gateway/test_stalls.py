@@ -9,6 +9,7 @@ import httpx2
 import psutil
 import pytest
 
+from mtlsgw.offload import bound_arguments
 from tests.gateway.helpers import in_flight
 from tests.policy.parts import backend, definition
 from tests.support.gateway import LEGACY, MODERN, eventually, free_port
@@ -161,3 +162,22 @@ def test_an_idle_stream_keeps_nothing_of_its_request(gateway):
         assert buffered(gateway) == 60 * len("test://note")
         eventually(lambda: daemon.memory_info().rss - before < 40 * MIB)
     assert alice.post(body | {"id": padding}, headers).reason == "bad_params"
+
+
+def test_a_list_too_large_to_read_is_refused(gateway):
+    gateway.start(backends={"b": backend(gateway, [{"name": "t"}] * 50_001)})
+    eventually(lambda: "tools/list has more than 50000 entries" in gateway.log)
+
+
+def test_a_read_back_does_not_parse_a_result_with_too_many_values(gateway):
+    rules = {"echo": {"read_back": {"tool": "inspect", "arguments": {"id": "{{result:0}}"}}}}
+    alice = gateway.start(backends={"b": gateway.backend(tools=rules)}).client("alice")
+    answers = [alice.call("echo", text=json.dumps([0] * count)) for count in (10, 100_000)]
+    assert [a.result["_meta"]["mtlsgw/readBack"]["status"] for a in answers] == ["ok", "failed"]
+
+
+def test_large_arguments_are_bound_to_their_round_by_a_digest():
+    one, other = ({"a": [*range(10_000), last]} for last in (1, True))
+    assert bound_arguments(one) == bound_arguments(json.loads(json.dumps(one))) != one
+    assert bound_arguments(one) != bound_arguments(other)
+    assert bound_arguments({"a": 1}) == {"a": 1}
