@@ -11,6 +11,7 @@ from mtlsgw.admin.identities import list_blocks
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.protocol.messages import GATEWAY_INFO, Json
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.store.heartbeat import repair_warnings
 
 UPLOAD_LIMIT = 128 * 2**20  # Room for a CRL of a million entries.
 
@@ -34,6 +35,7 @@ async def status(request: AdminRequest) -> Json:
     warnings += runtime.supervisor.warnings()
     try:
         blocks, readable = await list_blocks(request), True
+        warnings += await runtime.store.transact(repair_warnings)
     except Refused as refusal:  # Status matters most when something is down.
         blocks, readable = [], False
         warnings.append(f"the store is unavailable: {refusal.detail}")

@@ -25,6 +25,9 @@ class Receiver(Protocol):
     def on_diagnostic(self, line: bytes) -> None:
         """A line for the operator's log, such as one from standard error."""
 
+    async def before_resuming(self) -> None:
+        """Messages have waited for the backend to read. Awaited before more is written."""
+
     def on_closed(self, why: str) -> None:
         """The backend has gone."""
 
@@ -52,6 +55,10 @@ class BackendConnection(ABC):
     @abstractmethod
     def send(self, message: bytes) -> None:
         """Queue one JSON-RPC message, without waiting."""
+
+    @abstractmethod
+    def overwrite(self, offset: int, data: bytes) -> None:
+        """Change bytes of one queued message. `offset` counts like `written`, and is past it."""
 
     @abstractmethod
     async def is_current(self, config: Config) -> bool:

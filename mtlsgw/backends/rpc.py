@@ -7,6 +7,9 @@ Two guarantees hold here for every kind of connection:
   no permit the gateway sends only `OWN_METHODS`, and the protocol's own notifications and errors.
 - Secrets are scrubbed from every message and log line before anything else reads it.
 
+A request can wait for a busy backend to read it. Its method is therefore its last member: until
+that is written, the request can be withdrawn by turning it into a `ping`, which does nothing.
+
 Request ids and progress tokens are the gateway's own, so two clients' can never collide.
 """
 
@@ -59,6 +62,7 @@ class Permit(msgspec.Struct, frozen=True):
     request: Request
     backend: str | None
     params: Json  # What was checked. The backend gets these in place of the client's own.
+    revalidate: Callable[[], Awaitable[bool]] | None = None  # Whether it still holds, or Refused.
 
 
 class NeverSent(Refused):
@@ -80,7 +84,10 @@ class ServerRequest:
 class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
     """An open request. `get` gives notifications and server requests, then a Reply or a Refused."""
 
-    __slots__ = ("deadline", "id", "last_byte", "offered", "on_change", "pending", "request", "rpc")
+    __slots__ = (
+        *("deadline", "id", "last_byte", "method_size", "offered", "on_change", "pending"),
+        *("request", "revalidate", "rpc"),
+    )
 
     def __init__(self, rpc: "RpcClient", seconds: float, request: Request | None) -> None:
         super().__init__()
@@ -91,7 +98,8 @@ class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
         self.offered: Json = {}  # The capabilities of the client that the backend may use.
         self.pending: list[ServerRequest] = []  # Not yet answered.
         self.on_change: Callable[[], None] | None = None  # Told when `awaits` may have changed.
-        self.last_byte = 0
+        self.revalidate: Callable[[], Awaitable[bool]] | None = None  # Its permit's.
+        self.last_byte = self.method_size = 0
 
     @property
     def failed(self) -> bool:
@@ -129,7 +137,7 @@ class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
     def cancel(self) -> None:
         for pending in list(self.pending):
             self._answer(pending, Reply(error=backend_side.NO_ANSWER))
-        if self.rpc.calls.pop(self.id, None):
+        if self.rpc.calls.pop(self.id, None) and not self.rpc.withdraw(self):
             self.rpc.notify("notifications/cancelled", {"requestId": self.id})
 
     async def reply(self) -> Reply:
@@ -190,6 +198,7 @@ class RpcClient:
         assert permit.backend == self.backend
         request, params = permit.request, permit.params
         call = Call(self, seconds, request)
+        call.revalidate = permit.revalidate
         if "inputResponses" in request.params:
             answers = backend_side.allowed_answers(request.mapping("inputResponses"), self.offered)
             for answer in answers.values():
@@ -237,18 +246,34 @@ class RpcClient:
     def _send(self, call: Call, method: str, params: Json) -> Call:
         if self._closed:
             raise self._never_sent(self._closed)
-        message = encode({"jsonrpc": "2.0", "id": call.id, "method": method, "params": params})
+        message = encode({"jsonrpc": "2.0", "id": call.id, "params": params, "method": method})
         if len(message) > self._max_message:  # A longer one hangs some servers for good.
             raise Refused(Reason.TOO_LARGE, "The request is too large once it is re-encoded.")
         if self._backed_up:
             raise Refused(Reason.OVERLOADED, f"Backend {self.backend} is behind; try again soon.")
-        call.last_byte = self._connection.queued + len(message)
+        call.last_byte, call.method_size = self._connection.queued + len(message), len(method)
         self._connection.send(message)
         self.calls[call.id] = call
         if self._early_roots_request:
             waiting, self._early_roots_request = self._early_roots_request, None
             self._route_request(waiting)
         return call
+
+    def withdraw(self, call: Call) -> bool:
+        """Keep the backend from acting on a request, unless it is too late. Returns which."""
+        ending = b'ping"}'.ljust(call.method_size + 2)
+        if in_time := (offset := call.last_byte - len(ending)) >= self._connection.written:
+            self._connection.overwrite(offset, ending)
+        return in_time
+
+    async def before_resuming(self) -> None:
+        """Withdraw each waiting request whose permit no longer holds."""
+        for call in [c for c in self.calls.values() if c.last_byte > self._connection.written]:
+            with suppress(Refused):
+                if call.revalidate is None or await call.revalidate():
+                    continue
+            if call.id in self.calls and self.withdraw(call):
+                self.calls.pop(call.id).fail(self._never_sent("it was withdrawn"))
 
     @property
     def _backed_up(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -22,6 +23,7 @@ EDGE = 128  # How much of each end of an oversized line is kept.
 LINES_PER_TURN = 256
 LONGEST_JOINED_ON_LOOP = 2**23
 FLOOD_DEBT = -0.01  # Seconds. With less credit than this, reading waits for a turn.
+LONG_WAIT_SECONDS = 0.1  # For a child to read. The wall clock also counts a machine's sleep.
 LAST_OUTPUT_SECONDS = 0.2  # For the exit code and the rest of the output, once the child is ending.
 
 
@@ -36,6 +38,8 @@ class StdioConnection(BackendConnection):
         self.share = loop_shares().of(caller.name if caller else ("backend", backend))
         self._plan: LaunchPlan | None = None
         self._outgoing: Mailbox[bytes] = Mailbox()
+        self._overwrites: dict[int, bytes] = {}  # By offset.
+        self._waited = 0.0  # Seconds, since the queue was last empty or looked at.
 
     async def prepare(self) -> None:
         self._plan = await self._launcher.plan(self._config, self._backend, self._caller)
@@ -56,6 +60,9 @@ class StdioConnection(BackendConnection):
     def send(self, message: bytes) -> None:
         self._outgoing.put(message)
         self.queued += len(message) + 1
+
+    def overwrite(self, offset: int, data: bytes) -> None:
+        self._overwrites[offset] = data
 
     async def _pump(self, process: Process, receiver: Receiver) -> None:
         """Move lines until the process ends, or closes its input or output."""
@@ -80,7 +87,7 @@ class StdioConnection(BackendConnection):
             readers.start_soon(until_ending, stdout.run)
             readers.start_soon(until_ending, process.wait)
             async with trio.open_nursery() as writer:
-                writer.start_soon(until_ending, lambda: self._write_all(process.stdin))
+                writer.start_soon(until_ending, lambda: self._write_all(process.stdin, receiver))
                 await ending.wait()
                 writer.cancel_scope.cancel()
             readers.cancel_scope.relative_deadline = LAST_OUTPUT_SECONDS
@@ -89,26 +96,42 @@ class StdioConnection(BackendConnection):
             why = _describe_exit(await process.wait())
         receiver.on_closed(process.killed_because or why)
 
-    async def _write_all(self, descriptor: int) -> None:
+    async def _write_all(self, descriptor: int, receiver: Receiver) -> None:
         """Returns when the child no longer reads."""
-        while await self._write(descriptor, await self._outgoing.get()):
-            pass
+        while await self._write(descriptor, await self._outgoing.get(), receiver):
+            if not self._outgoing.items:
+                self._waited = 0
 
-    async def _write(self, descriptor: int, first: bytes) -> bool:
+    async def _write(self, descriptor: int, first: bytes, receiver: Receiver) -> bool:
         """All that was queued within one turn of the event loop goes out in one system call."""
-        rest = memoryview(b"\n".join((first, *self._outgoing.items, b"")))
+        rest = memoryview(bytearray(b"\n").join((first, *self._outgoing.items, b"")))
         self._outgoing.items.clear()
         while rest:
+            if self._overwrites:
+                self._apply_overwrites(rest)
             try:
                 count = os.write(descriptor, rest)
             except BlockingIOError:
-                await trio.lowlevel.wait_writable(descriptor)
+                await self._await_reader(descriptor, receiver)
             except OSError:
                 return False
             else:
                 self.written += count
                 rest = rest[count:]
         return True
+
+    def _apply_overwrites(self, rest: memoryview) -> None:
+        for offset in [each for each in self._overwrites if each < self.written + len(rest)]:
+            data, start = self._overwrites.pop(offset), offset - self.written
+            rest[start : start + len(data)] = data
+
+    async def _await_reader(self, descriptor: int, receiver: Receiver) -> None:
+        began = time.time()
+        await trio.lowlevel.wait_writable(descriptor)
+        self._waited += abs(time.time() - began)
+        if self._waited > LONG_WAIT_SECONDS:
+            self._waited = 0
+            await receiver.before_resuming()
 
 
 def _describe_exit(code: int) -> str:

@@ -39,6 +39,7 @@ from mtlsgw.policy.calls import CheckedCall
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json, Reply, Request, encode
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.secrets.broker import forgotten_at
 from mtlsgw.settings.model import Settings
 from mtlsgw.store.records import Transaction
 from pki.grant import flag_names
@@ -244,7 +245,8 @@ class Gate:
                 return candidate
         # Otherwise, join the newest request for this very call, if that is still open.
         is_open = latest and latest.state != "used" and latest.expires > self._records.now
-        return latest if is_open else None
+        is_own = latest and latest.requested > forgotten_at(self._records, call.caller.name)
+        return latest if is_open and is_own else None
 
     def _is_undelivered(self, approval: Approval) -> bool:
         """Whether its call has run recently, and no client has got the result.
@@ -254,6 +256,7 @@ class Gate:
         """
         execution = self._executions.get(approval.execution)
         since = self._records.now - self._settings.approvals.expire
+        since = max(since, forgotten_at(self._records, self._call.caller.name))
         return execution is not None and not execution.delivered and execution.until > since
 
     def _under(self, approval: Approval) -> Go | Held | Duplicate:
@@ -344,6 +347,8 @@ class Gate:
         return Go(execution)
 
     def _duplicate(self, execution: Execution) -> Duplicate:
+        if forgotten_at(self._records, execution.identity) >= execution.until:
+            raise _conflict()  # It is the call of an earlier holder of this name.
         self._state.approval = execution.approval
         if self._is_lost(execution):
             self._executions.lose(execution)

@@ -87,6 +87,8 @@ class Controls:
                     self._announce("approval_requested", approval)
                 if approval.state == "denied":
                     raise _denied(approval)
+                if approval.state != "used" and state.cancel_on_hangup:
+                    state.cancel_on_hangup()  # An approval runs nothing for a client that has left.
                 if approval.state == "pending":
                     await self._await_approver(call, approval, seen)
                 else:  # Approved, or used by an earlier round of this call.
@@ -190,17 +192,12 @@ class Controls:
     async def _await_approver(
         self, call: AuthorizedCall, approval: Approval, seen: Versions
     ) -> None:
-        """Wait until a pending request is decided or expires. Refuse once the wait is used up.
-
-        If the client leaves, the wait ends, so that an approval runs nothing until it repeats.
-        """
+        """Wait until a pending request is decided or expires. Refuse once the wait is used up."""
         state = call.state
         if state.wait_until is None:
             state.wait_until = trio.current_time() + call.settings.approvals.wait
         if trio.current_time() >= state.wait_until or self._decisions.closed:
             raise _approval_required(approval)
-        if state.cancel_on_hangup:
-            state.cancel_on_hangup()
         why = f"Waiting for a person to approve request {approval.id}"
         with self.leases.awaiting(approval.id), trio.move_on_at(state.wait_until):
             await _wait(call, self._decisions, seen, why)

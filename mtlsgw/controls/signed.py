@@ -3,14 +3,14 @@
 import time
 
 import msgspec
-import trio
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from mtlsgw import offload
 from mtlsgw.controls.gate import AuthorizedCall, start_again
 from mtlsgw.controls.records import lock_of
 from mtlsgw.protocol.messages import SIGNATURE_KEY, Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.protocol.sealing import Proof, Signature, arguments_digest, signature_matches
+from mtlsgw.protocol.sealing import Proof, Signature, signature_matches
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 
@@ -26,7 +26,7 @@ async def require_signature(call: AuthorizedCall, store: Store) -> Json:
         message = f"{call.tool.name} takes only signed calls, and signing needs a certificate."
         raise Refused(Reason.SIGNATURE_REQUIRED, message)
     signature = _fresh_signature(call)
-    digest = await trio.to_thread.run_sync(arguments_digest, signature.nonce, call.arguments)
+    digest = await offload.signed_digest(caller, signature.nonce, call.arguments)
     proof = Proof(
         **msgspec.structs.asdict(signature),
         gateway=gateway,

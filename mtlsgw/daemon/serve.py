@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
@@ -207,12 +208,16 @@ class Daemon:
 async def join_fleet(runtime: Runtime) -> None:
     """Make sure that a fleet's store can be followed, and repair it whenever it has gone back."""
     if runtime.store.shared:
-        from mtlsgw.daemon.rollback import repair
-        from mtlsgw.store.heartbeat import Heartbeat
+        from mtlsgw.daemon.rollback import log_is_ahead, repair
+        from mtlsgw.store.heartbeat import Heartbeat, heartbeat_path
         from mtlsgw.store.shared import SharedStore
 
         assert isinstance(runtime.store, SharedStore)
-        runtime.store.guard(Heartbeat(runtime.settings.state_dir), partial(repair, runtime))
+        state_dir = runtime.settings.state_dir
+        # With no heartbeat, as after an upgrade or on a new host, the log is the only evidence.
+        gone_back = not heartbeat_path(state_dir).exists() and await log_is_ahead(runtime)
+        heartbeat = Heartbeat(state_dir, time.time() if gone_back else 0)
+        runtime.store.guard(heartbeat, partial(repair, runtime))
         await runtime.store.verify()
         with suppress(Refused):  # So that a wrong clock shows in /readyz from the start.
             await runtime.snapshot.trust.refresh()

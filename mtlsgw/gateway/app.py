@@ -20,7 +20,7 @@ from mtlsgw.gateway.http import HttpExchange, HungUp, Receive, RefusalPage, Scop
 from mtlsgw.gateway.legacy import LegacyHandler
 from mtlsgw.gateway.pipeline import Pipeline
 from mtlsgw.gateway.runtime import Runtime
-from mtlsgw.gateway.step_up import step_up
+from mtlsgw.gateway.tokens import step_up
 from mtlsgw.protocol import client_side
 from mtlsgw.protocol.messages import Message, outline, response
 from mtlsgw.protocol.refusals import Reason, Refused

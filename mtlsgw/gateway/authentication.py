@@ -8,37 +8,26 @@ which counts connections and closes those of refused peers.
 import logging
 import ssl
 import time
-from collections import Counter
 
 import trio
-from msgspec.structs import replace
 
 from mtlsgw.audit.records import AuditEntry
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.http import HttpExchange, Peer
 from mtlsgw.gateway.routes import Credential
 from mtlsgw.gateway.runtime import Runtime
+from mtlsgw.gateway.tokens import REFUSED_GRACE_SECONDS, TokenPort
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.resource import Resource, UnknownKey
 from mtlsgw.identity.trust import Trust
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.ratelimit import FixedWindow
-from mtlsgw.settings.model import Limits
 from mtlsgw.transport.server import Link
 
 log = logging.getLogger(__name__)
 
 CHALLENGED = (Reason.TOKEN_REQUIRED, Reason.INVALID_TOKEN, Reason.INSUFFICIENT_SCOPE)
-REFUSED_GRACE_SECONDS = 5  # A refused connection stays open long enough to be told why.
 LOGGED_PER_SECOND = 10
-
-# For all unauthenticated peers of the token port together.
-HANDSHAKES_PER_SECOND = 200
-REQUESTS_PER_SECOND = 500
-RECORDS_PER_MINUTE = 20
-# A connection counts as authenticated for this long after its last good token. The sweep sees the
-# token of an open request more often than that.
-AUTHENTICATED_SECONDS = 2
 
 
 def acting_caller(
@@ -218,95 +207,3 @@ class MtlsPort:
             who = f"{name!r} at {address}" if name else address
             why = refusal.detail or refusal.message
             log.warning("refused %s: %s: %s", who, refusal.reason, why)
-
-
-class TokenPort:
-    """The connection handler of the token port, where anyone can complete the handshake.
-
-    Until it shows a good token, a peer is unauthenticated. Such peers are limited in number, in
-    time, and in their share of the processor and the log, so that they cannot crowd out others.
-    """
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._unauthenticated: dict[Peer, float] = {}  # With when each must go, oldest first.
-        self._handshakes = FixedWindow(HANDSHAKES_PER_SECOND, 1)
-        self._requests = FixedWindow(REQUESTS_PER_SECOND, 1)
-        self._records = FixedWindow(RECORDS_PER_MINUTE, 60)
-        self._summaries = FixedWindow(1, 60)
-        self._unrecorded: Counter[str] = Counter()
-        self._limits: tuple[Limits, Limits] | None = None  # The gateway's, and the port's.
-
-    def limits(self) -> Limits:
-        """The port has a cap of its own, and takes nothing from `total_connections`."""
-        settings = self._runtime.settings
-        if self._limits is None or self._limits[0] is not settings.limits:
-            assert settings.oauth is not None
-            own = replace(settings.limits, total_connections=settings.oauth.connections)
-            self._limits = settings.limits, own
-        return self._limits[1]
-
-    def context(self) -> ssl.SSLContext:
-        if not self._handshakes.allow():
-            raise Refused(Reason.TOO_MANY_CONNECTIONS, "the token port has too many handshakes")
-        context = self._runtime.snapshot.token_tls
-        assert context is not None
-        return context
-
-    def connected(self, link: Link) -> Peer:
-        peer = Peer(link, routes.TOKEN)
-        self._mark_unauthenticated(peer)
-        return peer
-
-    def disconnected(self, peer: object) -> None:
-        assert isinstance(peer, Peer)
-        self._unauthenticated.pop(peer, None)
-        peer.close()
-
-    def rejected(self, address: str, refusal: Refused, claimed_name: str | None) -> None:
-        self.record(AuditEntry(None, address, "handshake"), refusal)
-
-    def authenticated(self, peer: Peer, caller: Caller, now: float) -> None:
-        """The connection counts against the first caller who shows a good token on it."""
-        peer.last_token = now
-        if peer.account is None:
-            peer.count(self._runtime.accounts, caller)
-            self._unauthenticated.pop(peer, None)
-
-    def had_no_token(self, peer: Peer) -> None:
-        """Called after each request that had no good token."""
-        if peer.account is None:
-            if not self._requests.allow():
-                self._drop(peer)
-        elif time.time() - peer.last_token > AUTHENTICATED_SECONDS:
-            peer.uncount()
-            self._mark_unauthenticated(peer)
-
-    def record(self, entry: AuditEntry, refusal: Refused) -> None:
-        """Record a refusal, or only count it. Every client's first request lacks a token."""
-        if refusal.reason is not Reason.TOKEN_REQUIRED and self._records.allow():
-            self._runtime.observer.rejected(entry, refusal)
-        else:
-            self._runtime.observer.count_refusal(refusal.reason)
-            self._unrecorded[refusal.reason.value] += 1
-
-    def clean_up(self) -> None:
-        now = time.monotonic()
-        for peer, due in list(self._unauthenticated.items()):
-            if now > due + REFUSED_GRACE_SECONDS:
-                self._drop(peer)
-            elif now > due:
-                peer.link.finish()
-        if self._unrecorded and self._summaries.allow():
-            self._runtime.audit.event("strangers_refused", reasons=dict(self._unrecorded))
-            self._unrecorded.clear()
-
-    def _mark_unauthenticated(self, peer: Peer) -> None:
-        limits = self.limits()
-        self._unauthenticated[peer] = time.monotonic() + limits.handshake
-        if len(self._unauthenticated) > max(1, limits.total_connections // 2):
-            self._drop(next(iter(self._unauthenticated)))
-
-    def _drop(self, peer: Peer) -> None:
-        self._unauthenticated.pop(peer, None)
-        peer.link.cut()

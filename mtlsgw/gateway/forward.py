@@ -100,7 +100,8 @@ async def _relay(context: RequestContext, message: Json, redact: Redact) -> None
 def _park(context: RequestContext, call: Call) -> Reply:
     key = secrets.token_hex(16)
     context.parked, context.exchange.account.parked[key] = call, (context.exchange.caller, call)
-    call.request = msgspec.structs.replace(context.request, params={})  # To free the arguments.
+    # Both would keep the arguments in memory.
+    call.request, call.revalidate = msgspec.structs.replace(context.request, params={}), None
     return Reply(result=input_required({each.key: each.body for each in call.pending}, key))
 
 

@@ -181,6 +181,9 @@ class LegacyHandler:
             await self._stream(exchange, session)
         elif session and method == "DELETE":
             self.sessions.end(exchange.caller, session.key)
+            for (key, _), cancel in list(self._cancels.items()):
+                if key == session.key:
+                    cancel()
             await exchange.answer(200, None)
         else:
             raise Refused(Reason.WRONG_HTTP_METHOD, "POST MCP messages here.")

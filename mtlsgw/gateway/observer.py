@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -36,10 +37,16 @@ class Observer:
         self.latency: dict[str, Latency] = defaultdict(Latency)  # By backend.
         self.health: dict[str, CallHealth] = defaultdict(CallHealth)  # By backend.
 
-    def allowed(self, context: RequestContext, decision: Decision) -> Permit:
+    def allowed(
+        self,
+        context: RequestContext,
+        decision: Decision,
+        revalidate: Callable[[], Awaitable[bool]] | None = None,
+    ) -> Permit:
         """Write an allowed decision's record, and return its permit. No record, no call."""
         self._record_allowed(context, decision)
-        return Permit(context.exchange.caller, context.request, decision.backend, decision.params)
+        caller, request = context.exchange.caller, context.request
+        return Permit(caller, request, decision.backend, decision.params, revalidate)
 
     def _record_allowed(self, context: RequestContext, decision: Decision) -> None:
         assert decision.refusal is None

@@ -17,12 +17,14 @@ Steps 2 to 5 can wait, and much can change meanwhile. So step 6 comes after them
 no longer valid, it refuses. If the configuration or the tool has changed, or the backend or the
 approver has gone, the request goes back to step 2. Nothing else is looked at again.
 
-Only two things wait between steps 6 and 8, and each repeats step 6: an approved call waits for its
-record to reach the disk, and a request whose backend died before reading it waits for a new one.
+Only three things wait between steps 6 and 8, and each repeats step 6: an approved call waits for
+its record to reach the disk, a request waits for a busy backend to read it, and one whose backend
+died before reading it waits for a new one.
 """
 
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 
@@ -73,7 +75,7 @@ class Pipeline:
                 # 2 to 6.
                 decision, session = await self._authorize(context)
                 # 7. Record the decision.
-                permit = observer.allowed(context, decision)
+                permit = observer.allowed(context, decision, partial(self._revalidate, context))
             except Refused as refusal:
                 refusal = await self._step_up(context, refusal.without_frames())
                 observer.refused(context, refusal)
@@ -161,7 +163,9 @@ class Pipeline:
             await self._backends.start_resource_backends(context.view)
         return None
 
-    async def _revalidate(self, context: RequestContext, session: BackendSession | None) -> bool:
+    async def _revalidate(
+        self, context: RequestContext, session: BackendSession | None = None
+    ) -> bool:
         """Refuse a caller who is no longer valid. Return whether the decision still holds."""
         if cost := context.exchange.body_cost:  # Recording and sending a large request take long.
             await context.exchange.account.share.pause(cost)
@@ -244,7 +248,7 @@ class Pipeline:
             with exchange.shielded_from_client():
                 if call.state.approval:  # Its record must survive a power cut.
                     await self._observer.sync()
-                    if not await self._revalidate(context, None):
+                    if not await self._revalidate(context):
                         raise _changed()
                 end = reply = await self._send(context, decision, permit, session)
         except Refused as refusal:

@@ -216,13 +216,18 @@ def forget(records: Transaction, name: str, at: float) -> int:
     keys = typed.scan(records, USERS, _prefix(name), bytes, b"")
     for key in keys:
         records.delete(USERS, key)
-    records.put(FORGOTTEN, name, at)
+    records.put(FORGOTTEN, name, max(at, forgotten_at(records, name)))
     return len(keys)
 
 
 def forgotten(records: Transaction) -> dict[str, float]:
     """When each name was last forgotten."""
     return typed.scan(records, FORGOTTEN, "", float, records.now)
+
+
+def forgotten_at(records: Transaction, name: str) -> float:
+    """When this name was last forgotten, or 0."""
+    return typed.scan(records, FORGOTTEN, name, float, records.now).get(name, 0)
 
 
 def forget_login(records: Transaction, identity: str, backend: str) -> None:

@@ -45,7 +45,7 @@ RECONNECT_SECONDS = 0.25
 TICK_SECONDS, PAUSE_SECONDS = 0.25, 1
 # How far our clock may be from the database's with no warning, and with no refusal.
 CLOCK_TOLERANCE_SECONDS, MAX_CLOCK_SKEW_SECONDS = 2, 60
-WENT_BACK_WARNING_SECONDS = 24 * 3600
+OTHERS_REPAIR_SECONDS = 15
 
 
 class WentBack(psycopg.OperationalError):
@@ -64,7 +64,7 @@ class SharedStore(Store):
         self._guard: tuple[Heartbeat, Repair] | None = None
         # Monotonic times.
         self._current_as_of = time.monotonic()  # Every change before this has been announced.
-        self._woke = self._recovered = self._repaired = self._echo_wanted = -math.inf
+        self._woke = self._recovered = self._echo_wanted = -math.inf
         self._echoed, self._between_echoes = trio.Event(), trio.CancelScope()
         self._awake: float | None = None  # The wall clock, which also counts a machine's sleep.
         self._clock_lead = 0.0  # Seconds by which our clock is ahead of the server's.
@@ -91,7 +91,7 @@ class SharedStore(Store):
             if not await self._echo_after(woke) and woke == self._woke:
                 raise _out_of_touch("this node was paused, and has not reached the store since")
         if abs(self._clock_lead) > MAX_CLOCK_SKEW_SECONDS:
-            message = "This gateway's clock is far from its store's; tell its administrator."
+            message = f"This gateway's clock is {self._clock_lead:+.0f} s from its store's."
             raise Refused(Reason.STORE_UNAVAILABLE, message, detail=self._describe_clock())
 
     async def synchronize(self) -> None:
@@ -110,11 +110,6 @@ class SharedStore(Store):
         found = [f"the store cannot be reached: {self.last_error}"] if self.last_error else []
         if abs(self._clock_lead) > CLOCK_TOLERANCE_SECONDS:
             found.append(self._describe_clock())
-        if time.monotonic() - self._repaired < WENT_BACK_WARNING_SECONDS:
-            found.append(
-                "the store went back to an earlier state, as after a restore; check its blocks,"
-                " CRLs and secrets"
-            )
         return found
 
     async def _echo_after(self, moment: float) -> bool:
@@ -203,14 +198,22 @@ class SharedStore(Store):
             self._note_echo(await self._await_echo(listener))
 
     async def _repair_if_gone_back(self) -> None:
-        """The heartbeat is brought up to date last, so an interrupted repair is run again."""
+        """Also wait a while for the other nodes' repairs, since each knows only its own log.
+
+        The heartbeat is brought up to date after the repair, so an interrupted one is run again.
+        """
         if self._guard is None:
             return
         (heartbeat, repair), unchecked = self._guard, Store(self._postgres)
         if await unchecked.transact(heartbeat.read) < heartbeat.last:
             await repair(unchecked, heartbeat.last / 1000)
+            others = await unchecked.transact(heartbeat.awaited)
             await unchecked.transact(lambda records: heartbeat.write(records, heartbeat.last))
-            self._repaired = time.monotonic()
+            with trio.move_on_after(OTHERS_REPAIR_SECONDS):
+                while others := others & await unchecked.transact(heartbeat.awaited):
+                    await trio.sleep(RECONNECT_SECONDS)
+            if others:
+                log.warning("%d nodes have not repaired the store yet; going on", len(others))
 
     async def _await_echo(self, listener: PostgresListener) -> float:
         """Send an echo and wait for it. Return the time at which it was sent."""

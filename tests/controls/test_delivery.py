@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from pki.grant import Role
 from tests.client.stdio_client import MTLSGW, enrol, initialize, legacy, notice
-from tests.controls.scenario import HELD, held, replayed
+from tests.controls.scenario import HELD, KEY, held, replayed
 from tests.support.gateway import LEGACY, MODERN, eventually, tls_context
 
 READ_BACK = {"echo": HELD | {"read_back": {"tool": "sleep", "arguments": {"seconds": 2}}}}
@@ -20,6 +21,12 @@ READ_BACK = {"echo": HELD | {"read_back": {"tool": "sleep", "arguments": {"secon
 def unread_call(gateway, client, tool, **arguments):
     """Sends a call over HTTP/1.1, reads nothing, and hangs up at the end of the block."""
     message, routing = client.compose("tools/call", {"name": tool, "arguments": arguments})
+    with unread(gateway, client, message, routing):
+        yield
+
+
+@contextmanager
+def unread(gateway, client, message, routing):
     body = json.dumps(message).encode()
     headers = client.headers | routing | {"host": "localhost", "content-length": len(body)}
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
@@ -101,6 +108,40 @@ def test_an_approval_after_the_client_has_left_waits_for_a_repeat(gateway, scena
     gateway.start()
     answer = gateway.connect(alice.identity, version).call("echo", text="late")
     assert answer.text == "late" and not replayed(answer)
+
+
+def test_a_batch_uses_no_approval_after_its_client_has_left(gateway, scenario):
+    scenario.open({"echo": HELD})
+    alice = gateway.client("alice", "2025-03-26")
+    id = held(alice.call("echo"))
+    calls = [{"name": "sleep", "arguments": {"seconds": 2}}, {"name": "echo", "arguments": {}}]
+    batch = [alice.compose("tools/call", call)[0] for call in calls]
+    with until_noticed(gateway), unread(gateway, alice, batch, {}):
+        eventually(scenario.runs)
+    scenario.decide(id)
+    assert alice.call("sleep", seconds=2).text == "slept"  # So the batch's has ended too.
+    assert_never_used(scenario, id)
+
+
+def test_a_held_call_ends_with_its_session(gateway, scenario):
+    scenario.open({"echo": HELD}, wait="10m")
+    alice = gateway.client("alice", LEGACY)
+    with unread_call(gateway, alice, "echo"):
+        id = scenario.awaited()
+        assert alice.http.delete("/mcp", headers=alice.headers).is_success
+        scenario.decide(id)
+        assert_never_used(scenario, id)
+
+
+def test_a_new_holder_of_a_forgotten_name_gets_no_result_and_no_approval(gateway, scenario):
+    alice, admin = scenario.open({"echo": HELD}), gateway.client("root", roles=Role.ADMIN)
+    assert alice.call("remember", {KEY: "k"}, value="private").reason is None
+    id = scenario.approved(alice, "echo")
+    for act in ("block", "forget", "unblock"):
+        assert admin.http.post(f"/api/v1/{act}", json={"name": "alice"}).is_success
+    newcomer = gateway.client("alice")
+    assert newcomer.call("remember", {KEY: "k"}, value="private").reason == "idempotency_conflict"
+    assert held(newcomer.call("echo")) != id
 
 
 def test_connect_gives_up_a_held_call_when_its_agent_has_gone(gateway, scenario):

@@ -4,13 +4,14 @@ import signal
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.controls.scenario import EVERY_TOOL, HELD, KEY, held, replayed
-from tests.fleet.rig import give_secrets
+from tests.fleet.rig import Node, give_secrets
 from tests.support.gateway import eventually
 
 pytestmark = pytest.mark.outside
@@ -49,8 +50,8 @@ def slow_to_start(node):
 
 
 @contextmanager
-def children_held_up(node):
-    (pause := node.records / f"{node.name}.pause").write_text("initialize")
+def children_held_up(node, method="initialize"):
+    (pause := node.records / f"{node.name}.pause").write_text(method)
     yield
     pause.unlink()
 
@@ -86,6 +87,32 @@ def test_a_node_that_was_paused_sends_nothing_that_was_given_up_or_blocked(fleet
     assert ends == dict.fromkeys(calls, "outcome_unknown") | {"blocked": "blocked"}
     assert a.received(a.name) == [] and len(b.received(b.name)) == 2
     assert people["keyed"][0].call("echo", text="later").reason is None
+
+
+def test_a_paused_node_withdraws_what_a_busy_child_has_not_read(fleet):
+    a, b = fleet.start(2, slow_to_start)
+    alice, bob, admin = fleet.everywhere("alice"), fleet.everywhere("bob"), fleet.admins()[1]
+    large = "x" * 300_000  # More than a pipe holds.
+
+    def await_records(count):
+        eventually(lambda: len(a.audit(decision="allowed", tool="echo")) == count)
+
+    with children_held_up(a, "tools/call"):
+        for client in (alice[0], bob[0]):
+            client.in_background(lambda client: client.call("echo", text="busy"))
+        eventually(lambda: len(a.received(a.name)) == 2)
+        keyed = alice[0].in_background(lambda client: client.call("echo", {KEY: "k"}, text=large))
+        plain = bob[0].in_background(lambda client: client.call("echo", text=large))
+        await_records(4)
+        assert admin.http.get("/api/v1/whoami").is_success and a.is_ready()
+        a.process.send_signal(signal.SIGSTOP)
+    with a.paused():
+        block(admin, "bob")
+        assert alice[1].call("echo", {KEY: "k"}, text=large).reason == "outcome_unknown"
+    assert (keyed.result(30).reason, plain.result(30).reason) == ("outcome_unknown", "blocked")
+    assert alice[0].call("echo", text="later").reason is None
+    texts = [call["params"]["arguments"]["text"] for call in a.received(a.name)]
+    assert texts == ["busy", "busy", "later"] and not b.received(b.name)
 
 
 def test_a_node_that_has_slept_hears_from_the_store_before_it_serves(fleet):
@@ -169,7 +196,7 @@ def test_a_node_whose_clock_is_wrong_is_not_ready_and_deletes_nothing(fleet, lea
 # Restores
 
 
-@pytest.mark.parametrize("nodes_are", ["stopped", "killed", "running"])
+@pytest.mark.parametrize("nodes_are", ["stopped", "killed", "without heartbeat", "running"])
 def test_a_restored_database_runs_nothing_twice_and_loses_no_block(fleet, nodes_are):
     nodes = fleet.start(2, {"tools": {"echo": HELD}}, **AT_ONCE)
     alice, bob = fleet.everywhere("alice"), fleet.everywhere("bob")
@@ -184,13 +211,18 @@ def test_a_restored_database_runs_nothing_twice_and_loses_no_block(fleet, nodes_
     assert alice[1].call("inspect", {KEY: "after"}, text="after").reason is None
     block(admin, "bob")
     for node in nodes if nodes_are != "running" else ():
-        node.stop({"stopped": signal.SIGTERM, "killed": signal.SIGKILL}[nodes_are])
+        node.stop(signal.SIGKILL if nodes_are == "killed" else signal.SIGTERM)
+        if nodes_are == "without heartbeat":  # As after an upgrade from 0.1.0.
+            (node.state / "heartbeat").unlink()
     fleet.postgres.restore(fleet.database, dump)
     if nodes_are == "running":
-        assert alice[1].call("echo", text="approved").reason is not None
+        with nodes[1].paused():  # Only that node knows of the key, so the other must wait for it.
+            eventually(lambda: nodes[0].audit(event="store_went_back"))
+            time.sleep(1)
+            assert alice[0].call("inspect", {KEY: "after"}).reason == "store_unavailable"
     else:
-        for node in nodes:
-            node.start()
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(Node.start, nodes))
     eventually(lambda: all(node.audit(event="store_went_back") for node in nodes))
 
     def at(node, client):
@@ -203,12 +235,30 @@ def test_a_restored_database_runs_nothing_twice_and_loses_no_block(fleet, nodes_
         assert replayed(again.call("inspect", {KEY: "before"}, text="before"))
         assert again.call("inspect", {KEY: "after"}, text="after").reason == "outcome_unknown"
         eventually(lambda: at(node, bob[0]).call("remember").reason == "blocked")  # noqa: B023
-        assert "went back" in at(node, admin).http.get("/api/v1/status").text
+        assert "had gone back" in at(node, admin).http.get("/api/v1/status").text
     assert {state_of(at(nodes[0], boss), id) for id in (used, pending)} == {"expired"}
     assert effects(fleet) == {"before": 1, "approved": 1, "after": 1}
     for node in nodes:
         assert node.stop() == 0 and fleet.shipped(node) == node.lines()
         assert len(node.start().audit(event="store_went_back")) == 1
+
+
+def test_a_restored_database_brings_back_no_login_that_was_removed(fleet):
+    (node,) = fleet.start(1, {"env": {"T": "{{user-secret:token}}"}})
+    (alice,), (bob,), (admin,) = fleet.everywhere("alice"), fleet.everywhere("bob"), fleet.admins()
+    for client in (alice, bob):
+        login = {"backend": "b", "secrets": {"token": "marzipan"}}
+        assert client.http.post("/api/v1/login", json=login).is_success
+    dump = fleet.postgres.dump(fleet.database)
+    assert alice.http.post("/api/v1/logout", json={"backend": "b"}).is_success
+    for act in ("block", "forget", "unblock"):
+        assert admin.http.post(f"/api/v1/{act}", json={"name": "bob"}).is_success
+    node.stop()
+    fleet.postgres.restore(fleet.database, dump)
+    node.start()
+    assert {node.client(name).call("echo").reason for name in ("alice", "bob")} == {
+        "login_required"
+    }
 
 
 def test_a_node_that_starts_late_voids_no_approval_given_since_the_restore(fleet):

@@ -1,10 +1,12 @@
 """A request that is allowed, while its backend is slow to start or has stopped reading."""
 
 import sys
+from pathlib import Path
 
 import httpx2
 import pytest
 
+from pki.grant import Role
 from tests.support.gateway import eventually
 
 KEY = {"mtlsgw/idempotencyKey": "k"}
@@ -71,3 +73,29 @@ def test_one_unanswered_subscription_does_not_end_the_others(gateway):
     alice = gateway.start(backends=unreliable(timeout="1s")).client("alice", resources=["b"])
     with alice.listening(["test://1", "test://unanswered", "test://2"]):
         assert alice.acknowledged == {"resourceSubscriptions": ["test://1", "test://2"]}
+
+
+@pytest.mark.parametrize("size", [10, 300_000])
+def test_a_request_that_a_busy_child_has_not_read_is_withdrawn_by_a_block(gateway, size):
+    command = [sys.executable, "-S", str(Path(__file__).with_name("pausing_backend.py"))]
+    gateway.start(backends={"b": gateway.backend(shared=True) | {"command": command}})
+    alice, bob = gateway.client("alice"), gateway.client("bob")
+    admin = gateway.client("root", roles=Role.ADMIN)
+
+    def sent(client, text):
+        before = len(gateway.audit(decision="allowed"))
+        call = client.in_background(lambda duplicate: duplicate.call("echo", text=text))
+        eventually(lambda: len(gateway.audit(decision="allowed")) > before)
+        return call
+
+    (pause := gateway.records / "b.pause").write_text("tools/call")
+    ahead = [sent(alice, "busy")]
+    eventually(gateway.received)
+    ahead += [sent(alice, "a" * 300_000)] if size == 10 else []  # It fills the pipe.
+    unwanted, behind = sent(bob, "b" * size), sent(alice, "behind")
+    assert admin.http.post("/api/v1/block", json={"name": "bob"}).is_success
+    assert unwanted.result(30).reason == "blocked"
+    pause.unlink()
+    assert {call.result(30).text for call in (*ahead, behind)} == {"the result"}
+    callers = {call["params"]["_meta"]["mtlsgw/caller"]["name"] for call in gateway.received()}
+    assert callers == {"alice"}

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from mtlsgw.gateway.authentication import RECORDS_PER_MINUTE
+from mtlsgw.gateway.tokens import RECORDS_PER_MINUTE
 from pki.grant import Role
 from tests.oauth.issuer import new_key, present
 from tests.support.gateway import LEGACY, MODERN, PATIENCE, eventually

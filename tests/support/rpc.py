@@ -17,6 +17,8 @@ class Recording(BackendConnection):
 
     async def prepare(self): ...
 
+    def overwrite(self, offset, data): ...
+
     async def is_current(self, config):
         return True
 
