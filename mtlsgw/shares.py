@@ -31,6 +31,8 @@ FREE_RATE = 0.1  # Of the loop's time. Small calls at the default `limits.rate` 
 LEAST_COST = 0.0002  # Seconds that any queued work is expected to take.
 BRIEF = 0.0005  # Seconds.
 PASSES = 3  # Of the loop, between two turns. A small call needs them to reach its backend.
+# While several shares are in use, turns are also GAP apart, so that a quick backend can answer.
+GAP, CONTENDED_SECONDS = 0.001, 1
 AT_ONCE = 2  # Turns that may be given together: for an identity's connections and its requests.
 LONG_STEP, LONGEST_REST = 2 * SLICE, 1  # Seconds.
 # The last quarter of `total_buffered` is kept for identities that each hold at most a 64th.
@@ -54,6 +56,8 @@ class Share:
     @types.coroutine
     def charged(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
         """Await `work`, and charge for the time between its waits."""
+        if self.all.latest is not self:
+            self.all.latest, self.all.contended_until = self, perf_counter() + CONTENDED_SECONDS
         send, outcome = work.send, None  # trio resumes a task only by `send`, also to cancel it.
         while True:
             began = self.running_since = perf_counter()
@@ -156,6 +160,8 @@ class Shares:
         self.limits = Limits()
         self.buffered = 0
         self.workers = WorkerPool()
+        self.latest: Share | None = None  # The last to begin any work,
+        self.contended_until = -math.inf  # and until when that counts as a sign of others.
         self.rest_until = -math.inf  # No turn is given before this.
         self._by_owner: WeakValueDictionary[Hashable, Share] = WeakValueDictionary()
         self._queued: dict[Share, None] = {}  # The longest unserved first.
@@ -199,6 +205,8 @@ class Shares:
                 self._give_turn()
             for _ in range(PASSES):
                 await trio.lowlevel.cancel_shielded_checkpoint()
+            if self._queued and perf_counter() < self.contended_until:
+                await trio.sleep(GAP)
             self._served = None
             self._just_given.clear()
         self._serving = False

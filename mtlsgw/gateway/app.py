@@ -161,9 +161,12 @@ class App:
             await trio.sleep(SWEEP_SECONDS)
             with suppress(Refused):  # The store is away. Before long, `check` refuses for that.
                 await self._runtime.snapshot.trust.refresh()
-            for exchange in self._open:
+            for number, exchange in enumerate(list(self._open), 1):
+                if number % 8 == 0:  # After a reload, each certificate is verified again.
+                    await trio.lowlevel.checkpoint()
                 try:
-                    self.authenticator.check(exchange)
+                    if exchange in self._open:
+                        self.authenticator.check(exchange)
                 except Refused as refusal:
                     exchange.interrupt(refusal)
             self.authenticator.clean_up()
