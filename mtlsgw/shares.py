@@ -57,7 +57,7 @@ class Share:
     def charged(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
         """Await `work`, and charge for the time between its waits."""
         if self.all.latest is not self:
-            self.all.latest, self.all.contended_until = self, perf_counter() + CONTENDED_SECONDS
+            self.all.note_change_to(self)
         send, outcome = work.send, None  # trio resumes a task only by `send`, also to cancel it.
         while True:
             began = self.running_since = perf_counter()
@@ -160,8 +160,8 @@ class Shares:
         self.limits = Limits()
         self.buffered = 0
         self.workers = WorkerPool()
-        self.latest: Share | None = None  # The last to begin any work,
-        self.contended_until = -math.inf  # and until when that counts as a sign of others.
+        self.latest: Share | None = None  # The last to begin any work.
+        self._contended_until = -math.inf  # Until then, several shares count as being in use.
         self.rest_until = -math.inf  # No turn is given before this.
         self._by_owner: WeakValueDictionary[Hashable, Share] = WeakValueDictionary()
         self._queued: dict[Share, None] = {}  # The longest unserved first.
@@ -172,6 +172,11 @@ class Shares:
     def of(self, owner: Hashable) -> Share:
         """The share of an identity's name, or of another user of the loop, such as a backend."""
         return self._by_owner.get(owner) or self._by_owner.setdefault(owner, Share(self))
+
+    def note_change_to(self, share: Share) -> None:
+        if self.latest:
+            self._contended_until = perf_counter() + CONTENDED_SECONDS
+        self.latest = share
 
     def is_turn_of(self, share: Share) -> bool:
         return share is self._served or not (self._queued or self._served)
@@ -205,7 +210,7 @@ class Shares:
                 self._give_turn()
             for _ in range(PASSES):
                 await trio.lowlevel.cancel_shielded_checkpoint()
-            if self._queued and perf_counter() < self.contended_until:
+            if self._queued and perf_counter() < self._contended_until:
                 await trio.sleep(GAP)
             self._served = None
             self._just_given.clear()

@@ -1,6 +1,7 @@
 import json
 import queue
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -47,10 +48,10 @@ def test_failures_are_retried_and_logged_without_the_secret_url(gateway, scenari
     alice = scenario.open({"echo": HELD}, approvals={"webhook": hook.url + "/{{secret:hook}}"})
 
     async def store_secret():
-        state = gateway.state
-        secrets = Secrets(load_config(gateway.config), Store.open(state), Keys.load(state))
-        await secrets.set("hook", "marzipan")
-        await secrets.grant("hook", WEBHOOK)
+        with closing(Store.open(gateway.state)) as store:
+            secrets = Secrets(load_config(gateway.config), store, Keys.load(gateway.state))
+            await secrets.set("hook", "marzipan")
+            await secrets.grant("hook", WEBHOOK)
 
     trio.run(store_secret)
     for status in (500, 307, 503):

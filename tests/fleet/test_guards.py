@@ -3,6 +3,7 @@
 import socket
 import struct
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -23,17 +24,21 @@ from tests.fleet.rig import FLEET
 SECRET = "hunter2hunter2"
 
 
-def impostor(kind, body):
+def impostor(kind, body, connections=1):
     """The address of a server that gives one answer, and a future of what it is then sent."""
     listener = socket.create_server(("127.0.0.1", 0))
     listener.settimeout(30)
 
-    def serve():
-        with listener, listener.accept()[0] as client, suppress(ConnectionError):
+    def answer():
+        with listener.accept()[0] as client, suppress(ConnectionError):
             client.recv(4096)
             client.sendall(kind + struct.pack(">I", len(body) + 4) + body)
             return client.recv(4096)
         return b""
+
+    def serve():
+        with listener:
+            return b"".join(answer() for _ in range(connections))
 
     address = f"127.0.0.1:{listener.getsockname()[1]}/x?sslmode=disable&gssencmode=disable"
     return address, ThreadPoolExecutor().submit(serve)
@@ -42,12 +47,12 @@ def impostor(kind, body):
 def test_an_unverified_server_is_not_sent_the_password():
     address, heard = impostor(b"R", struct.pack(">I", 3))  # Asks for it in clear.
     with pytest.raises(psycopg.OperationalError):
-        postgres.connect(postgres.read_url(f"postgresql://me:{SECRET}@{address}"))
+        postgres.connect(postgres.read_url(f"postgresql://me:{SECRET}@{address}"), deque())
     assert SECRET.encode() not in heard.result()
 
 
 def test_a_full_server_is_no_proof_that_it_demands_a_certificate():
-    address, _ = impostor(b"E", b"SFATAL\0C53300\0Msorry, too many clients already\0\0")
+    address, _ = impostor(b"E", b"SFATAL\0C53300\0Msorry, too many clients already\0\0", 2)
     parameters = postgres.read_url(f"postgresql://me@{address}") | {"sslcert": "client.pem"}
     with pytest.raises(psycopg.OperationalError, match="too many clients"):
         postgres._demands_certificate(parameters)

@@ -20,6 +20,11 @@ class ReferenceLink:
         self.address = stream.transport_stream.socket.getpeername()[0]
         self.certificate = stream.getpeercert(binary_form=True)
 
+    def charge_to(self, share): ...
+
+    async def flush(self):
+        return True
+
 
 class ReferenceServer:
     """`crashes` holds the exceptions that would have ended Hypercorn's process."""

@@ -40,6 +40,10 @@ PRIVATE_NAMES = {
     },
     "jh2": {"jh2._hazmat": "Decoder Encoder"},  # The transport's HPACK.
     "psycopg": {"psycopg:Connection": "wait"},  # The store's deadline for a silent server.
+    "trio": {  # Spare threads. tests/ops/test_failure.py also pins `_pending_excs`.
+        "trio._core": "_thread_cache",
+        "trio._core._thread_cache": "THREAD_CACHE",
+    },
     "pyyaml": {"yaml:BaseLoader": "buffer line peek pointer"},  # The configuration's parser.
     "python": {"ssl:SSLContext": "_msg_callback"},  # The name in a refused certificate.
 }
