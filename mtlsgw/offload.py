@@ -12,9 +12,10 @@ import msgspec
 from mtlsgw import symlinks
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.arguments import Resolved
-from mtlsgw.policy.calls import CheckedCall, Prepared, check_call
-from mtlsgw.policy.cost import is_quick_as_cbor
-from mtlsgw.policy.redact import NotQuick, Redactor
+from mtlsgw.policy.calls import INPUT_SCHEMA, CheckedCall, Prepared, check_call
+from mtlsgw.policy.cost import NotQuick, is_quick_as_cbor
+from mtlsgw.policy.redact import Redactor
+from mtlsgw.policy.repair import QUICK_STEPS, Repaired, repair
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -27,13 +28,42 @@ CHECK_SECONDS, REDACTION_SECONDS = 5, 120  # Of CPU time.
 
 
 async def prepare_check(caller: Caller, tool: Tool, arguments: Json) -> Prepared:
-    """What `finish_check` needs. If `check_call` could hold up other calls, a worker runs it."""
+    """What `check_call` says of a call. If that could hold up other calls, a worker runs it.
+
+    Arguments that the tool's schema refuses are repaired once, and then checked from the start.
+    A signed call is not repaired, since its signature must cover what the backend gets.
+    """
+    outcome = await _check(caller, tool, arguments)
+    if isinstance(outcome, CheckedCall) or outcome.detail != INPUT_SCHEMA or tool.signed:
+        return outcome
+    try:
+        if (repaired := await _repair(caller, tool, arguments)) is None:
+            return outcome
+    except Refused as refusal:
+        return refusal.without_frames()
+    outcome = await _check(caller, tool, repaired.arguments)
+    if isinstance(outcome, Refused):
+        return outcome
+    return msgspec.structs.replace(outcome, repaired=repaired)
+
+
+async def _check(caller: Caller, tool: Tool, arguments: Json) -> CheckedCall | Refused:
     try:
         if not tool.cost.is_quick(arguments):
             return await _check_in_worker(_portable(caller), tool, arguments)
-        return await symlinks.resolve(tool.paths(caller, arguments)) if tool.has_paths else {}
+        links = await symlinks.resolve(tool.paths(caller, arguments)) if tool.has_paths else None
+        return check_call(caller, tool, arguments, links)
     except Refused as refusal:
         return refusal.without_frames()
+
+
+async def _repair(caller: Caller, tool: Tool, arguments: Json) -> Repaired | None:
+    filled = set(tool.rules_for(caller).defaults if tool.has_rules else ())
+    schema = tool.definition.get("inputSchema")
+    job = partial(repair, schema, arguments, filled, loop_shares().limits)
+    with suppress(NotQuick):
+        return job(QUICK_STEPS)
+    return await _in_worker(caller, job)
 
 
 async def signed_digest(caller: Caller, nonce: bytes, arguments: Json) -> bytes:

@@ -113,7 +113,7 @@ class AuthorizedCall:
 
     caller: Caller
     tool: Tool
-    arguments: Json  # As the client sent them.
+    arguments: Json  # As the client sent them, or repaired. Without the rules' defaults.
     checked: CheckedCall
     settings: Settings
     state: ControlState

@@ -10,6 +10,7 @@ from mtlsgw.controls.gate import AuthorizedCall, ControlState, Round
 from mtlsgw.controls.records import EncryptedRecords
 from mtlsgw.gateway.decide import Decision
 from mtlsgw.gateway.http import HttpExchange
+from mtlsgw.protocol.counting import ValueCount
 from mtlsgw.protocol.messages import IDEMPOTENCY_KEY, KEY_HEADER, Request, notification
 from mtlsgw.protocol.refusals import Reason, Refused
 
@@ -31,6 +32,7 @@ class RequestContext:
     # Set by the steps
     view: CallerView = field(init=False)
     decision: Decision | None = None
+    repair_counted: bool = False
     previous: Round | None = None  # The round that it continues.
     call: AuthorizedCall | None = None  # If it needs the controls.
     entry: AuditEntry = field(init=False)  # Once it is recorded as allowed,
@@ -69,6 +71,12 @@ class RequestContext:
             self._report_progress,
             lambda: exchange.on_hangup(exchange.interrupt),
         )
+
+    def count_repair(self, added: ValueCount) -> None:
+        """Count the values that a repair added as part of the body, once. Raises Refused."""
+        if not self.repair_counted:
+            self.exchange.add_values(added)
+            self.repair_counted = True
 
     def abandon(self) -> None:
         """Cancel the parked call, since nobody will answer what its backend asked."""

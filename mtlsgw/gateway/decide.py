@@ -33,7 +33,7 @@ class Decision(msgspec.Struct, frozen=True):
     rule: str | None = None  # What allows or refuses it, in words for the operator.
     backend: str | None = None  # None: the gateway answers it itself.
     params: Json = {}  # What was checked. The backend gets these in place of the client's.
-    arguments: Json | None = None  # Of a tool or prompt, as the client sent them.
+    arguments: Json | None = None  # Of a tool or prompt, as the client sent them, or repaired.
     tool: Tool | None = None  # The tool that the subject stands for, allowed or not.
     checked: CheckedCall | None = None  # Of an allowed tool call: its class, and any hold.
     flow_tags: frozenset[str] = frozenset()  # The tags by which flows apply to it.
@@ -92,7 +92,7 @@ def _call_tool(view: CallerView, request: Request, prepared: Prepared) -> Decisi
         rule=rule,
         backend=tool.backend,
         params={"name": tool.own_name, "arguments": checked.arguments},
-        arguments=arguments,
+        arguments=checked.repaired.arguments if checked.repaired else arguments,
         tool=tool,
         checked=checked,
         flow_tags=tool.tags if tool.in_flow else frozenset(),

@@ -14,7 +14,7 @@ from mtlsgw.gateway.limits import Account, Accounts
 from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
 from mtlsgw.protocol import client_side
-from mtlsgw.protocol.counting import BYTE_SECONDS
+from mtlsgw.protocol.counting import BYTE_SECONDS, ValueCount
 from mtlsgw.protocol.messages import (
     SMALL_BODY,
     Json,
@@ -28,6 +28,7 @@ from mtlsgw.protocol.messages import (
     refusal_reply,
     response,
     subject_of,
+    too_many_values,
 )
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Limits
@@ -116,6 +117,7 @@ class HttpExchange:
     _shields: tuple[trio.CancelScope, ...] = ()
     interruption: Refused | None = None  # Why the sweep ended it.
     buffered: int = 0  # Bytes counted against the account.
+    body_values: int = 0  # Counted against `limits.values`. A small body's are not.
     body_cost: float = 0  # About how many seconds one pass over a large body's values takes.
     counted: bool = False  # Against `rate` and `in_flight`, before its body was parsed.
     streaming: bool = False
@@ -180,6 +182,14 @@ class HttpExchange:
         if not self.try_reserve(size):
             message = "Too much data is in flight; try again soon, or send less."
             raise Refused(Reason.OVERLOADED, message)
+
+    def add_values(self, added: ValueCount) -> None:
+        """Count more values as if the body had held them, or refuse."""
+        if self.body_values + added.values > (most := self.account.share.all.limits.values):
+            raise too_many_values(most)
+        self.reserve(added.memory)
+        self.body_values += added.values
+        self.body_cost += added.seconds(0)
 
     def release(self, keep: int = 0) -> None:
         """Stop counting memory against the caller, except for `keep` bytes."""
@@ -257,7 +267,7 @@ class HttpExchange:
             return await self.revalidate()
         for count in count_values(body, most):  # noqa: B007
             await share.pause()
-        self.body_cost = count.seconds(len(body))
+        self.body_values, self.body_cost = count.values, count.seconds(len(body))
         await self._pause()
         self.reserve(count.memory)
 

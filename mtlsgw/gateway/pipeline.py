@@ -116,6 +116,8 @@ class Pipeline:
             decision = context.decision = await resolve_and_decide(view, context.request)
             if decision.refusal:
                 raise decision.refusal
+            if decision.checked and decision.checked.repaired:
+                context.count_repair(decision.checked.repaired.added)
             # 4. Controls.
             if not await self._apply_controls(context, decision):
                 await exchange.revalidate()

@@ -11,11 +11,14 @@ import msgspec
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.access import Choice, Consequence, spell_access
 from mtlsgw.policy.grants import scoped_access
+from mtlsgw.policy.repair import Repaired
 from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Access
+
+INPUT_SCHEMA = "the tool's own inputSchema"  # The detail of a refusal by it.
 
 
 class CheckedCall(msgspec.Struct, frozen=True):
@@ -25,14 +28,15 @@ class CheckedCall(msgspec.Struct, frozen=True):
     access: Access | None  # Its access classes, or None if it is unclassified.
     hold: bool  # Whether a person must approve it first.
     choice: Choice = ()  # The case that it matched in each entry. Empty if the tool has no cases.
+    repaired: Repaired | None = None  # What was checked, if the client's own did not fit.
 
 
-# Where the links in a call's paths lead, or else what `check_call` said of it in a worker.
+# Where the links in a call's paths lead, or else what `check_call` has said of it.
 Prepared = Mapping[str, str] | CheckedCall | Refused
 
 
 def finish_check(caller: Caller, tool: Tool, arguments: Json, prepared: Prepared) -> CheckedCall:
-    """`check_call`, unless a worker has run it already."""
+    """`check_call`, unless it has run already."""
     if isinstance(prepared, Refused):
         raise prepared
     if isinstance(prepared, CheckedCall):
@@ -108,4 +112,4 @@ def _undeclared(tool: Tool, arguments: Json) -> Refused:
 def _invalid(tool: Tool, arguments: Json) -> Refused:
     error = tool.validator.describe_error(arguments)
     message = f"The arguments do not fit the tool's input schema. {error}."
-    return Refused(Reason.INVALID_ARGUMENTS, message, detail="the tool's own inputSchema")
+    return Refused(Reason.INVALID_ARGUMENTS, message, detail=INPUT_SCHEMA)

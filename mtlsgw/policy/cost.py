@@ -37,6 +37,10 @@ PLACEHOLDER_STATES = 256
 REGEX_FORMAT_STATES = 2000  # With `format: regex`, the value itself is compiled.
 
 
+class NotQuick(Exception):
+    """Work that began on the event loop has given up, so as not to hold it up."""
+
+
 class Weight(NamedTuple):
     """The most seconds that a check takes for each value, and for each character."""
 

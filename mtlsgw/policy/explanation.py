@@ -33,10 +33,12 @@ def about_tool(tool: Tool, flows: tuple[Flow, ...]) -> Iterator[Fact]:
 
 
 def about_checked_call(sent: Json, verdict: CheckedCall) -> Iterator[Fact]:
-    """The access classes of an allowed call, and the defaults that were filled in."""
+    """The access classes of an allowed call, and what was filled in or converted."""
     yield "Class", spell_access(verdict.access)
     if filled := {name: value for name, value in verdict.arguments.items() if name not in sent}:
         yield "Defaults", quoted(filled)
+    if changed := {n: v for n, v in verdict.arguments.items() if n in sent and v != sent[n]}:
+        yield "Repaired", quoted(changed)
 
 
 def about_call(caller: Caller, tool: Tool, sent: Json, resolved: Resolved) -> Iterator[Fact]:

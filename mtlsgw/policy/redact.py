@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from mtlsgw.policy.cost import PER_STATE, QUICK_SECONDS, states
+from mtlsgw.policy.cost import PER_STATE, QUICK_SECONDS, NotQuick, states
 from mtlsgw.policy.values import quoted
 from mtlsgw.protocol.counting import has_more_values
 from mtlsgw.protocol.messages import Json, encode
@@ -46,10 +46,6 @@ QUICK_VALUES = 2000  # Decoding more could take longer than `QUICK_SECONDS`.
 
 Bytes = bytes | bytearray
 Span = tuple[int, int]
-
-
-class NotQuick(Exception):
-    """A redactor from `Redactor.quick` has given up, so as not to hold up the event loop."""
 
 
 class _Budget:

@@ -153,9 +153,13 @@ def count_values(body: bytes, most: int) -> Iterator[ValueCount]:
     """The `counts` of a request body. Raises Refused as soon as they pass `most`."""
     for count in counts(body):
         if count.values > most:
-            message = f"The request has more than {most} JSON values. Send fewer, or send a string."
-            raise Refused(Reason.TOO_LARGE, message)
+            raise too_many_values(most)
         yield count
+
+
+def too_many_values(most: int) -> Refused:
+    message = f"The request has more than {most} JSON values. Send fewer, or send a string."
+    return Refused(Reason.TOO_LARGE, message)
 
 
 def parse_body(body: bytes, nesting: int) -> Message | list[Raw]:
@@ -179,7 +183,7 @@ def _parse(decode: Callable[[bytes], T], body: bytes, nesting: int) -> T:
     except ValueError as error:
         raise Refused(Reason.BAD_JSON, f"The body is not valid JSON: {error}.") from None
     except RecursionError:
-        raise _too_deep(nesting) from None
+        raise too_deep(nesting) from None
     if isinstance(parsed, Message):
         if parsed.method is None and parsed.result is None and parsed.error is None:
             raise Refused(Reason.BAD_REQUEST, "A JSON-RPC request needs a method.")
@@ -206,10 +210,10 @@ def _check_depth(level: list[Any], nesting: int) -> None:
         if not (level := gc.get_referents(*level)):
             return
     if not {dict, list}.isdisjoint(map(type, level)):
-        raise _too_deep(nesting)
+        raise too_deep(nesting)
 
 
-def _too_deep(nesting: int) -> Refused:
+def too_deep(nesting: int) -> Refused:
     return Refused(Reason.TOO_DEEP, f"The message is nested more than {nesting} levels deep.")
 
 

@@ -40,7 +40,7 @@ def test_rules_shape_what_the_backend_the_client_and_the_log_get(gateway, versio
     gateway.start(backends={"b": backend(gateway, offers, tools={"t": rule})})
     alice = gateway.client("alice", version, tools=["t"], attributes={"tenant": "acme"})
     assert alice.call("t", tenant="rival").reason == "argument_not_allowed"
-    assert alice.call("t", tenant="acme", pin="1").reason == "invalid_arguments"
+    assert alice.call("t", tenant="acme", pin="one").reason == "invalid_arguments"
     answer = alice.call("t", tenant="acme", pin=2**70 + 1)
     shown = {"status": "PAUSED", "tenant": "acme", "pin": "[redacted]"}
     assert answer.json == answer.result["structuredContent"] == shown

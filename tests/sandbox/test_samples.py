@@ -128,5 +128,9 @@ def test_playwright(gateway):
             assert "[None]" in done(client.call("browser_navigate", url=f"{url}/set/{name}"))
         for name, client in clients.items():
             assert f"[token={name}]" in done(client.call("browser_navigate", url=url))
+        # Its schemas require `scale` and `level`, which have defaults.
+        done(clients["alice"].call("browser_take_screenshot"))
+        done(clients["alice"].call("browser_console_messages", all="true"))
+        done(clients["alice"].call("browser_resize", width="800", height="600"))
         server.shutdown()
     assert tokens(gateway) == EACH_ITS_OWN
