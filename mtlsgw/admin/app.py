@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from mtlsgw.admin import approvals, audit, identities, leavers, logins, operations
+from mtlsgw.admin import approvals, audit, catalog, identities, leavers, logins, operations
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Runtime
@@ -38,6 +38,9 @@ HANDLERS: dict[str, Handler] = {
     "status": operations.status,
     "publish": operations.publish,
     "restart": with_body(operations.RestartBody, operations.restart),
+    "tools_new": catalog.new_tools,
+    "tools_accept": with_body(catalog.AcceptToolsBody, catalog.accept),
+    "tools_release": with_body(catalog.ReleaseBody, catalog.release),
     "login_needs": with_body(logins.BackendBody, logins.needs),
     "login": with_body(logins.LoginBody, logins.login),
     "logout": with_body(logins.BackendBody, logins.logout),

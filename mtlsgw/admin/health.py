@@ -5,9 +5,11 @@ from weakref import WeakKeyDictionary
 
 import trio
 
+from mtlsgw.admin.catalog import new_tools_of
 from mtlsgw.backends.health import RECENT_MINUTES, CallHealth
 from mtlsgw.backends.pool import Pool
 from mtlsgw.catalog.backend import BackendCatalog
+from mtlsgw.catalog.history import History, why_new
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json
@@ -35,8 +37,9 @@ def unready(runtime: Runtime) -> str | None:
 
 async def backend_reports(runtime: Runtime) -> list[Json]:
     """Each backend's state, as `GET /api/v1/status` gives it."""
+    history = runtime.supervisor.history.current
     return [
-        _report(pool, runtime.observer.health[name], await _withheld_tools(pool))
+        _report(pool, runtime.observer.health[name], await _withheld_tools(pool, history))
         for name, pool in list(runtime.supervisor.pools.items())
     ]
 
@@ -48,12 +51,13 @@ def _report(pool: Pool, health: CallHealth, withheld: dict[str, str]) -> Json:
     elif state == "ready" and (withheld or health.has_many_errors(now)):
         state = "degraded"
     calls, errors = health.recent(now)
-    error = backend.last_error
+    error, catalog = backend.last_error, backend.catalog
+    names = catalog.definitions.keys() - withheld if catalog else ()
     return {
         "name": backend.name,
         "state": state,
         "shared": backend.settings.shared,
-        "tools": len(backend.catalog.definitions.keys() - withheld) if backend.catalog else None,
+        "tools": sum(not catalog.disabled(name) for name in names) if catalog else None,
         "withheld": len(withheld),
         "withheld_tools": [{"tool": n, "why": withheld[n]} for n in sorted(withheld)[:MOST_NAMED]],
         "children": pool.running,
@@ -68,9 +72,10 @@ def _report(pool: Pool, health: CallHealth, withheld: dict[str, str]) -> Json:
     }
 
 
-async def _withheld_tools(pool: Pool) -> dict[str, str]:
+async def _withheld_tools(pool: Pool, history: History) -> dict[str, str]:
     """Those of the common catalog, and of each identity that has a catalog of its own."""
-    found: dict[str, str] = {}
+    new = (each for each in new_tools_of(pool, history) if each["withheld_from"] == "everyone")
+    found = {each["tool"]: why_new(each["backend"], each["tool"]) for each in new}
     for catalog in filter(
         None, [*(slot.catalog for slot in pool.all_slots()), pool.backend.catalog]
     ):
@@ -84,7 +89,7 @@ async def _find_withheld(catalog: BackendCatalog) -> dict[str, str]:
     found = {}
     for number, (name, definition) in enumerate(catalog.definitions.items()):
         tool = Tool(catalog.backend, catalog.settings, definition)
-        if why := catalog.withheld(name) or tool.config_error:
+        if not catalog.disabled(name) and (why := catalog.withheld(name) or tool.config_error):
             found[name] = why
         if number % TOOLS_PER_TURN == 0:
             await trio.lowlevel.checkpoint()

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import msgspec
 
 from mtlsgw.admin.audit import verification
+from mtlsgw.admin.catalog import catalog_warnings
 from mtlsgw.admin.health import backend_reports, unready
 from mtlsgw.admin.identities import list_blocks
 from mtlsgw.admin.request import AdminRequest
@@ -36,6 +37,7 @@ async def status(request: AdminRequest) -> Json:
     try:
         blocks, readable = await list_blocks(request), True
         warnings += await runtime.store.transact(repair_warnings)
+        warnings += await catalog_warnings(runtime)
     except Refused as refusal:  # Status matters most when something is down.
         blocks, readable = [], False
         warnings.append(f"the store is unavailable: {refusal.detail}")

@@ -16,6 +16,7 @@ from mtlsgw.backends.listeners import Listener, Subscription
 from mtlsgw.backends.session import BackendSession, SessionSet
 from mtlsgw.backends.state import BackendState, LastError, Relisting
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.resources import own_uri, qualified_uri
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.values import same
 from mtlsgw.protocol.backend_side import LIST_CHANGES
@@ -183,6 +184,9 @@ class Slot:
             log.warning("%s: keeping its last catalog: %s", self.label, refusal.detail)
             return
         if self.session is session:
+            catalog = self.backend.make_catalog(new)
+            await self.backend.services.history.observe(catalog, self.caller, session)
+        if self.session is session:
             if not self.caller or "resources" in kinds:  # Else its caller did not ask for this.
                 session.last_used = time.monotonic()
             await self._adopt(new, announce)
@@ -242,10 +246,11 @@ class Slot:
             relisting = Relisting(self.backend, self.caller, done, due)
             self.backend.services.relisting.setdefault(self, relisting)
         elif method == "notifications/resources/updated" and isinstance(params.get("uri"), str):
-            # The update may name a part of what was subscribed to.
-            groups = (g for uri, g in self._subscribers.items() if _covers(uri, params["uri"]))
-            for listener in set().union(*groups):
-                listener.put_or_drop(notification(method, params), size)
+            # The update may name a part of what was subscribed to, in either form of its URI.
+            for named in (params["uri"], qualified_uri(self.backend.name, params["uri"])):
+                groups = (g for uri, g in self._subscribers.items() if _covers(uri, named))
+                for listener in set().union(*groups):
+                    listener.put_or_drop(notification(method, params | {"uri": named}), size)
         elif method == "notifications/message" and not self.caller:
             self.session.output.log("log", encode(params))
         elif method in ("notifications/message", "notifications/elicitation/complete"):
@@ -272,13 +277,16 @@ class Slot:
         return Reply(result={})
 
     async def _watch(self, session: BackendSession, uri: str) -> Reply:
+        uri = own_uri(self.backend.name, uri)
         return await session.watcher.add(uri, session.info.capabilities, self.backend.timeout)
 
     def _unsubscribe(self, uri: str, listener: Listener) -> None:
         self._subscribers[uri].discard(listener)
         if not self._subscribers[uri]:
             del self._subscribers[uri]
-            if self.session and self.session.ready:
+            uri = own_uri(self.backend.name, uri)
+            wanted = self._subscribers.keys() & {uri, qualified_uri(self.backend.name, uri)}
+            if self.session and self.session.ready and not wanted:
                 self.session.watcher.remove(uri, self.backend.timeout)
 
 

@@ -9,11 +9,12 @@ import trio
 from mtlsgw.backends.connection import BackendConnection
 from mtlsgw.backends.listeners import Listener, Listeners
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.cache import ViewCache
 from mtlsgw.catalog.lock import Locked
-from mtlsgw.catalog.view import ViewCache
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.grants import may_reach
 from mtlsgw.protocol.messages import notification
+from mtlsgw.recorder import HistoryRecorder
 from mtlsgw.settings.backend import Backend
 from mtlsgw.settings.model import Config, Limits
 from mtlsgw.store.store import Store
@@ -35,6 +36,7 @@ class Services:
     config: Config
     store: Store
     views: ViewCache
+    history: HistoryRecorder
     connect: Callable[[str, Caller | None], BackendConnection]  # Makes one, not yet open.
     report: Callable[..., None]  # Writes an event to the audit log.
     locked: Locked = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """All the backends: which sessions run, and for how long. The gateway reaches them only here."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 import trio
@@ -16,12 +16,14 @@ from mtlsgw.backends.slot import Slot
 from mtlsgw.backends.state import BackendState, Services
 from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.cache import ViewCache
 from mtlsgw.catalog.lock import Locked
-from mtlsgw.catalog.view import CallerView, ViewCache
+from mtlsgw.catalog.view import CallerView
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.grants import may_reach
 from mtlsgw.protocol.messages import Reply
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.recorder import HistoryRecorder
 from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
@@ -39,9 +41,10 @@ class Supervisor:
     ) -> None:
         self.pools: dict[str, Pool] = {}
         self.settings = config.settings
-        self.views = ViewCache(lambda: self.settings, self.catalogs)
+        self.history = HistoryRecorder(self.settings, store, self._on_history)
+        self.views = ViewCache(lambda: self.history.current, self.catalogs, self.history.note)
         self._launcher = launcher
-        self._services = Services(config, store, self.views, self._connect, report)
+        self._services = Services(config, store, self.views, self.history, self._connect, report)
         self._sessions = SessionSet()
         self._reconfigured = trio.Event()
         self.listeners = self._services.listeners
@@ -49,6 +52,11 @@ class Supervisor:
 
     def _connect(self, backend: str, caller: Caller | None) -> BackendConnection:
         return StdioConnection(self._launcher, self._services.config, backend, caller)
+
+    def _on_history(self, relisted: Collection[str]) -> None:
+        self.views.clear()
+        for name in self.pools.keys() & relisted:
+            self.pools[name].backend.announce(None, {"tools", "prompts"})
 
     def catalogs(self, caller: Caller | None = None) -> tuple[BackendCatalog, ...]:
         """One caller's, or the common ones, of the backends that have listed."""
@@ -139,6 +147,7 @@ class Supervisor:
         async with trio.open_nursery() as self._sessions.nursery:
             self._sessions.nursery.start_soon(self._retire_outdated)
             self._sessions.nursery.start_soon(self._launcher.monitor.run)
+            self._sessions.nursery.start_soon(self.history.run)
             task_status.started()
             while True:
                 now = time.monotonic()
@@ -174,7 +183,8 @@ class Supervisor:
                 await session.gone.wait()
 
     async def saved_lists(self, config: Config) -> SavedLists:
-        """From the store, for the backends that `config` adds."""
+        """From the store, for the backends that `config` adds. It also loads their history."""
+        await self.history.load()
         new = {k: v for k, v in config.settings.backends.items() if k not in self.pools}
         return await self._services.store.transact(
             lambda records: {name: lists.load(records, name, each) for name, each in new.items()}
@@ -185,6 +195,7 @@ class Supervisor:
         services, backends = self._services, config.settings.backends
         rules_changed = (backends, locked) != (self.settings.backends, services.locked)
         services.config, services.locked, self.settings = config, locked, config.settings
+        self.history.configure(config.settings, locked)
         old, self.pools = self.pools, {}
         for name, settings in backends.items():
             pool = old.pop(name, None) or Pool(

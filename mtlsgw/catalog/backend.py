@@ -7,8 +7,9 @@ from functools import cached_property
 import msgspec
 
 from mtlsgw.catalog.definitions import is_too_deep
+from mtlsgw.policy.redact import Redactor
 from mtlsgw.policy.selectors import glob_matches
-from mtlsgw.policy.tool import entry_source
+from mtlsgw.policy.tool import entry_source, redactor_for
 from mtlsgw.policy.values import same
 from mtlsgw.protocol.messages import Json, encode
 from mtlsgw.settings.backend import Backend
@@ -46,7 +47,7 @@ class UriMatcher:
         self._listed = templates | {resource["uri"] for resource in advertised.resources}
         self._starts = {template.partition("{")[0] for template in templates}
         self._lengths = sorted(set(map(len, self._starts)), reverse=True)
-        self._schemes = {uri.partition(":")[0] for uri in self._listed if ":" in uri}
+        self.schemes = {uri.partition(":")[0] for uri in self._listed if ":" in uri}
 
     def score(self, uri: str) -> float:
         """A listed URI beats the longest start of a template, which beats a shared scheme."""
@@ -57,7 +58,7 @@ class UriMatcher:
                 return 1 + len(start)
         if not self._listed:  # Its tools may link to anything.
             return 0.25
-        return 0.5 if uri.partition(":")[0] in self._schemes else 0
+        return 0.5 if uri.partition(":")[0] in self.schemes else 0
 
 
 class BackendCatalog:
@@ -82,6 +83,24 @@ class BackendCatalog:
     @cached_property
     def uris(self) -> UriMatcher:
         return UriMatcher(self.advertised)
+
+    @cached_property
+    def redact(self) -> Redactor | None:
+        """For its resources and prompts, which may hold any tool's data: every entry's `redact`."""
+        return redactor_for(rule for _, _, rule in self.settings.entries())
+
+    def reviewed(self, own_name: str) -> bool:
+        """Whether the lock lists a tool, or an entry has its exact name."""
+        return own_name in self.named or own_name in (self.locked or ())
+
+    def disabled(self, own_name: str) -> str | None:
+        """The entry that switches a tool off, if one does."""
+        found = (key for key, pattern in self._disabling if glob_matches(pattern, own_name))
+        return next((entry_source(self.backend, key) for key in found), None)
+
+    @cached_property
+    def _disabling(self) -> list[tuple[str, str]]:
+        return [(key, pattern) for key, pattern, rule in self.settings.entries() if rule.disabled]
 
     @property
     def claimed_names(self) -> list[str]:
@@ -131,17 +150,18 @@ class BackendCatalog:
 
     def _misspelt(self, own_name: str) -> str | None:
         """The key of an entry that misses the tool by a typo, if the tool has no entry itself."""
-        if not self._stray_spellings or own_name in self._named:
+        if not self._stray_spellings or own_name in self.named:
             return None
         return min(filter(None, map(self._stray_spellings.get, _spellings(own_name))), default=None)
 
     @cached_property
-    def _named(self) -> dict[str, str]:
+    def named(self) -> dict[str, str]:
+        """The key of each entry that has an exact name, by that name."""
         return {name: key for key, name, _ in self.settings.entries() if "*" not in name}
 
     @cached_property
     def _stray_spellings(self) -> dict[str, str]:
-        strays = ((name, key) for name, key in self._named.items() if name not in self.definitions)
+        strays = ((name, key) for name, key in self.named.items() if name not in self.definitions)
         return {spelling: key for name, key in strays for spelling in _spellings(name)}
 
 

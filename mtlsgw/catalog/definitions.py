@@ -61,6 +61,8 @@ def _typed_entry(entry: Json, types: dict[str, type], annotation_types: dict[str
         kept["annotations"] = _typed(kept["annotations"], annotation_types)
     if "icons" in kept:
         kept["icons"] = [i for i in kept["icons"] if "src" in _typed(i, {"src": str})]
+    if "_meta" in kept:  # Only the gateway may speak under its own prefix.
+        kept["_meta"] = {k: v for k, v in kept["_meta"].items() if not k.startswith("mtlsgw/")}
     return kept
 
 

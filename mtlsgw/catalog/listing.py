@@ -121,8 +121,7 @@ def listed(caller: Caller, tool: Tool, gateway: str | None = None) -> Json:
     if tool.redact:  # A redacted result may break the schema, and clients would reject it.
         definition.pop("outputSchema", None)
     if tool.signed:  # This lets a client sign its first call, without a refusal before it.
-        meta = own if isinstance(own := definition.get("_meta"), dict) else {}
-        definition["_meta"] = meta | {SIGNED_KEY: {"gateway": gateway}}
+        definition["_meta"] = definition.get("_meta", {}) | {SIGNED_KEY: {"gateway": gateway}}
     return definition | {"inputSchema": schema}
 
 

@@ -1,11 +1,13 @@
 """The part of the merged catalog that one caller may see and use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 from mtlsgw.catalog.backend import BackendCatalog
 from mtlsgw.catalog.listing import impossible_argument, listed, passing_trials
 from mtlsgw.catalog.merged import MergedCatalog
+from mtlsgw.catalog.names import Origin
+from mtlsgw.catalog.resources import ResourceRouter
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.calls import beyond_ceiling, within_ceilings
 from mtlsgw.policy.grants import Grants
@@ -13,11 +15,7 @@ from mtlsgw.policy.tool import Tool
 from mtlsgw.policy.values import quoted
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.settings.model import Settings
 from pki.grant import Kind
-
-LONGEST_URI = 8192
-MAX_VIEWS = 4096
 
 
 class CallerView:
@@ -28,14 +26,14 @@ class CallerView:
 
     def __init__(self, caller: Caller, merged: MergedCatalog) -> None:
         """Refuses a caller who denies an undefined tag: that deny would silently match nothing."""
-        for selector in (selector for grant in caller.grants for selector in grant.deny):
+        self.caller, self.merged, self.grants = caller, merged, Grants(caller)
+        for selector in self.grants.denies:
             if selector.kind is Kind.TAG and selector.value not in merged.tags:
                 raise Refused(
                     Reason.UNKNOWN_TAG,
                     f"Your certificate denies the tag {quoted(selector.value)}, which this gateway"
                     " does not define. Ask the operator to define it, or for another certificate.",
                 )
-        self.caller, self.merged, self.grants = caller, merged, Grants(caller)
         self._usable: dict[str, tuple[Tool, str]] = {}
         self._unseen, self._found = iter(merged.tool_names.origins), list[Tool]()
 
@@ -56,6 +54,8 @@ class CallerView:
         granted, rule = self.grants.decide(tool)
         if not granted:
             raise _not_allowed(tool.name, rule)
+        if why := self.merged.why_unaccepted(tool, self.grants.denies):
+            raise _not_allowed(tool.name, why)
         if tool.has_rules and (name := impossible_argument(self.caller, tool)):
             why = f"no value of {quoted(name)} passes both its rules and the tool's own schema"
             raise _not_allowed(tool.name, why)
@@ -71,21 +71,30 @@ class CallerView:
     def prompt(self, name: str) -> tuple[BackendCatalog, str]:
         """The backend that has the prompt, and that backend's own name for it."""
         origin = self.merged.prompt_names.origins.get(name)
-        if origin is None or not self.grants.cover(Kind.PROMPTS, origin.backend):
+        if why := self._why_no_prompt(origin):
             message = f"There is no prompt {quoted(name)} that you may use."
-            raise Refused(Reason.PROMPT_NOT_ALLOWED, message)
+            raise Refused(Reason.PROMPT_NOT_ALLOWED, message, detail=why)
+        assert origin is not None
         return self.merged.backends[origin.backend], origin.own_name
 
+    def _why_no_prompt(self, origin: Origin | None) -> str | None:
+        """A prompt is not served if its namesake tool is withheld or denied."""
+        if origin is None or not self._covers(Kind.PROMPTS, origin.backend):
+            return "no granted backend has it"
+        why = tool = self.merged.namesake(origin)
+        if isinstance(tool, Tool):
+            why = self.grants.denial(tool) or self.merged.why_unaccepted(tool, self.grants.denies)
+        return f"for the tool of its name, {why}" if why else None
+
     def resource(self, uri: str) -> BackendCatalog:
-        """The backend that a URI most likely belongs to, among those the caller may read."""
-        readable = [c for c in self.resource_backends if "resources" in c.advertised.capabilities]
-        if len(readable) == 1:
-            return readable[0]
-        scores = [catalog.uris.score(uri) for catalog in readable]
-        if not any(scores):
-            message = "There is no such resource, or your certificate does not allow it."
-            raise Refused(Reason.RESOURCE_NOT_ALLOWED, message, data={"uri": uri[:LONGEST_URI]})
-        return readable[scores.index(max(scores))]
+        return self.resources.find(uri)
+
+    @cached_property
+    def resources(self) -> ResourceRouter:
+        order, history = list(self.merged.settings.backends), self.merged.history
+        away = (b for b in order if b not in self.merged.backends)
+        schemes = {b: history.of(b).schemes for b in away if self._covers(Kind.RESOURCES, b)}
+        return ResourceRouter(self.resource_backends, schemes, order)
 
     # What the caller's lists hold
 
@@ -113,11 +122,10 @@ class CallerView:
         return [listed(self.caller, tool, self.merged.settings.name) for tool in self.usable]
 
     def prompts(self) -> list[Json]:
-        granted = {catalog.backend: catalog for catalog in self._covered(Kind.PROMPTS)}
         return [
-            {**granted[backend].prompts[own_name], "name": name}
-            for name, (backend, own_name) in self.merged.prompt_names.origins.items()
-            if backend in granted
+            {**self.merged.backends[origin.backend].prompts[origin.own_name], "name": name}
+            for name, origin in self.merged.prompt_names.origins.items()
+            if not self._why_no_prompt(origin)
         ]
 
     @cached_property
@@ -139,43 +147,14 @@ class CallerView:
         return "\n\n".join(f"# {backend}\n\n{text}" for backend, text in texts.items())
 
     def _covered(self, kind: Kind) -> list[BackendCatalog]:
-        return [c for c in self.merged.backends.values() if self.grants.cover(kind, c.backend)]
+        return [c for c in self.merged.backends.values() if self._covers(kind, c.backend)]
+
+    def _covers(self, kind: Kind, backend: str) -> bool:
+        settings, aliases = self.merged.settings.backends[backend], self.merged.aliases[backend]
+        return self.grants.cover(kind, backend, settings, aliases)
 
 
 def _not_allowed(name: str, why: str) -> Refused:
     """The caller gets the same message whether or not the tool exists."""
     message = f"There is no tool {quoted(name)} that you may call."
     return Refused(Reason.TOOL_NOT_ALLOWED, message, detail=why)
-
-
-class ViewCache:
-    """Keeps each caller's view. Its owner calls `clear` when the settings or a catalog change."""
-
-    def __init__(
-        self,
-        settings: Callable[[], Settings],
-        catalogs: Callable[[Caller], tuple[BackendCatalog, ...]],
-    ) -> None:
-        self._settings = settings
-        self._catalogs = catalogs
-        self._views: dict[Caller, CallerView] = {}
-        self._merged: dict[tuple[BackendCatalog, ...], MergedCatalog] = {}
-
-    def of(self, caller: Caller) -> CallerView:
-        if (view := self._views.get(caller)) is None:
-            if len(self._views) >= MAX_VIEWS:
-                self.clear()
-            catalogs = self._catalogs(caller)
-            if catalogs not in self._merged:
-                self._merged[catalogs] = MergedCatalog(self._settings(), catalogs)
-            view = self._views[caller] = CallerView(caller, self._merged[catalogs])
-        return view
-
-    def clear(self, only: Caller | None = None) -> None:
-        """Forget every view, or only those of one identity."""
-        if only:
-            self._views = {c: view for c, view in self._views.items() if c.key != only.key}
-            in_use = {self._catalogs(caller) for caller in self._views}
-            self._merged = {key: self._merged[key] for key in in_use}
-        else:
-            self._views, self._merged = {}, {}

@@ -176,7 +176,8 @@ class AuthorizedCall:
         return ExecutionKey(f"call {self.as_sent}", float(dedupe)) if dedupe else None
 
     def _fingerprint(self, *parts: object) -> str:
-        tool = self.tool
+        tool, method = self.tool, self.state.request.method
+        parts += () if method == "tools/call" else (method,)  # A prompt is not its namesake tool.
         return self.encrypted.fingerprint(self.caller.key, tool.backend, tool.own_name, *parts)
 
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mtlsgw.catalog.backend import BackendCatalog
-from mtlsgw.catalog.lint import problems
+from mtlsgw.backends.supervisor import Supervisor
+from mtlsgw.catalog.lint import errors, problems
 from mtlsgw.catalog.lock import Locked
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.config import load_config
@@ -39,7 +39,7 @@ SERVICE_CONFIG_FOLDER = Path("/etc/mtlsgw")
 
 @dataclass
 class Findings:
-    """What `check` has found. With any error, `serve` would fail or refuse every caller."""
+    """What `check` has found. With an error, `serve` would fail, refuse everyone or miss a rule."""
 
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -70,10 +70,11 @@ async def check(path: Path) -> Findings:
         store = held.enter_context(closing(open_dry_store(config)))
         await store.verify()
         await _check_trust(config.settings, store, findings)
-        catalogs = await _check_backends(config, store, findings)
+        backends = await _check_backends(config, store, findings)
         if not rule_errors:
-            merged = MergedCatalog(config.settings, catalogs)
-            findings.warnings += problems(merged)
+            merged = MergedCatalog(config.settings, backends.catalogs(), backends.history.current)
+            findings.errors += (fatal := errors(merged))
+            findings.warnings += [text for text in problems(merged) if text not in fatal]
             findings.held = merged.held()
     return findings
 
@@ -126,7 +127,7 @@ async def _check_trust(settings: Settings, store: Store, findings: Findings) -> 
         server_context(settings.tls.cert, settings.tls.key, authorities)
 
 
-async def _check_backends(config: Config, store: Store, findings: Findings) -> list[BackendCatalog]:
+async def _check_backends(config: Config, store: Store, findings: Findings) -> Supervisor:
     startable = {}
     for name, backend in config.settings.backends.items():
         found = check_backend(config, name)
@@ -141,4 +142,4 @@ async def _check_backends(config: Config, store: Store, findings: Findings) -> l
     supervisor, failures = await list_backends(config, store, locked, fresh=True, only=startable)
     findings.errors += [f"backend {name} does not start: {why}" for name, why in failures.items()]
     findings.backends = {c.backend: len(c.advertised.tools) for c in supervisor.catalogs()}
-    return list(supervisor.catalogs())
+    return supervisor

@@ -91,7 +91,8 @@ async def list_backends(
     A backend is started to ask it, unless its saved lists can be used and `fresh` is false.
     """
     supervisor = Supervisor(config, store, Launcher(store, load_keys(config)), _ignore)
-    supervisor.configure(config, locked, {} if fresh else await supervisor.saved_lists(config))
+    saved = await supervisor.saved_lists(config)
+    supervisor.configure(config, locked, {} if fresh else saved)
     pools = {k: pool for k, pool in supervisor.pools.items() if only is None or k in only}
     supervisor.pools = {k: pool for k, pool in pools.items() if pool.backend.catalog is None}
     async with trio.open_nursery() as tasks:

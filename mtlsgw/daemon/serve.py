@@ -72,11 +72,11 @@ class Daemon:
         runtime, config = self._runtime, self._runtime.snapshot.config
         _allow_many_files()
         await join_fleet(runtime)
+        locked = await load_lock(config.settings, runtime.store)
+        saved = await runtime.supervisor.saved_lists(config)
         sockets = open_listeners(config.settings.listen, "mcp")
         for_tokens = open_listeners(at, "oauth") if (at := token_port(config.settings)) else []
         monitored = config.settings.monitor and open_listeners(config.settings.monitor, "monitor")
-        locked = await load_lock(config.settings, runtime.store)
-        saved = await runtime.supervisor.saved_lists(config)
         await remember_lock(runtime.store, locked)
         runtime.supervisor.configure(config, locked, saved)
         self._adopt("start", config)

@@ -12,9 +12,12 @@ import msgspec
 
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.merged import MergedCatalog
-from mtlsgw.catalog.view import LONGEST_URI, CallerView
+from mtlsgw.catalog.prompts import check_prompt
+from mtlsgw.catalog.resources import LONGEST_URI, own_uri
+from mtlsgw.catalog.view import CallerView
 from mtlsgw.policy.calls import CheckedCall, Prepared, finish_check
 from mtlsgw.policy.grants import may_reach
+from mtlsgw.policy.redact import Redactor
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.backend_side import LIST_CHANGES
 from mtlsgw.protocol.client_side import check_mirrors
@@ -37,6 +40,7 @@ class Decision(msgspec.Struct, frozen=True):
     tool: Tool | None = None  # The tool that the subject stands for, allowed or not.
     checked: CheckedCall | None = None  # Of an allowed tool call: its class, and any hold.
     flow_tags: frozenset[str] = frozenset()  # The tags by which flows apply to it.
+    redact: Redactor | None = None  # For whatever the backend sends back.
 
     def refused(self, refusal: Refused) -> "Decision":
         return msgspec.structs.replace(self, refusal=refusal, rule=refusal.detail)
@@ -57,12 +61,16 @@ def decide(view: CallerView, request: Request, prepared: Prepared) -> Decision:
 
 
 def requested_tool(view: CallerView, request: Request) -> Tool | None:
-    """The tool that a request calls, if it calls one that is granted."""
-    if request.method == "tools/call":
-        try:
+    """The granted tool that a request calls, or the tool whose rules its prompt takes."""
+    try:
+        if request.method == "tools/call":
             return view.granted(request.text("name"))[0]
-        except Refused:
-            pass
+        if request.method == "prompts/get":
+            view.prompt(name := request.text("name"))
+            tool = view.merged.namesake(view.merged.prompt_names.origins[name])
+            return tool if isinstance(tool, Tool) and (tool.rules or tool.in_flow) else None
+    except Refused:
+        pass
     return None
 
 
@@ -70,6 +78,8 @@ def decides_alike(new: CallerView, old: CallerView, request: Request) -> bool:
     """Whether two views differ only in parts of the catalog that this request does not use."""
     tools = requested_tool(new, request), requested_tool(old, request)
     now, before = ((tool.backend, tool.definition) if tool else None for tool in tools)
+    if request.method == "prompts/get" and new.prompts() != old.prompts():
+        return False
     return new.caller is old.caller and new.merged.settings is old.merged.settings and now == before
 
 
@@ -96,6 +106,7 @@ def _call_tool(view: CallerView, request: Request, prepared: Prepared) -> Decisi
         tool=tool,
         checked=checked,
         flow_tags=tool.tags if tool.in_flow else frozenset(),
+        redact=tool.redact,
     )
 
 
@@ -136,13 +147,20 @@ def _list(view: CallerView, request: Request, prepared: Prepared) -> Decision:
 
 
 def _get_prompt(view: CallerView, request: Request, prepared: Prepared) -> Decision:
+    """The grant, then any rules of its namesake tool. With those, it takes the controls too."""
     arguments, name = request.mapping("arguments"), request.text("name")
+    tool, checked = requested_tool(view, request), None
     try:
         catalog, own_name = view.prompt(name)
+        if tool:
+            prompt = catalog.prompts[own_name]
+            checked = check_prompt(view.caller, tool, prompt, arguments, prepared)
     except Refused as refusal:
-        return Decision(name, arguments=arguments).refused(refusal)
-    params = {"name": own_name, "arguments": arguments}
-    return _to(catalog, "prompts", name, params, arguments=arguments)
+        return Decision(name, arguments=arguments, tool=tool).refused(refusal)
+    params = {"name": own_name, "arguments": checked.arguments if checked else arguments}
+    tags = tool.tags if tool and tool.in_flow else frozenset()
+    ruled = {"tool": tool, "checked": checked, "flow_tags": tags}
+    return _to(catalog, "prompts", name, params, arguments=arguments, **ruled)
 
 
 def _complete(view: CallerView, request: Request, prepared: Prepared) -> Decision:
@@ -154,7 +172,8 @@ def _complete(view: CallerView, request: Request, prepared: Prepared) -> Decisio
                 kind, ref = "prompts", {"type": "ref/prompt", "name": own_name}
             case {"type": "ref/resource", "uri": str(subject)}:
                 catalog = view.resource(subject)
-                kind, ref = "resources", {"type": "ref/resource", "uri": subject}
+                uri = own_uri(catalog.backend, subject)
+                kind, ref = "resources", {"type": "ref/resource", "uri": uri}
             case _:
                 raise Refused(Reason.BAD_PARAMS, "params.ref must name a prompt or a resource.")
         if "completions" not in catalog.advertised.capabilities:
@@ -169,7 +188,8 @@ def _complete(view: CallerView, request: Request, prepared: Prepared) -> Decisio
 
 def _read_resource(view: CallerView, request: Request, prepared: Prepared) -> Decision:
     catalog = view.resource(uri := request.text("uri"))
-    return _to(catalog, "resources", uri, {"uri": uri}, flow_tags=frozenset(catalog.settings.tags))
+    params = {"uri": own_uri(catalog.backend, uri)}
+    return _to(catalog, "resources", uri, params, flow_tags=frozenset(catalog.settings.tags))
 
 
 def _subscribe(view: CallerView, request: Request, prepared: Prepared) -> Decision:
@@ -227,7 +247,7 @@ def _roots_changed(view: CallerView, request: Request, prepared: Prepared) -> De
 
 def _to(catalog: BackendCatalog, kind: str, subject: str, params: Json, **rest: Any) -> Decision:
     rule = f"the grant allows the {kind} of {catalog.backend}"
-    return Decision(subject, rule=rule, backend=catalog.backend, params=params, **rest)
+    return Decision(subject, None, rule, catalog.backend, params, redact=catalog.redact, **rest)
 
 
 DECIDERS: dict[str, Callable[[CallerView, Request, Prepared], Decision]] = {

@@ -14,6 +14,7 @@ from mtlsgw.catalog.encoded import ToolLists
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.gateway.decide import ROOTS_CHANGED, SubscribeRequest
 from mtlsgw.gateway.http import HttpExchange
+from mtlsgw.offload import redacted
 from mtlsgw.protocol.backend_side import LIST_CHANGES
 from mtlsgw.protocol.client_side import discover_result
 from mtlsgw.protocol.messages import SUBSCRIPTION_KEY, Json, Reply, encode, notification
@@ -53,11 +54,11 @@ class LocalMethods:
             case "prompts/list":
                 return _list(context, "prompts", Raw(encode(view.prompts())))
             case "resources/templates/list":
-                return _resource_list(context, "templates")
+                return await _resource_list(context, "templates")
             case "resources/list":
                 await self._backends.relist_resources(permit)
                 context.view = views.of(permit.caller)
-                return _resource_list(context, "resources")
+                return await _resource_list(context, "resources")
             case "server/discover":
                 await share.pace(view.find_usable())
                 return Reply(discover_result(view.instructions()))
@@ -111,12 +112,17 @@ def _acknowledgement(listener: Listener, tag: Json) -> Json:
     return notification("notifications/subscriptions/acknowledged", params)
 
 
-def _resource_list(context: RequestContext, field: str) -> Reply:
-    kind, entries = LIST_KINDS[field], dict[str, Json]()
-    for catalog in context.view.resource_backends:
-        for entry in getattr(catalog.advertised, field):
-            entries.setdefault(entry[kind.key], entry)
-    return _list(context, kind.member, Raw(encode(list(entries.values()))))
+async def _resource_list(context: RequestContext, field: str) -> Reply:
+    """Each entry under a URI that reaches its backend, and with that backend's redactions."""
+    kind, view, entries = LIST_KINDS[field], context.view, list[Json]()
+    for catalog in view.resource_backends:
+        own = list[Json]()
+        listed = view.resources.listed(catalog, getattr(catalog.advertised, field), kind.key, own)
+        await context.exchange.account.share.pace(listed)
+        if catalog.redact:
+            own = (await redacted(view.caller, {"contents": own}, catalog.redact))["contents"]
+        entries += own
+    return _list(context, kind.member, Raw(encode(entries)))
 
 
 def _list(context: RequestContext, member: str, entries: Raw) -> Reply:

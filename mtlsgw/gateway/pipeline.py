@@ -200,7 +200,8 @@ class Pipeline:
         if decision.flow_tags:
             settings = self._backends.settings
             await self._controls.mark_flows(context.exchange.caller, decision.flow_tags, settings)
-        if decision.tool and decision.tool.read_back and not context.is_read_back:
+        is_call = context.request.method == "tools/call" and not context.is_read_back
+        if is_call and decision.tool and decision.tool.read_back:
             await read_back(context, decision, reply, self.run, self._observer.digest)
         return reply
 
@@ -214,8 +215,7 @@ class Pipeline:
         # 8. Send. Some requests are answered by the gateway, or with a duplicate's stored result.
         if not forward.is_forwarded(permit):
             return await self._local.answer(context, permit, session)
-        redact = decision.tool.redact if decision.tool else None
-        replay = context.call.state.replay if context.call else None
+        redact, replay = decision.redact, context.call.state.replay if context.call else None
         try:
             reply = replay or await forward.send(context, permit, session, redact)
         except NeverSent:  # No backend can have read it. Nothing else is ever sent again.

@@ -54,13 +54,14 @@ def consequence(rules: Sequence[ToolRule], choice: Choice, hint: Access | None) 
 
     A case replaces only its own entry's `access` and `approval`. The call has the classes of all
     entries together, so a case cannot lower what another entry set. `hint` counts only if no entry
-    sets a class, and never causes a hold.
+    sets a class.
 
     The call is held if an entry or its case says `approval: always`. It is also held for a class in
     `HELD`, unless `approval: never` waives that: on an entry for the whole tool, on a case only for
-    that entry's classes.
+    that entry's classes and the hint.
     """
     access, always, waived, has_held_class = Access(0), False, False, False
+    hint_holds = bool(hint and hint & HELD)
     for rule, index in zip(rules, choice, strict=True):
         case = Case(when={}) if index is None else rule.cases[index]
         own, approval = classes(case.access or rule.access or ()), case.approval or rule.approval
@@ -68,5 +69,6 @@ def consequence(rules: Sequence[ToolRule], choice: Choice, hint: Access | None) 
         always |= approval == "always"
         waived |= rule.approval == "never"
         has_held_class |= bool(own & HELD) and approval != "never"
-    known = access or hint
+        hint_holds &= not own and approval != "never"
+    known, has_held_class = access or hint, has_held_class or hint_holds
     return Consequence(known, known or EVERYTHING, always or (has_held_class and not waived))

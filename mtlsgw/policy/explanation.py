@@ -54,6 +54,8 @@ def about_call(caller: Caller, tool: Tool, sent: Json, resolved: Resolved) -> It
 
 
 def _describe_entry(rule: ToolRule) -> Iterator[str]:
+    if rule.disabled:
+        yield "disabled"
     if rule.access:
         yield f"access {spell_access(classes(rule.access))}"
     if rule.approval:

@@ -1,6 +1,7 @@
 """Decides which tools, resources and prompts a caller is granted.
 
-Tools are granted by name or by tag. Resources and prompts are granted by backend, never by tag.
+Tools are granted by name or by tag. Resources and prompts are granted by backend, never by tag,
+but a deny of their backend's tag covers them. A deny also matches by a backend's earlier names.
 
 A caller has at least one grant: a certificate's, a token's, or both. Something is granted only if
 every grant allows it and none denies it.
@@ -14,7 +15,7 @@ from functools import lru_cache
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.policy.selectors import Selection, SelectorTarget, qualified
-from mtlsgw.policy.tool import Tool
+from mtlsgw.policy.tool import Aliases, Tool
 from mtlsgw.settings.backend import Backend
 from pki.grant import Access, Kind, selector_as_text
 
@@ -24,23 +25,36 @@ class Grants:
 
     def __init__(self, caller: Caller) -> None:
         self._grants = _selections(caller)
+        self.denies = [selector for grant in caller.grants for selector in grant.deny]
 
     def decide(self, tool: Tool) -> tuple[bool, str]:
         """Return whether the tool is granted, and the reason in words for the operator."""
-        for_allow, for_deny = _allow_target(tool), _deny_target(tool)
-        allowing = []
-        for allow, deny in self._grants:
-            if selector := deny.tool(for_deny):
-                return False, f"the grant denies {selector_as_text(selector)}"
+        if denied := self.denial(tool):
+            return False, denied
+        for_allow, allowing = _allow_target(tool), []
+        for allow, _ in self._grants:
             if not (selector := allow.tool(for_allow)):
                 return False, _why_not_allowed(tool)
             allowing.append(selector_as_text(selector))
         return bool(allowing), f"the grant allows {' and '.join(allowing)}"
 
-    def cover(self, kind: Kind, backend: str) -> bool:
+    def denial(self, tool: Tool) -> str | None:
+        """The deny that matches a tool, in words for the operator. None if none does."""
+        for backend in (tool.backend, *tool.aliases.backends) if self.denies else ():
+            names = deniable_names(backend, tool.settings.prefix, tool.aliases, tool.own_name)
+            target = SelectorTarget(backend, tool.own_name, (tool.name, *names), tool.tags)
+            for _, deny in self._grants:
+                if selector := deny.tool(target):
+                    former = "" if backend == tool.backend else f"; {tool.backend} was {backend}"
+                    return f"the grant denies {selector_as_text(selector)}{former}"
+        return None
+
+    def cover(self, kind: Kind, backend: str, settings: Backend, aliases: Aliases) -> bool:
         """Whether all of a backend's resources, or all of its prompts, are granted."""
         return all(
-            allow.whole(kind, backend) and not deny.whole(kind, backend)
+            allow.whole(kind, backend)
+            and not any(deny.whole(kind, name) for name in (backend, *aliases.backends))
+            and not deny.has_tag(settings.tags)
             for allow, deny in self._grants
         )
 
@@ -96,11 +110,10 @@ def _allow_target(tool: Tool) -> SelectorTarget:
     return SelectorTarget(tool.backend, tool.own_name, names, tool.tags)
 
 
-def _deny_target(tool: Tool) -> SelectorTarget:
+def deniable_names(backend: str, prefix: str, aliases: Aliases, own_name: str) -> list[str]:
     """A bare deny matches the name with or without prefixes, so a collision cannot lift it."""
-    prefixed = tool.settings.prefix + tool.own_name
-    names = tool.name, tool.own_name, prefixed, qualified(tool.backend, prefixed)
-    return SelectorTarget(tool.backend, tool.own_name, names, tool.tags)
+    prefixed = [each + own_name for each in {prefix, *aliases.prefixes}]
+    return [own_name, *prefixed, *(qualified(backend, name) for name in prefixed)]
 
 
 def _why_not_allowed(tool: Tool) -> str:

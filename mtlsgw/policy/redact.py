@@ -29,8 +29,9 @@ from mtlsgw.settings.rules import Redact, ToolRule
 BLANK = "[redacted]"
 # Keys that are never redacted: the protocol's own fields, and base64, which would be corrupted.
 RESULT_KEYS_KEPT = {"resultType", "isError", "requestState", "code"}
-RESULT_KEYS_KEPT |= {"progressToken", "progress", "total", "level"}
-BLOCK_KEYS_KEPT = {"type", "mimeType", "data", "blob", "annotations", "size"}
+RESULT_KEYS_KEPT |= {"progressToken", "progress", "total", "level", "ttlMs", "cacheScope"}
+BLOCK_KEYS_KEPT = {"type", "mimeType", "data", "blob", "annotations", "size", "role"}
+BLOCK_LISTS = {"content", "contents", "messages"}  # Of a tool, a resource and a prompt.
 # After `field:` or `field=` in text that is not JSON: a quoted value, or the rest of the line.
 # After an opening bracket it is the rest of the text, since no pattern can find the closing one.
 TEXT_VALUE = r"""(?:[\[{](?s:.*)|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\r\n]+)"""
@@ -138,15 +139,15 @@ class Redactor:
         return done
 
     def _opened(self, key: str, value: Any) -> Any:
-        """A member in the form that `_part` takes: parsed, unless it is long and not `content`."""
+        """A member in the form that `_part` takes: parsed, unless it is long and has no blocks."""
         if key == "_meta":  # The gateway has parsed its first level, and adds to it later.
             return self._decode(Raw(encode(value)))
-        if isinstance(value, Raw) and (key == "content" or self._is_piece(value)):
+        if isinstance(value, Raw) and (key in BLOCK_LISTS or self._is_piece(value)):
             return self._decode(value)
         return value
 
     def _part(self, key: str, value: Any) -> Any:
-        if key == "content" and isinstance(value, list):
+        if key in BLOCK_LISTS and isinstance(value, list):
             return [self._block(block) for block in value]
         return value if key in RESULT_KEYS_KEPT else self.value(value)
 
@@ -163,7 +164,7 @@ class Redactor:
         }
 
     def _inner(self, key: str, value: Any) -> Any:
-        return self._block(value) if key == "resource" else self.value(value)
+        return self._block(value) if key in ("resource", "content") else self.value(value)
 
     def audited(self, values: Json) -> Json:
         """Redact argument values for the audit log."""

@@ -93,6 +93,9 @@ class Selection:
         matching = (s for s in self._whole if s.kind is kind and glob_matches(s.value, backend))
         return next(matching, None)
 
+    def has_tag(self, tags: Iterable[str]) -> bool:
+        return not self._tags.keys().isdisjoint(tags)
+
     def may_match(self, backend: str, prefixes: tuple[str, ...], tags: Set[str]) -> bool:
         """Whether a selector could match anything of a backend with these prefixes and tags."""
         return (

@@ -5,9 +5,9 @@ gateway may list many tools that are never called.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from functools import cache, cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from mtlsgw.identity.caller import Caller
@@ -30,6 +30,16 @@ MAX_BINDINGS = 1024  # How many sets of callers' values one Rulebook keeps compi
 PER_ARGUMENT = {"properties", "$schema", "$id", "$defs", "definitions"}
 
 
+class Aliases(NamedTuple):
+    """A backend's earlier names and prefixes. A deny matches by them; an allow does not."""
+
+    backends: tuple[str, ...] = ()
+    prefixes: frozenset[str] = frozenset()
+
+
+NO_ALIASES = Aliases()
+
+
 class Tool:
     """A backend's tool, with the combined settings of all entries that match it.
 
@@ -46,11 +56,13 @@ class Tool:
         name: str | None = None,
         contested: bool = False,
         flow_tags: Set[str] = frozenset(),
+        aliases: Aliases = NO_ALIASES,
     ) -> None:
         self.backend, self.settings, self.definition = backend, settings, definition
         self.own_name: str = definition["name"]
         self.name = self.own_name if name is None else name
         self.contested = contested  # Another backend offers this name too.
+        self.aliases = aliases
         self.entries = entries_for(backend, settings, self.own_name)
         self.rules = tuple(self.entries.values())
         self.tags = frozenset(settings.tags).union(*(rule.tags for rule in self.rules))
@@ -160,8 +172,7 @@ class Tool:
     @cached_property
     def redact(self) -> Redactor | None:
         """The redactor for this tool's output, or None if nothing is redacted."""
-        wanted = [each for each in map(redactions, self.rules) if each.fields or each.patterns]
-        return Redactor(wanted) if wanted else None
+        return redactor_for(self.rules)
 
     def audited(self, arguments: Json) -> Json | None:
         """The argument values that `audit` names, redacted. None if it names none."""
@@ -209,6 +220,12 @@ def rulebook(entries: dict[str, ToolRule]) -> Rulebook:
     """The one Rulebook that all tools with exactly these entries share."""
     key = tuple((source, id(rule)) for source, rule in entries.items())
     return _rulebooks.get(key) or _rulebooks.setdefault(key, Rulebook(entries))
+
+
+def redactor_for(rules: Iterable[ToolRule]) -> Redactor | None:
+    """One redactor for all of these entries, or None if they redact nothing."""
+    wanted = [each for each in map(redactions, rules) if each.fields or each.patterns]
+    return Redactor(wanted) if wanted else None
 
 
 def conditions_of(rule: ToolRule) -> Iterator[tuple[str, Json]]:

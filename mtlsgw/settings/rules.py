@@ -37,6 +37,7 @@ class Redact(Section, frozen=True):
 class ToolRule(Section, frozen=True):
     """One entry under a backend's `tools`. Every entry that matches a tool applies to it."""
 
+    disabled: bool = False  # Nobody sees or calls the tool.
     access: tuple[AccessName, ...] | None = None
     tags: tuple[str, ...] = ()
     rate: Rate | None = None

@@ -66,6 +66,12 @@ backends:
 #        access: write
 #        arguments:
 #          path: {under: "/srv/docs/{{cert:name}}/drafts"}
+#      edit_file:                    # Rule every tool that can do the same thing.
+#        access: write
+#        arguments:
+#          path: {under: "/srv/docs/{{cert:name}}/drafts"}
+#      move_file: {disabled: true}
+#      create_directory: {disabled: true}
 
 #  memory:
 #    command: [npx, -y, "@modelcontextprotocol/server-memory"]

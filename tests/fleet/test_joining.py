@@ -42,6 +42,7 @@ def test_a_lone_gateway_moves_over_with_all_that_it_had(fleet):
     assert "mtlsgw store migrate" in refusal(lone, "serve")
     moved = json.loads(lone.run("store", "migrate", "--json").stdout)["records"]
     assert (moved["block"], moved["secret"], moved["run"]) == (1, 1, 1)
+    assert moved["backend-history"] == 1
     # As if it had been interrupted between the commit and setting the file aside.
     (lone.state / "store.migrated.db").rename(lone.state / "store.db")
     assert lone.run("store", "migrate").returncode == 0

@@ -9,7 +9,7 @@ from mtlsgw.protocol.sealing import Signature
 from tests.client.stdio_client import Connect, enrol, modern, text_of
 from tests.controls.scenario import EVERY_TOOL, HELD, KEY, held, replayed
 from tests.gateway.helpers import in_flight
-from tests.support.gateway import LEGACY, MODERN
+from tests.support.gateway import LEGACY, MODERN, eventually
 
 pytestmark = pytest.mark.outside
 
@@ -147,3 +147,14 @@ def test_a_parked_question_is_answered_on_its_own_node(fleet):
     misrouted = there.request("tools/call", again)
     assert misrouted.reason == "bad_state" and "another gateway node" in misrouted.error["message"]
     assert here.request("tools/call", again).json == [{"action": "decline"}]
+
+
+def test_a_new_tool_is_seen_and_accepted_at_any_node(fleet):
+    fleet.start(2, backend={"tools": {"echo": {"access": "read"}}})
+    admins, alice = fleet.admins(), fleet.everywhere("alice")
+    alice[0].call("add_tool", name="extra")
+    [new] = eventually(lambda: admins[1].http.get("/api/v1/tools/new").json())
+    assert (new["tool"], alice[0].call("extra").reason) == ("extra", "tool_not_allowed")
+    body = {"backend": "b", "tools": ["extra"]}
+    assert admins[1].http.post("/api/v1/tools/accept", json=body).is_success
+    eventually(lambda: "extra" in alice[0].tools())

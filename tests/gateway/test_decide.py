@@ -43,7 +43,7 @@ def test_an_allowed_call_has_its_rule_its_hold_and_what_is_forwarded():
         (call("pay", n=6), "argument_not_allowed", "backends.a.tools.pay.arguments.n"),
         (call("secret"), "tool_not_allowed", "the grant denies a/secret"),
         (call("nothing"), "tool_not_allowed", "no backend serves a tool under this name"),
-        (request("prompts/get", name="greet"), "prompt_not_allowed", None),
+        (request("prompts/get", name="greet"), "prompt_not_allowed", "no granted backend has it"),
         (request("resources/read", uri="a://x"), "resource_not_allowed", None),
         (request("tools/call", name=5), "bad_params", None),
     ],

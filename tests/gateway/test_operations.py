@@ -152,7 +152,7 @@ def test_systemd_hears_of_readiness_reloads_and_the_watchdog(gateway):
 
 
 def test_check_reports_every_problem_at_once(gateway):
-    good = gateway.backend("--tools", "n" * 59, tools={"typo": {"access": "read"}})
+    good = gateway.backend("--tools", "n" * 59, tools={"typo*": {"access": "read"}})
     gateway.configure(backends={"good": good})
     assert gateway.run("check").returncode == 0
     broken = {

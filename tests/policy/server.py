@@ -1,4 +1,7 @@
-"""A stdio MCP server that offers the tools in a JSON file, and answers with its arguments."""
+"""A stdio MCP server that offers what is in a JSON file, and answers with its arguments.
+
+The file holds a list of tools, or lists of `tools`, `prompts` and `resources`.
+"""
 
 import json
 import os
@@ -7,11 +10,22 @@ from pathlib import Path
 
 
 def answer(method, params):
+    offers = json.loads(Path(sys.argv[1]).read_bytes())
+    if offers is None:
+        sys.exit(1)
+    offers = offers if isinstance(offers, dict) else {"tools": offers}
     if method == "initialize":
-        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "echo", "version": "1"}}
+        capabilities = {kind: {} for kind in offers}
+        about = {"capabilities": capabilities, "serverInfo": {"name": "echo", "version": "1"}}
         return {"protocolVersion": params["protocolVersion"], **about}
-    if method == "tools/list":
-        return {"tools": json.loads(Path(sys.argv[1]).read_bytes())}
+    if (kind := method.removesuffix("/list")) in offers:
+        return {kind: offers[kind]}
+    if method == "prompts/get":
+        text = {"type": "text", "text": json.dumps(params["arguments"])}
+        return {"messages": [{"role": "user", "content": text}]}
+    if method == "resources/read":
+        contents = [{"text": '{"ssn": "7"}'}, {"blob": "12345678"}]
+        return {"contents": [{"uri": params["uri"], **each} for each in contents]}
     if method == "tools/call":
         text = {"type": "text", "text": json.dumps(params["arguments"])}
         return {"content": [text], "structuredContent": params["arguments"]}

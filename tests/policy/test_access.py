@@ -58,13 +58,16 @@ def test_max_access_binds_everyone():
         ("junk", True, {}, None),
     ],
 )
-def test_hints_count_only_when_trusted_and_hold_nothing(hints, trusted, rule, expected):
+def test_hints_count_only_when_trusted(hints, trusted, rule, expected):
     offered = {**definition("t"), "annotations": hints}
     found = make_catalog(
         b={"offers": [offered], "trust_annotations": trusted, "tools": {"t": rule}}
     )
     verdict = call(found, {})
-    assert (verdict.access, verdict.hold) == (expected, False)
+    assert (verdict.access, verdict.hold) == (
+        expected,
+        expected == Access.WRITE | Access.DESTRUCTIVE,
+    )
 
 
 @pytest.mark.parametrize("arguments", [{"method": "DELETE"}, {"method": ["GET"]}, {}])

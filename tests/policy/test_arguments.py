@@ -177,8 +177,8 @@ def test_defaults_that_conflict_on_an_offered_tool_withhold_it():
 def test_rules_that_match_nothing_are_reported():
     tools = {"gone": {}, "t": {"audit": ["y"]}}
     problems = make_catalog(b={"offers": ["t"], "tools": tools}).problems()
-    assert "tools.gone matches no tool" in problems[0]
-    assert 'names the argument "y"' in problems[1]
+    assert "tools.gone matches no tool" in problems[1]
+    assert 'names the argument "y"' in problems[0]
 
 
 def test_a_value_is_bound_to_the_certificate():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 
 from hypothesis import given, settings
@@ -77,6 +78,7 @@ def test_backends_receive_exactly_the_calls_that_the_model_allows(gateway):
                         expected[verdict[0]].append(verdict[1:3])
         let_coverage_save(gateway.process, gateway.process.terminate)
         gateway.stop(signal.SIGKILL)
+        shutil.rmtree(gateway.state)  # The next world has no history.
     for name, calls in expected.items():
         received = [(m["params"]["name"], m["params"]["arguments"]) for m in gateway.received(name)]
         assert json.dumps(received) == json.dumps(calls)

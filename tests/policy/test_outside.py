@@ -9,12 +9,15 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from pki.grant import Role
 from tests.policy.parts import backend, caller, make_catalog, outcome
+from tests.support.gateway import eventually
 
 pytestmark = pytest.mark.outside
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 SERVER = TOOLS / "policy/node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
+OLD_SERVER = TOOLS / "policy/old" / SERVER.relative_to(TOOLS / "policy")
 PATH_ARGUMENTS = ("path", "paths", "source", "destination")
 SECRET = "for bob's eyes only"
 
@@ -38,6 +41,34 @@ def example(schema):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_text() for path in folder.rglob("*")}
+
+
+def test_an_upgrade_of_server_filesystem_lets_nothing_past_a_rule(gateway):
+    docs = gateway.folder / "docs"
+    (docs / "open").mkdir(parents=True)
+    (hidden := docs / "hidden.txt").write_text(SECRET)
+    node = shutil.which("node", path=f"{TOOLS / 'node/bin'}:{os.environ['PATH']}")
+
+    def files(server):
+        rules = {"read_file": {"arguments": {"path": {"under": f"{docs}/open"}}}}
+        rules["read_multiple_files"] = {"disabled": True}
+        command = [node, str(server), str(docs)]
+        return {"files": {"command": command, "sandbox": "off", "tools": rules}}
+
+    gateway.start(backends=files(OLD_SERVER), limits={"rate": "100000/s"})
+    alice, admin = gateway.client("alice"), gateway.client("root", roles=Role.ADMIN)
+    before = eventually(alice.tools)
+
+    def new_tools():
+        for name in ("read_file", "read_text_file", "read_media_file"):
+            assert alice.call(name, path=str(hidden)).reason is not None
+        assert alice.call("list_directory", path=str(docs)).reason is None
+        return {each["tool"] for each in admin.http.get("/api/v1/tools/new").json()}
+
+    assert not new_tools()
+    assert gateway.reload(backends=files(SERVER))
+    assert {"read_text_file", "read_media_file"} <= eventually(new_tools)
+    assert new_tools() and set(alice.tools()) == set(before)
 
 
 def test_alice_cannot_leave_her_folder_by_any_tool_of_server_filesystem(gateway):

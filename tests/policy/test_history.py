@@ -1,0 +1,237 @@
+"""Names keep their owners, and rules and denies their reach, while backends change."""
+
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from mtlsgw import recorder
+from mtlsgw.store.store import Store
+from pki.grant import Role
+from tests.policy.parts import definition, grant, issue
+from tests.support.gateway import eventually
+
+UNDER = {"arguments": {"path": {"under": "/srv/open"}}}
+
+
+class Site:
+    """A gateway whose backends offer what `offer` last said."""
+
+    def __init__(self, gateway):
+        self.gateway, self.admin = gateway, gateway.issue("root", roles=Role.ADMIN)
+
+    def offer(self, name, *tools):
+        file = self.gateway.records / f"{name}.json"
+        file.write_text(json.dumps([definition(tool, "path") for tool in tools]))
+        return file
+
+    def backend(self, name, *offered, **more):
+        command = [sys.executable, "-S", str(Path(__file__).with_name("server.py"))]
+        command.append(str(self.offer(name, *offered)))
+        return self.gateway.backend(record=name, **more) | {"command": command}
+
+    def run(self, *arguments):
+        return self.gateway.run(*arguments, identity=self.admin)
+
+    def api(self, path, body=None):
+        http = self.gateway.connect(self.admin).http
+        return http.request("POST" if body else "GET", f"/api/v1/{path}", json=body).json()
+
+    def upgrade(self, name, *tools):
+        self.offer(name, *tools)
+        self.api("restart", {"backend": name})
+        eventually(lambda: self.api("status")["backends"][0]["state"] in ("ready", "degraded"))
+
+    def warnings(self):
+        return "\n".join(self.api("status")["warnings"])
+
+    def person(self, name, *allow, deny=()):
+        return issue(self.gateway, name, grant(*allow or ["*/*"], deny=deny))
+
+    def edit_store(self, work):
+        with closing(Store.open(self.gateway.state)) as store:
+            store.transact_here(work)
+
+    def forget_history(self):
+        """Leave the store as 0.1.0 did."""
+        self.edit_store(lambda r: r.execute("DELETE FROM records WHERE kind = ?", [recorder.KIND]))
+
+
+@pytest.fixture
+def site(gateway):
+    return Site(gateway)
+
+
+@pytest.mark.parametrize("before", ["plain", "locked", "0.1.0"])
+def test_a_name_stays_with_a_backend_that_is_away(gateway, site, before):
+    staging, prod = site.backend("staging", "delete"), site.backend("prod", "delete")
+    gateway.configure(backends={"staging": staging, "prod": prod})
+    if before == "locked":
+        assert gateway.run("lock").returncode == 0
+    gateway.start()
+    eventually(lambda: site.person("alice").tools() == ["delete", "prod_delete"])
+    gateway.stop()
+    if before == "0.1.0":
+        site.forget_history()
+    (gateway.records / "staging.json").write_text("null")  # So it exits.
+    gateway.start(
+        backends={"staging": staging | {"env": staging["env"] | {"A": "1"}}, "prod": prod}
+    )
+    alice = site.person("alice")
+    assert alice.tools() == ["prod_delete"]
+    assert alice.call("delete").reason == "backend_unavailable"
+    assert gateway.received("prod") == []
+    if before == "plain":
+        told = json.loads(gateway.run("explain", alice.identity, "delete", "{}", "--json").stdout)
+        assert told["reason"] == "backend_unavailable"
+
+
+def test_a_name_moves_only_when_it_is_released(gateway, site):
+    staging, prod = site.backend("staging", "delete"), site.backend("prod", "delete")
+    gateway.start(backends={"staging": staging, "prod": prod})
+    alice = site.person("alice")
+    eventually(lambda: alice.tools() == ["delete", "prod_delete"])
+    assert gateway.reload(backends={"prod": prod, "staging": staging})
+    alice.call("delete")
+    assert (len(gateway.received("staging")), gateway.received("prod")) == (1, [])
+    assert "first give it a prefix" in json.dumps(site.api("tools/release", {"backend": "staging"}))
+    assert gateway.reload(backends={"prod": prod})
+    assert alice.tools() == ["prod_delete"]
+    assert alice.call("delete").reason == "tool_not_allowed"
+    assert "`mtlsgw release staging`" in site.warnings()
+    assert site.run("release", "staging").stdout == "staging no longer owns delete.\n"
+    assert alice.tools() == ["delete"]
+    assert gateway.audit(method="admin/release", tool="staging")
+    assert gateway.reload(backends={"staging": staging, "prod": prod})
+    eventually(lambda: alice.tools() == ["staging_delete", "delete"])
+
+
+def test_a_new_tool_beside_a_ruled_one_waits_to_be_accepted(gateway, site):
+    gateway.start(backends={"files": site.backend("files", "read", tools={"read": UNDER})})
+    alice = site.person("alice")
+    site.upgrade("files", "read", "read_text")
+    assert alice.tools() == ["read"]
+    assert alice.call("read_text", path="/etc/passwd").reason == "tool_not_allowed"
+    command = "`mtlsgw accept files/read_text`"
+    assert command in site.run("status").stdout
+    assert command in gateway.run("explain", alice.identity, "read_text", "{}").stdout
+    assert command in gateway.run("check").stderr
+    assert "files/read_text: withheld from everyone" in site.run("accept").stdout
+    assert "is no new tool" in site.run("accept", "files/read_txt").stderr
+    with alice.listening(toolsListChanged=True) as news:
+        assert site.run("accept", "files").stdout == "Accepted files/read_text.\n"
+        assert news.get(timeout=30)["method"] == "notifications/tools/list_changed"
+    assert alice.tools() == ["read", "read_text"]
+    assert gateway.audit(method="admin/accept", tool="files/read_text", identity="root")
+    assert site.api("status")["backends"][0]["state"] == "ready"
+
+
+def test_a_backup_keeps_what_is_accepted_and_what_is_not(gateway, site):
+    gateway.start(backends={"files": site.backend("files", "read", tools={"read": UNDER})})
+    site.upgrade("files", "read", "good", "bad")
+    site.api("tools/accept", {"backend": "files", "tools": ["good"]})
+    gateway.stop()
+    assert gateway.run("backup", gateway.folder / "backup.tar").returncode == 0
+    gateway.state.rename(gateway.folder / "lost")
+    assert gateway.run("restore", gateway.folder / "backup.tar", input="y\n").returncode == 0
+    gateway.start()
+    site.run("confirm")
+    assert site.person("alice").tools() == ["read", "good"]
+
+
+def test_a_renamed_tool_does_not_escape_its_hold(gateway, site):
+    held = {"drop": {"approval": "always"}}
+    gateway.start(backends={"db": site.backend("db", "drop", "look", tools=held)})
+    site.upgrade("db", "remove", "look")
+    assert site.person("alice").call("remove").reason == "tool_not_allowed"
+    assert "backends.db.tools.drop matches no tool" in site.warnings()
+    checked = gateway.run("check")
+    assert checked.returncode == 1 and "error: backends.db.tools.drop matches no" in checked.stderr
+    assert gateway.reload(backends={"db": site.backend("db", "remove", tools={"remove": {}})})
+    assert site.person("alice").call("remove").reason is None
+    assert site.warnings() == ""
+
+
+def test_without_rules_only_those_with_a_deny_on_the_backend_wait(gateway, site):
+    files = site.backend("files", "read", "list")
+    gateway.start(backends={"files": files, "other": site.backend("other", "ping")})
+    site.upgrade("files", "read_text", "list")
+    for number, deny in enumerate(["files/read", "read", "*/read", "resources:files"]):
+        assert site.person(f"bound{number}", deny=[deny]).tools() == ["list", "ping"]
+    free = site.person("free", deny=["other/ping"])
+    assert free.tools() == ["read_text", "list"]
+    eventually(
+        lambda: "read_text is withheld from bound0, bound1, bound2, bound3" in site.warnings()
+    )
+    assert "bound0: the deny of files/read matches nothing" in site.warnings()
+    assert "free" not in site.warnings()
+    # Rules that are written now were written with the tool in sight.
+    assert gateway.reload(backends={"files": files | {"tools": {"list": UNDER}}})
+    assert free.tools() == ["read_text", "list"]
+    site.api("tools/accept", {"backend": "files", "tools": ["read_text"]})
+    assert site.person("bound0", deny=["files/read"]).tools() == ["read_text", "list"]
+
+
+def test_a_tool_that_only_one_persons_child_lists_waits_too(gateway, site):
+    gateway.start(backends={"b": gateway.backend(tools={"echo": {"access": "read"}})})
+    alice = site.person("alice")
+    alice.call("add_tool", name="extra")
+    [new] = eventually(lambda: site.api("tools/new"))
+    assert (new["tool"], new["identity"]) == ("extra", "alice")
+    assert alice.call("extra").reason == "tool_not_allowed"
+    assert gateway.reload(backends={"b": gateway.backend(tools={"extra": {"access": "read"}})})
+    assert alice.call("extra").reason is None
+    assert gateway.run("check").returncode == 0
+
+
+def test_all_that_0_1_0_served_is_still_served_and_no_more(gateway, site):
+    gateway.start(backends={"b": gateway.backend()})
+    site.person("alice").call("add_tool", name="old")
+    eventually(lambda: gateway.audit(event="catalogue", added=["old"]))
+    gateway.stop()
+    site.forget_history()
+    gateway.start(backends={"b": gateway.backend(tools={"echo": {"access": "read"}})})
+    alice = site.person("alice")
+    for name in ("new", "old"):
+        alice.call("add_tool", name=name)
+    eventually(lambda: "old" in alice.tools())
+    assert "new" not in alice.tools()
+
+
+@pytest.mark.parametrize("change", [{}, {"env": {"A": "1"}, "prefix": "d_"}], ids=["alone", "more"])
+def test_renaming_a_backend_lifts_no_deny(gateway, site, change):
+    def tool_of(name):
+        return name if not change else f"d_{name}"
+
+    files = gateway.backend("--tools", "read,write", prefix="" if not change else "f_")
+    gateway.start(backends={"files": files})
+    docs = gateway.backend("--tools", "read,write,write_text", **change) if change else files
+    assert gateway.reload(backends={"docs": docs})
+    eventually(lambda: tool_of("write") in site.person("free").tools())
+    everything = ["*/*", "resources:*", "prompts:*"]
+    bob = site.person("bob", *everything, deny=["files/write", "resources:files", "prompts:files"])
+    assert bob.tools() == [tool_of("read")]
+    assert site.person("carol", deny=["f_write" if change else "write"]).tools() == [
+        tool_of("read")
+    ]
+    assert bob.request("resources/read", {"uri": "test://note"}).reason == "resource_not_allowed"
+    assert bob.request("prompts/list").result["prompts"] == []
+    eventually(lambda: "files/write names a backend that is gone" in site.warnings())
+    assert "docs was files" in gateway.run("explain", bob.identity, tool_of("write")).stdout
+    assert gateway.reload(backends={"files": files})
+    eventually(lambda: site.person("free").tools()[:1] == ["f_read" if change else "read"])
+
+
+def test_a_history_from_a_newer_version_stops_the_start(gateway, site):
+    gateway.start(backends={"b": site.backend("b", "read")}).stop()
+    site.edit_store(lambda records: records.put(recorder.KIND, "b", {"format": 2}))
+    assert "newer mtlsgw" in gateway.run("serve").stderr
+
+
+def test_a_damaged_history_accepts_nothing(gateway, site):
+    gateway.start(backends={"b": site.backend("b", "read", "more", tools={"read": UNDER})}).stop()
+    site.edit_store(lambda records: records.put(recorder.KIND, "b", "damaged"))
+    gateway.start()
+    assert site.person("alice").tools() == ["read"]
