@@ -35,7 +35,7 @@ def command() -> None:
 def set_secret(name: str, file: Path | None, config: Path) -> None:
     """Store a secret, from a prompt or from standard input."""
     from mtlsgw.secrets.broker import check_secret_name
-    from mtlsgw.secrets.values import read_value
+    from mtlsgw.secrets.values import COMMON_TEXT, is_common_text, read_value
 
     if click.get_current_context().args or "=" in name:
         raise UserError("an argument shows in the process list; type the value or pipe it in")
@@ -44,9 +44,11 @@ def set_secret(name: str, file: Path | None, config: Path) -> None:
         value = input_secret(name)
         _with_secrets(config, lambda secrets: secrets.set(name, value))
     else:
-        read_value(file, name)
+        value = read_value(file, name)
         _with_secrets(config, lambda secrets: secrets.watch(name, file))
     click.echo(f"{name} now follows {file}." if file else f"Stored {name}.")
+    if is_common_text(value):
+        click.echo(f"Its value {COMMON_TEXT}.", err=True)
     for entry in _listing(config, name):
         for backend in sorted({*entry.used_by} - {*entry.granted}):
             click.echo(f"{backend} uses it; allow that with: mtlsgw secrets grant {name} {backend}")

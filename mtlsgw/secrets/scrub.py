@@ -13,6 +13,9 @@ encoders leave as it is. A line is then scrubbed in three steps:
 3. In each region, layers of escapes (JSON, URL, line breaks) are undone one at a time. Each layer
    is searched for the forms as plain text, and a match is replaced in the original.
 
+A secret that is a plain word, or very short, is replaced only after a label such as `password=`.
+Replacing it everywhere would garble replies, and would show every reader which word it is.
+
 No regular expression is built from a secret's possible encodings. So the work is linear in the
 line's length, whatever secret a user chooses.
 """
@@ -29,7 +32,7 @@ from urllib.parse import unquote
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from mtlsgw.protocol.messages import is_json
-from mtlsgw.secrets.values import MIN_LENGTH
+from mtlsgw.secrets.values import MIN_LENGTH, is_common_text
 
 REPLACEMENT = "[redacted]"
 FILLER = "REDACTED"  # Replaces base64. It is valid base64 too, so the data around it still decodes.
@@ -45,6 +48,17 @@ ESCAPE_STARTS = [b"%b%d" % (mark, digit) for mark in (b"\\u00", b"%") for digit 
 ANCHOR = 24  # An anchor's length. Longer is faster, but two must fit in one line of wrapped base64.
 GROWTH = 32  # How many times longer all the layers of escapes can make a text.
 UNQUOTED = re.compile(b'[^"]{%d,}' % MIN_LENGTH)  # A run without quotes that can hold a secret.
+ANY_UNQUOTED = re.compile(b'[^"]+')  # The same, if a secret is shorter than that.
+# The end of a text after which a credential follows: its name, a URL's user, or an HTTP scheme.
+LABEL = re.compile(
+    r"""(?ix) (?: (?: pass(?:word|wd|phrase)? | pwd | secret | token | credentials? | authorization
+                    | bearer | (?<![a-z])(?:pw|pat|pin) | (?:api|access|private|secret)[_-]?key
+                  ) [\s"'\\:=>]{1,16}
+                | ://[^/\s:@]*:
+                | basic\ [\w+/-]*
+              ) \Z"""
+)
+LABEL_ROOM = 128  # How far before a secret its label may start.
 NUMBER = re.compile(r"-?\d[\d.eE+-]*")
 
 STEP = 2**16  # Bytes per search. The library lists every match, so it gets a piece at a time.
@@ -75,6 +89,7 @@ class Form(NamedTuple):
     replacement: str
     # A line that holds the form has one of these, or an escaped letter or digit.
     anchors: tuple[bytes, ...]
+    needs_label: bool = False
 
 
 Span = tuple[int, int, str]  # Start, end and replacement.
@@ -91,15 +106,13 @@ class Scrubber:
         secrets = set(secrets)
         self._given = frozenset(secrets)
         secrets |= {inner for secret in secrets for inner in _inner_secrets(secret)}
-        texts = secrets | {secret.replace(" ", "+") for secret in secrets}
-        blobs = {blob for secret in secrets for blob in _base64_forms(secret.encode())}
         parts = {line.strip() for secret in secrets for line in secret.splitlines()} - secrets
-        whole = [*map(_plain_form, texts), *map(_blob_form, blobs)]
+        whole = [form for secret in secrets for form in _forms(secret)]
         in_parts = [_plain_form(part) for part in parts if len(part) >= SHORTEST_PART]
         self._for_long, self._for_short = _with_anchors(whole), _with_anchors(whole + in_parts)
         self._prefilter = Matcher([*self._for_short[1], *ESCAPE_STARTS])
         # No encoded secret is longer than this.
-        self._block = GROWTH * max(map(len, blobs), default=1)
+        self._block = GROWTH * max([MIN_LENGTH, *(len(form.text) for form in whole)])
 
     def __reduce__(self) -> tuple[object, ...]:
         return Scrubber, (self._given,)
@@ -126,7 +139,9 @@ class Scrubber:
         markers = [*escaped, *(re.compile(re.escape(anchor)) for anchor in found)]
         regions = _regions(line, markers, self._block)
         if is_json(line):
-            return _rewrite(line, _json_parts(line, regions), forms)
+            has_short = any(len(form.text) < MIN_LENGTH for form in forms)
+            parts = _json_parts(line, regions, ANY_UNQUOTED if has_short else UNQUOTED)
+            return _rewrite(line, parts, forms)
         return _rewrite(line, ((region, _in_text) for region in regions), forms)
 
 
@@ -150,6 +165,12 @@ class Matcher:
 
 
 # The forms that a secret can take.
+
+
+def _forms(secret: str) -> list[Form]:
+    texts, blobs = {secret, secret.replace(" ", "+")}, set(_base64_forms(secret.encode()))
+    forms, needs_label = [*map(_plain_form, texts), *map(_blob_form, blobs)], is_common_text(secret)
+    return [form._replace(needs_label=needs_label) for form in forms if form.text]
 
 
 def _inner_secrets(secret: str) -> Iterator[str]:
@@ -210,7 +231,9 @@ def _regions(line: bytes, markers: list[re.Pattern[bytes]], block: int) -> list[
     return regions
 
 
-def _json_parts(line: bytes, regions: list[slice]) -> Iterator[tuple[slice, Rewriter]]:
+def _json_parts(
+    line: bytes, regions: list[slice], unquoted: re.Pattern[bytes]
+) -> Iterator[tuple[slice, Rewriter]]:
     """Cut the regions at JSON's quotes, so that no match spans two values.
 
     Each part comes with the rewriter for it: one for a string, and one for the text between
@@ -219,7 +242,7 @@ def _json_parts(line: bytes, regions: list[slice]) -> Iterator[tuple[slice, Rewr
     masked = line.replace(b"\\\\", b"__").replace(b'\\"', b"__")  # Same length, no escaped quotes.
     counted = quotes = 0
     for region in regions:
-        for part in UNQUOTED.finditer(masked, region.start, region.stop):
+        for part in unquoted.finditer(masked, region.start, region.stop):
             quotes += masked.count(b'"', counted, part.start())
             counted = part.end()
             yield slice(*part.span()), _in_string if quotes % 2 else _in_numbers
@@ -230,8 +253,14 @@ def _json_parts(line: bytes, regions: list[slice]) -> Iterator[tuple[slice, Rewr
 
 def _rewrite(line: bytes, parts: Iterable[tuple[slice, Rewriter]], forms: list[Form]) -> bytes:
     pieces, done = [], 0
+    if_labelled = [form._replace(needs_label=False) for form in forms]
+    any_needs_label = if_labelled != forms
     for part, rewriter in parts:
-        text = rewriter(line[part].decode(errors="surrogateescape"), forms)
+        # The label of a JSON value is its key, which lies before the part.
+        key = line[max(part.start - LABEL_ROOM, 0) : part.start] if any_needs_label else b""
+        is_labelled = key and LABEL.search(key.decode(errors="replace"))
+        text = line[part].decode(errors="surrogateescape")
+        text = rewriter(text, if_labelled if is_labelled else forms)
         pieces += [line[done : part.start], text.encode(errors="surrogateescape")]
         done = part.stop
     return b"".join([*pieces, line[done:]])
@@ -271,11 +300,19 @@ def _find(text: str, forms: list[Form], layers: Sequence[Layer]) -> Iterator[Spa
     for form in forms:
         start = text.find(form.text)
         while start >= 0:
-            yield start, (end := start + len(form.text)), form.replacement
+            end = start + len(form.text)
+            if not form.needs_label or _is_labelled(text, start, end):
+                yield start, end, form.replacement
             start = text.find(form.text, end)
     for layer in dict.fromkeys(layers):
         if layer.escape.search(text):
             yield from _find_under(layer, text, forms, layers[layers.index(layer) + 1 :])
+
+
+def _is_labelled(text: str, start: int, end: int) -> bool:
+    """Whether this part of the text follows a label, and is not just the start of a word."""
+    is_whole = not text[end : end + 1].isalnum()
+    return is_whole and bool(LABEL.search(text, max(start - LABEL_ROOM, 0), start))
 
 
 def _find_under(

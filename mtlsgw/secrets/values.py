@@ -1,11 +1,20 @@
 """Reading and validating a secret's value. No error message here quotes one."""
 
+import re
 from pathlib import Path
 
 from pki.errors import UserError
 
-MIN_LENGTH = 6  # Anything shorter occurs by chance, and scrubbing it would garble replies.
+MIN_LENGTH = 6  # Anything shorter occurs by chance.
 MAX_BYTES = 32 * 1024
+# Generated passwords of letters alone are longer, mix their case, or cannot be pronounced.
+WORD = re.compile(r"(?!.*(?i:[^aeiouy]){5})(?:[A-Z]{1,15}|[A-Za-z][a-z]{0,14})")
+COMMON_TEXT = "is a plain word or very short, so it is scrubbed only where it is labelled as secret"
+
+
+def is_common_text(value: str) -> bool:
+    """Whether replies are likely to hold the value anyway: it is a plain word, or very short."""
+    return len(value) < MIN_LENGTH or bool(WORD.fullmatch(value))
 
 
 def clean_value(value: str, what: str) -> str:
@@ -18,11 +27,6 @@ def clean_value(value: str, what: str) -> str:
         raise UserError(f"{what} is not UTF-8 text; save it as UTF-8, or encode it as base64")
     if not value:
         raise UserError(f"{what} is empty; give it a value")
-    if len(value) < MIN_LENGTH:
-        raise UserError(
-            f"{what} is too short to be recognised and kept out of replies;"
-            f" use one of at least {MIN_LENGTH} characters"
-        )
     if len(value.encode()) > MAX_BYTES:
         raise UserError(f"{what} is over {MAX_BYTES // 1024} KiB; use a shorter one")
     return value

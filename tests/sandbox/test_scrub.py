@@ -49,9 +49,9 @@ def test_base64_is_replaced_at_any_alignment_and_still_decodes(secret, before, a
     ("secret", "line", "expected"),
     [
         ("12345678", b'{"n":912345678,"m":1.50}', b'{"n":"9[redacted]","m":1.50}'),
-        ("nabcdef", b'["\\nabcdef"]', b'["\\nabcdef"]'),
+        ("nabcde1", b'["\\nabcde1"]', b'["\\nabcde1"]'),
         ('ab","cd', b'["ab","cd"]', b'["ab","cd"]'),
-        ("abcdef", b'{"\\u0061bcdef":1}', b'{"[redacted]":1}'),
+        ("abcde1", b'{"\\u0061bcde1":1}', b'{"[redacted]":1}'),
         ("BEGIN\n0123456789abcdef\nEND", b"got 0123456789abcdef", b"got [redacted]"),
     ],
 )
@@ -103,3 +103,49 @@ def test_only_the_surroundings_of_a_secret_are_decoded(monkeypatch):
 )
 def test_the_token_within_a_secret_is_replaced_alone_too(secret, said, expected):
     assert through(Scrubber([secret]), said) == expected
+
+
+COMMON = ["postgres", "PLATFORM", "Google", "root", "1234", "a", 'p"w']
+
+
+@pytest.mark.parametrize("secret", COMMON)
+def test_a_plain_word_stays_in_results(secret):
+    file = base64.b64encode(f"image: {secret}".encode()).decode()
+    result = {"name": f"{secret}_search", "key": f"{secret}-123", secret: [secret, 1234, file]}
+    line = json.dumps([result, json.dumps(result), f"the token expired, says {secret}"]).encode()
+    assert Scrubber([secret])(line) == line
+
+
+@pytest.mark.parametrize("secret", COMMON)
+@pytest.mark.parametrize(
+    "place",
+    ["PGPASSWORD={} x", "wrong password '{}'", "db://ada:{}@host", "?api_key={}&b", "Bearer {}"],
+)
+def test_a_plain_word_is_replaced_where_it_is_labelled(secret, place):
+    scrub, said, expected = Scrubber([secret]), place.format(secret), place.format(REPLACEMENT)
+    assert through(scrub, said) == expected
+    assert scrub(said.encode()) == expected.encode()
+    assert REPLACEMENT in through(scrub, quote(said, safe=""))
+
+
+@pytest.mark.parametrize("secret", COMMON)
+def test_a_plain_word_is_replaced_under_a_labelled_key_and_in_basic_authentication(secret):
+    scrub = Scrubber([secret])
+    said, expected = ({"user": secret, "dbPassword": word} for word in (secret, REPLACEMENT))
+    assert json.loads(scrub(json.dumps(said).encode())) == expected
+    assert json.loads(through(scrub, json.dumps(said))) == expected
+    for user in ("x", "xy", "xyz"):
+        header = "Basic " + base64.b64encode(f"{user}:{secret}".encode()).decode()
+        assert through(scrub, header) != header
+
+
+def test_a_short_secret_leaves_json_valid():
+    assert Scrubber(["1234"])(b'{"pin":1234,"n":1234}') == b'{"pin":"[redacted]","n":1234}'
+    for secret in ("true", "{", '","'):
+        line = b'[{"token":true},{"token":{"token":"","b":1}}]'
+        assert Scrubber([secret])(line) == line
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "sWordFish", "kqzxwvbn", "abcdefghijklmnop"])
+def test_any_other_secret_is_replaced_everywhere(secret):
+    assert through(Scrubber([secret]), f"x{secret}_search") == f"x{REPLACEMENT}_search"

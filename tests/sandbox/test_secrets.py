@@ -55,7 +55,7 @@ async def test_a_users_secret_reaches_one_identity_at_one_backend(site):
     assert await site.secrets.forget_user("alice") == 1
 
 
-@pytest.mark.parametrize("data", [b"", b"abc", "a-value".encode("utf-16"), b"x" * 40_000], ids=len)
+@pytest.mark.parametrize("data", [b"", b" \n", "a-value".encode("utf-16"), b"x" * 40_000], ids=len)
 def test_unusable_values_are_refused(data):
     with pytest.raises(UserError):
         decode_value(data, "it")
