@@ -14,7 +14,16 @@ from pki.cli._options import ANY_PATH, EXISTING_FILE, passphrase_option
     "--import",
     "client_file",
     type=EXISTING_FILE,
-    help="Take the servers from an MCP client's file: mcpServers, VS Code or Codex.",
+    help="Take the servers from an MCP client's file, such as Claude's, VS Code's or Codex's.",
+)
+@click.option(
+    "--share",
+    multiple=True,
+    is_flag=False,
+    flag_value="*",
+    metavar="[SERVER]",
+    help="Let everyone who is granted this imported server use your tokens, folders and data for"
+    " it. May be repeated. With no name: every server.",
 )
 @click.option(
     "--host",
@@ -35,6 +44,7 @@ from pki.cli._options import ANY_PATH, EXISTING_FILE, passphrase_option
 def command(
     folder: Path,
     client_file: Path | None,
+    share: tuple[str, ...],
     hosts: tuple[str, ...],
     listen: str | None,
     name: str | None,
@@ -49,12 +59,17 @@ def command(
     """
     from mtlsgw.starter import folder as starter
     from mtlsgw.starter.draft import choose_sandboxes, sample_draft
-    from mtlsgw.starter.importing import import_servers
-    from pki.cli._prompts import new_passphrase
+    from mtlsgw.starter.importing.servers import import_servers
+    from pki.cli._prompts import can_ask, new_passphrase
 
-    drafts = import_servers(client_file) if client_file else [sample_draft()]
-    site = starter.plan_gateway(folder, name, listen, hosts, drafts)
+    if share and not client_file:
+        raise click.UsageError("--share is for imported servers; give --import FILE too")
+    site = starter.plan_gateway(folder, name, listen, hosts)
+    drafts = [sample_draft()]
+    if client_file:
+        drafts = import_servers(client_file, share, at_terminal=can_ask())
     choose_sandboxes(drafts)
+    site = starter.with_drafts(site, drafts)
     starter.create_gateway(site, new_passphrase(passphrase_file, no_passphrase))
     if as_json:
         echo_json(starter.gateway_as_json(site))

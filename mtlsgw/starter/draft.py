@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -16,6 +16,8 @@ from pki.names import printable
 
 # The bundled backend. -P keeps the working folder off the import path.
 SAMPLE_COMMAND = [sys.executable, "-P", "-m", "mtlsgw.demo.backend"]
+# The certificate attribute without which a backend that uses the importer's folders does not start.
+FOLDERS_ATTRIBUTE = "imported_folders"
 
 
 @dataclass
@@ -30,25 +32,46 @@ class BackendDraft:
     secrets: dict[str, str | None] = field(default_factory=dict)  # None: still to be set.
     notes: list[str] = field(default_factory=list)
     enabled: bool = True
+    is_for_all: bool = False  # Its secrets, folders and data are everyone's, not each person's own.
+    is_for_admin: bool = False
+    shared: bool = False
+    data_files: dict[str, Path] = field(default_factory=dict)  # To copy into the admin's home.
+    tagged_tools: list[str] | None = None  # None: the tag is the backend's.
+    disabled_tools: list[str] = field(default_factory=list)
 
     def disable(self, why: str) -> None:
         self.enabled = False
         self.notes.append(f"left commented out: {why}")
 
-    def add_secret(self, label: str, value: str | None) -> str:
-        """Add a secret, and return its name, BACKEND.LABEL.
+    def assume(self, what: str) -> None:
+        if (note := f"assumed: {what}") not in self.notes:
+            self.notes.append(note)
 
-        Backend names have no dot, so the secrets of two backends never share a name.
+    def keep_for_admin(self, paths: list[str]) -> None:
+        """Have it refuse every caller without the admin's attribute, whatever their grant."""
+        self.is_for_admin = True
+        self.env[FOLDERS_ATTRIBUTE.upper()] = f"{{{{cert:{FOLDERS_ATTRIBUTE}}}}}"
+        self.notes.append(f"for the admin alone, since it uses {', '.join(paths)}")
+
+    def add_secret(self, label: str, value: str | None) -> str:
+        """Add a secret, and return its template.
+
+        One that is for all is named BACKEND.LABEL. Backend names have no dot, so the secrets of two
+        backends never share a name.
         """
-        stem = f"{self.name}.{as_name(label).lower()}"
+        stem = (f"{self.name}." if self.is_for_all else "") + as_name(label).lower()
         name = unique(stem, [taken for taken, held in self.secrets.items() if held != value])
         self.secrets[name] = value
-        return name
+        return f"{{{{{'secret' if self.is_for_all else 'user-secret'}:{name}}}}}"
 
     def as_yaml(self) -> str:
         """Its notes as comments, then its entry for `backends`, commented out if disabled."""
-        members: dict[str, Any] = {"command": self.command, "tags": [self.name], "env": self.env}
-        members |= {"cwd": self.cwd, "sandbox": self.sandbox}
+        tags = [self.name]
+        tools: dict[str, Any] = {name: {"tags": tags} for name in self.tagged_tools or ()}
+        tools |= {name: {"disabled": True} for name in self.disabled_tools}
+        members: dict[str, Any] = {"command": self.command, "shared": self.shared}
+        members |= {"tags": self.tagged_tools is None and tags, "env": self.env, "cwd": self.cwd}
+        members |= {"sandbox": self.sandbox, "tools": tools}
         entry = {self.name: {key: value for key, value in members.items() if value}}
         text = yaml.dump(entry, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
         margin = "  " if self.enabled else "#  "
@@ -120,6 +143,8 @@ def _turn_off(draft: BackendDraft, why: str) -> None:
 def _propose_paths(draft: BackendDraft) -> None:
     proposal = propose(Backend(command=tuple(draft.command), env=draft.env))
     wanted = {"read": list(proposal.read), "write": list(proposal.write)}
+    if draft.cwd and draft.command[:2] == ["uv", "run"] and draft.cwd not in wanted["write"]:
+        wanted["write"].append(draft.cwd)  # uv keeps the project's environment and lock file there.
     draft.sandbox = {right: paths for right, paths in wanted.items() if paths}
     for right, paths in draft.sandbox.items():
         draft.notes.append(
