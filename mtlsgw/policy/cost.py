@@ -33,6 +33,10 @@ DEFINITIONS = {"$defs", "definitions"}
 COUNT = r"\{\s*(\d*)\s*,?\s*(\d*)\s*\}"
 TOKEN = re.compile(rf"{COUNT}|\[(?:\\.|[^\]\\])*+\]?|\\[pP]\{{[^}}]*+\}}?|\\?.", re.DOTALL)
 UNICODE_CLASS_STATES = 50  # Such as \p{L}, which is slow to compile.
+# One class and a bound on the length, as in ^[\p{L}\p{N}_-]{1,256}$. The library compiles no
+# automaton for this: it counts the characters.
+CLASS = r"\\[pP]\{\w+\}|\\[dswDSW]|\."
+BOUNDED_CLASS = re.compile(rf"\^({CLASS}|\[(?:{CLASS}|\\[-.]|[^][\\])++\])\{{\d+(?:,\d+)?\}}\$")
 PLACEHOLDER_STATES = 256
 REGEX_FORMAT_STATES = 2000  # With `format: regex`, the value itself is compiled.
 
@@ -135,6 +139,8 @@ def _pattern_states(part: Json) -> float:
 
 def states(pattern: str) -> float:
     """About how many states a pattern has once its counts are written out: 202 for a[ab]{200}c."""
+    if "{{" not in pattern and (bounded := BOUNDED_CLASS.fullmatch(pattern)):
+        pattern = bounded[1]
     groups, last = [PLACEHOLDER_STATES * float(pattern.count("{{"))], 0.0
     for token in TOKEN.finditer(pattern):
         if token[1] or token[2]:

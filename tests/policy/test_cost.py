@@ -3,6 +3,7 @@
 import pytest
 
 from mtlsgw.policy.cost import states
+from mtlsgw.policy.schema import input_validator
 from tests.policy.parts import caller, make_catalog, one_tool
 
 SLOW = {"pattern": "a[ab]{200}c"}
@@ -58,3 +59,13 @@ def test_rules_and_cases_count_too():
     for rule in ({"arguments": {"a": SLOW}}, case):
         cost = one_tool(rule, "a").view(caller()).tool("t").cost
         assert cost.is_quick({"a": "abc"}) and not cost.is_quick({"a": LONG})
+
+
+@pytest.mark.parametrize(
+    "one", [r"[\p{L}\p{N}_.:/=+@-]", r"[^\p{C}\-\.]", r"\p{L}", r"[\s\S]", "."]
+)
+def test_one_class_with_a_bound_on_its_length_is_quick(one):
+    schema = {"properties": {"tag": {"pattern": f"^{one}{{1,1000000}}$"}}}
+    assert input_validator(schema)[1] == []  # As an automaton, it would be too large to compile.
+    assert is_quick(schema, {}) and is_quick(schema, {"tag": "x" * 256})
+    assert not is_quick({"properties": {"tag": {"pattern": f"^{one}{{1000000,}}$"}}}, {})
