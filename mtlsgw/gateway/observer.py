@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from mtlsgw.audit.records import AuditEntry, digest
+from mtlsgw.audit.records import AuditEntry, cap, digest
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.backends.health import CallHealth
 from mtlsgw.backends.rpc import Permit
@@ -85,6 +85,8 @@ class Observer:
             reason = error.reason if isinstance(error, Refused) else Reason.INTERNAL_ERROR
             if isinstance(error, Refused):
                 self._count_call(context, error)
+                if detail := error.detail:
+                    context.entry.extra = (context.entry.extra or {}) | {"detail": cap(detail)}
             return self.finished(context, "failed", reason)
         cause = context.exchange.interruption
         self.finished(context, context.outcome, cause.reason if cause else None)
