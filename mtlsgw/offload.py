@@ -21,7 +21,7 @@ from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.sealing import arguments_digest
 from mtlsgw.shares import loop_shares
-from mtlsgw.workers import WorkerFailed
+from mtlsgw.workers import JobTooCostly, WorkerFailed
 
 T = TypeVar("T")
 CHECK_SECONDS, REDACTION_SECONDS = 5, 120  # Of CPU time.
@@ -98,6 +98,9 @@ async def _in_worker(caller: Caller, job: Callable[[], T]) -> T:
     try:
         return await loop_shares().of(caller.name).in_worker(job, CHECK_SECONDS)
     except WorkerFailed as failure:
+        message = f"The gateway could not check this call, so it did not run: {failure}."
+        raise Refused(Reason.INTERNAL_ERROR, message, detail=f"checking: {failure}") from None
+    except JobTooCostly as failure:
         message = "These arguments could not be checked within the gateway's limits; send less."
         raise Refused(Reason.INVALID_ARGUMENTS, message, detail=f"checking: {failure}") from None
 
@@ -114,8 +117,11 @@ async def redacted(caller: Caller, members: Json, redact: Redactor) -> Json:
         with suppress(NotQuick):
             return redact.quick()(members)
         job, share = partial(redact.consume, members), loop_shares().of(caller.name)
-        return await share.in_worker(job, REDACTION_SECONDS, on_sent=members.clear)
+        return await share.in_worker(job, REDACTION_SECONDS, on_done=members.clear)
     except WorkerFailed as failure:
+        message = f"The call ran, but the gateway could not redact its result: {failure}."
+        raise Refused(Reason.OUTCOME_UNKNOWN, message, detail=f"redacting: {failure}") from None
+    except JobTooCostly as failure:
         message = "The call ran, but its result is too large to redact, so it is withheld."
         raise Refused(Reason.REPLY_TOO_LARGE, message, detail=f"redacting: {failure}") from None
     except (ValueError, RecursionError):

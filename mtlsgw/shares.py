@@ -22,7 +22,7 @@ from weakref import WeakValueDictionary
 import trio
 
 from mtlsgw.settings.model import Limits
-from mtlsgw.workers import WorkerPool
+from mtlsgw.workers import Job, WorkerPool
 
 T = TypeVar("T")
 
@@ -48,8 +48,7 @@ class Share:
         self.credit = SLICE
         self.queue: deque[tuple[float, trio.Event]] = deque()  # With each one's expected cost.
         self._earned_at = perf_counter()
-        self.running_since = 0.0  # When the step that now runs began. Zero between steps.
-        self._worker = trio.Lock()
+        self._running_since = 0.0  # When the step that now runs began. Zero between steps.
 
     # The event loop
 
@@ -60,13 +59,13 @@ class Share:
             self.all.note_change_to(self)
         send, outcome = work.send, None  # trio resumes a task only by `send`, also to cancel it.
         while True:
-            began = self.running_since = perf_counter()
+            began = self._running_since = perf_counter()
             try:
                 trap = send(outcome)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
             finally:
-                self.running_since, outcome = 0.0, None
+                self._running_since, outcome = 0.0, None
                 self.charge(perf_counter() - began)
             outcome = yield trap
 
@@ -76,11 +75,16 @@ class Share:
         if seconds > LONG_STEP:
             self.all.rest_until = perf_counter() + min(seconds, LONGEST_REST)
 
-    async def turn(self, cost: float = 0) -> None:
-        """Wait before new work, behind earlier work. `cost` is the seconds that it may take.
+    def mark(self) -> float:
+        """Identifies the step that now runs, for `may_skip_turn`."""
+        return self._running_since
 
-        Brief work may skip this call while there is credit and no queue.
-        """
+    def may_skip_turn(self, mark: float) -> bool:
+        """Whether brief work may start at once, and this task has not waited since `mark`."""
+        return self._running_since == mark and self.credit > 0 and not self.queue
+
+    async def turn(self, cost: float = 0) -> None:
+        """Wait before new work, behind earlier work. `cost` is the seconds that it may take."""
         if self.queue or not self._may_go_on(cost):
             await self._wait(cost, self.queue.append)
 
@@ -99,7 +103,7 @@ class Share:
         now = perf_counter()
         self.credit = min(SLICE, self.credit + FREE_RATE * (now - self._earned_at))
         self._earned_at = now
-        needed = cost + (now - self.running_since if self.running_since else 0)
+        needed = cost + (now - self._running_since if self._running_since else 0)
         if needed < self.credit:
             return needed < BRIEF or self.all.is_turn_of(self)
         return needed < BRIEF and self.all.give_turn_now(self)
@@ -146,11 +150,12 @@ class Share:
     # Work that is too slow for the loop
 
     async def in_worker(
-        self, job: Callable[[], T], seconds: float, on_sent: Callable[[], None] | None = None
+        self, job: Callable[[], T], seconds: float, on_done: Callable[[], None] | None = None
     ) -> T:
-        """`WorkerPool.run`, with as much memory as `limits.buffered`, and one job at a time."""
-        async with self._worker:
-            return await self.all.workers.run(job, seconds, self.all.limits.buffered, on_sent)
+        """`WorkerPool.run`, with as much memory as `limits.buffered`."""
+        limited = Job(job, seconds, self.all.limits.buffered)
+        result: T = await self.all.workers.run(self, limited, on_done)
+        return result
 
 
 class Shares:

@@ -17,10 +17,10 @@ class Receiver(Protocol):
     """Takes all that a connection receives from its backend."""
 
     def on_message(self, data: bytes) -> Awaitable[None] | None:
-        """If it returns something, await that before the next message."""
+        """If it returns something, await that. Only a reply may be overtaken meanwhile."""
 
-    def on_oversized(self, ends: bytes) -> None:
-        """A message was longer than `limits.reply_size`. These are its first and last bytes."""
+    def on_oversized(self, ends: bytes, limit: str = "limits.reply_size") -> None:
+        """A message did not fit in that limit. These are its first and last bytes."""
 
     def on_diagnostic(self, line: bytes) -> None:
         """A line for the operator's log, such as one from standard error."""
@@ -43,6 +43,11 @@ class BackendConnection(ABC):
     # A request that lies past `written` when the connection closes has certainly not run.
     queued = 0
     written = 0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the gateway itself has stopped reading. Silence then shows nothing."""
+        return False
 
     @abstractmethod
     async def prepare(self) -> None:

@@ -288,8 +288,10 @@ class RpcClient:
         return None if parsed else self._on_slow_message(data)
 
     async def _on_slow_message(self, data: bytes) -> None:
-        parsed = await parsing.parse_in_worker(data, self._scrubber, self._connection.share)
-        return self._route(parsed) if parsed else self.on_oversized(data)
+        try:
+            self._route(await parsing.parse_in_worker(data, self._scrubber, self._connection.share))
+        except Refused as refusal:
+            self._drop(data, refusal.without_frames())
 
     def _route(self, parsed: parsing.Parsed) -> None:
         if (line := parsed.line) is None:
@@ -306,11 +308,13 @@ class RpcClient:
             body = {"method": line.method, "params": line.params or {}}
             self._route_request(ServerRequest(line.id, body))
 
-    def on_oversized(self, ends: bytes) -> None:
-        self._output.log("not MCP, on stdout", b"(a line longer than limits.reply_size)")
+    def on_oversized(self, ends: bytes, limit: str = "limits.reply_size") -> None:
+        self._drop(ends, parsing.too_large(f"it does not fit in {limit}"))
+
+    def _drop(self, ends: bytes, refusal: Refused) -> None:
+        self._output.log("a message was dropped", f"{refusal.detail}".encode())
         if call := self.calls.pop(backend_side.answered_id(ends) or 0, None):
-            message = "The call ran, but its result is larger than this gateway allows."
-            call.fail(Refused(Reason.REPLY_TOO_LARGE, message))
+            call.fail(refusal)
 
     def on_diagnostic(self, line: bytes) -> None:
         self._output.stderr(self._scrub(line))

@@ -209,11 +209,11 @@ class HttpExchange:
         Call it in the same step of the event loop as the caller's authentication.
         """
         share = self.account.share
-        step = share.running_since
+        mark = share.mark()
         parts = await self.receive_body(limits.request_size, self.reserve)
         is_small = len(parts) == 1 and len(body := parts[0]) <= min(SMALL_BODY, limits.values)
         # The usual case: a small body came with its headers, and nothing has waited or must wait.
-        at_once = is_small and share.running_since == step and share.credit > 0 and not share.queue
+        at_once = is_small and share.may_skip_turn(mark)
         if not at_once and len(body := await self._join(parts)) > SMALL_BODY:
             self._count_unparsed(body)
         try:

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import signal
 from contextlib import ExitStack
 
 import httpx2
@@ -68,7 +69,7 @@ def test_others_are_served_while_a_slow_pattern_is_matched(gateway, in_rule):
     slow = gateway.client("mallory").in_background(lambda client: client.call("t", text=text))
     [worker] = eventually(lambda: workers_of(gateway))
     assert gateway.client("alice").call("other").reason is None and not slow.done()
-    worker.kill()
+    worker.send_signal(signal.SIGPROF)  # As when its CPU time is up.
     assert slow.result().reason == "invalid_arguments"
     assert len(gateway.received()) == 1
 

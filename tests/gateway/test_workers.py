@@ -8,16 +8,17 @@ from functools import partial
 
 import pytest
 import trio
+import trio.testing
 
 from mtlsgw import workers
-from mtlsgw.workers import WorkerFailed, WorkerPool
+from mtlsgw.workers import ORDINARY_SLOTS, Job, JobTooCostly, WorkerFailed, WorkerPool
 from tests.gateway.helpers import gone
 
 MIB = 2**20
 
 
-def run(pool, *job, seconds=10):
-    return pool.run(partial(*job), seconds, 16 * MIB, None)
+def run(pool, *job, seconds=10, owner="alice"):
+    return pool.run(owner, Job(partial(*job), seconds, 100 * MIB), None)
 
 
 async def test_a_worker_is_used_again_also_after_an_error():
@@ -34,7 +35,7 @@ async def test_a_worker_is_used_again_also_after_an_error():
 )
 async def test_a_job_past_its_limits_fails_alone(job, why):
     pool = WorkerPool()
-    with pytest.raises(WorkerFailed, match=why):
+    with pytest.raises(JobTooCostly, match=why):
         await run(pool, *job, seconds=0.2)
     assert await run(pool, abs, -1) == 1
 
@@ -61,3 +62,33 @@ async def test_a_worker_that_cannot_start_fails_only_its_job(monkeypatch):
     monkeypatch.setattr("sys.executable", "/nonexistent")
     with pytest.raises(WorkerFailed, match="no worker could be started"):
         await run(WorkerPool(), os.getpid)
+
+
+@pytest.mark.parametrize("owner", [0, "another"])
+async def test_a_short_job_does_not_wait_for_long_ones_and_a_long_one_gets_its_turn(owner):
+    async def needs_much_memory():
+        results.append(await run(pool, eval, f"len(bytearray({130 * MIB}))", owner=owner))
+
+    pool, results = WorkerPool(), []
+    async with trio.open_nursery() as waiting, trio.open_nursery() as long:
+        for number in range(ORDINARY_SLOTS):
+            long.start_soon(partial(run, pool, time.sleep, 600, owner=number))
+        await trio.testing.wait_all_tasks_blocked()
+        waiting.start_soon(needs_much_memory)
+        await trio.testing.wait_all_tasks_blocked()
+        assert await run(pool, abs, -1, owner=owner) == 1 and not results
+        long.cancel_scope.cancel()
+    assert results == [130 * MIB]
+
+
+async def test_a_job_is_tried_once_more_if_its_worker_fails(tmp_path, caplog):
+    pool, tries = WorkerPool(), tmp_path / "tries"
+    dies = f"open({str(tries)!r}, 'a').write('x') and __import__('os').kill(0, 9)"
+    with pytest.raises(WorkerFailed, match="a worker process was ended by signal 9"):
+        await run(pool, eval, dies)
+    assert tries.read_text() == "xx" and "signal 9" in caplog.text
+
+
+async def test_a_worker_gets_no_secret_from_the_environment(monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "hunter2")
+    assert await run(WorkerPool(), os.getenv, "API_TOKEN") is None
