@@ -114,7 +114,7 @@ class BackendSession:
         missed_deadline = self.rpc.expire(now)
         if not self.ready or self.ended:
             return None
-        if self.rpc.replies != self._replies:
+        if self.rpc.replies != self._replies or self.connection.is_behind:
             self._replies, self._last_heard = self.rpc.replies, now
             if self._probe:
                 calls.pop(self._probe.id, None)

@@ -4,12 +4,13 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
 from mtlsgw.backends.connection import BackendConnection, Receiver
 from mtlsgw.backends.mailbox import Mailbox
+from mtlsgw.backends.parsing import is_reply
 from mtlsgw.identity.caller import Caller
 from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.sandbox.plan import LaunchPlan
@@ -21,10 +22,14 @@ READ_SIZE = 2**16
 LONGEST_STDERR_LINE = 2**16
 EDGE = 128  # How much of each end of an oversized line is kept.
 LINES_PER_TURN = 256
+NO_ROOM = "what is free of limits.buffered or limits.total_buffered"
 LONGEST_JOINED_ON_LOOP = 2**23
 FLOOD_DEBT = -0.01  # Seconds. With less credit than this, reading waits for a turn.
 LONG_WAIT_SECONDS = 0.1  # For a child to read. The wall clock also counts a machine's sleep.
 LAST_OUTPUT_SECONDS = 0.2  # For the exit code and the rest of the output, once the child is ending.
+LAST_READS = 16  # Enough to empty the largest pipe.
+# Slow replies are handled side by side, until they take this part of `limits.buffered`.
+BACKLOG_PART, LEAST_IN_BACKLOG = 4, 2**18
 
 
 class StdioConnection(BackendConnection):
@@ -40,6 +45,7 @@ class StdioConnection(BackendConnection):
         self._outgoing: Mailbox[bytes] = Mailbox()
         self._overwrites: dict[int, bytes] = {}  # By offset.
         self._waited = 0.0  # Seconds, since the queue was last empty or looked at.
+        self._stdout: LineReader | None = None
 
     async def prepare(self) -> None:
         self._plan = await self._launcher.plan(self._config, self._backend, self._caller)
@@ -64,6 +70,10 @@ class StdioConnection(BackendConnection):
     def overwrite(self, offset: int, data: bytes) -> None:
         self._overwrites[offset] = data
 
+    @property
+    def is_behind(self) -> bool:
+        return self._stdout is not None and self._stdout.is_behind
+
     async def _pump(self, process: Process, receiver: Receiver) -> None:
         """Move lines until the process ends, or closes its input or output."""
         ending = trio.Event()
@@ -72,7 +82,7 @@ class StdioConnection(BackendConnection):
             await work()
             ending.set()
 
-        def long_diagnostic(_: bytes) -> None:
+        def long_diagnostic(*_: object) -> None:
             receiver.on_diagnostic(b"(a very long line)")  # Its ends could hold part of a secret.
 
         limit = self._config.settings.limits.reply_size
@@ -83,14 +93,19 @@ class StdioConnection(BackendConnection):
             process.stderr, LONGEST_STDERR_LINE, receiver.on_diagnostic, long_diagnostic, self.share
         )
         async with trio.open_nursery() as readers:
+            self._stdout = stdout
             readers.start_soon(stderr.run)
-            readers.start_soon(until_ending, stdout.run)
-            readers.start_soon(until_ending, process.wait)
+            readers.start_soon(stdout.run)
             async with trio.open_nursery() as writer:
+                writer.start_soon(until_ending, stdout.ended.wait)
+                writer.start_soon(until_ending, process.wait)
                 writer.start_soon(until_ending, lambda: self._write_all(process.stdin, receiver))
                 await ending.wait()
                 writer.cancel_scope.cancel()
-            readers.cancel_scope.relative_deadline = LAST_OUTPUT_SECONDS
+            readers.start_soon(stdout.finish)
+            readers.start_soon(stderr.finish)
+            with trio.move_on_after(LAST_OUTPUT_SECONDS):
+                await process.wait()
         why = "it closed its input or output"
         with trio.move_on_after(0.01):
             why = _describe_exit(await process.wait())
@@ -144,7 +159,8 @@ class LineReader:
     """Hands each line to `on_line`, and the two ends of one past `limit` to `on_oversized`.
 
     Time and memory are linear in the length of a line, and `share` pays for both. A line for which
-    it has no room is oversized too.
+    it has no room is oversized too. Lines are handled in order, except that later ones may overtake
+    a reply for which `on_line` has to wait.
     """
 
     def __init__(
@@ -152,7 +168,7 @@ class LineReader:
         descriptor: int,
         limit: int,
         on_line: Callable[[bytes], Awaitable[None] | None],
-        on_oversized: Callable[[bytes], None],
+        on_oversized: Callable[[bytes, str], None],
         share: Share,
     ) -> None:
         self._descriptor = descriptor
@@ -163,24 +179,48 @@ class LineReader:
         self._parts: list[bytes] = []
         self._size = self._reserved = 0
         self._oversized = False
+        self._backlog = 0  # Bytes of the replies that are being handled in the background.
+        self._is_waiting = self._is_finishing = False
+        self.ended = trio.Event()  # No more will be read.
 
     async def run(self) -> None:
-        """Returns at the end of the output."""
-        try:
-            await self._share.charged(self._read_all())
-        finally:
-            self._release()
+        """Returns at the end of the output, once all of it is handled."""
+        async with trio.open_nursery() as self._background:
+            try:
+                await self._share.charged(self._read_all())
+            finally:
+                self._release()
+
+    async def finish(self) -> None:
+        """Read only what is written by `LAST_OUTPUT_SECONDS` from now, however long that takes."""
+        while True:
+            with trio.move_on_after(LAST_OUTPUT_SECONDS):
+                return await self.ended.wait()
+            self._is_finishing = True
+            trio.lowlevel.notify_closing(self._descriptor)  # This only ends a wait for it.
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it reads nothing now because earlier lines are still being handled."""
+        return self._is_waiting or (self.ended.is_set() and self._backlog > 0)
 
     async def _read_all(self) -> None:
-        while await self._read():  # A call of its own, so that an idle child holds no data.
-            pass
+        with suppress(trio.ClosedResourceError):
+            # A call of its own, so that an idle child holds no data.
+            while not self._is_finishing and await self._read():
+                pass
+        for _ in range(LAST_READS if self._is_finishing else 0):
+            await self._read_available()
         await self._end_kept_line(b"")
+        self.ended.set()
 
     async def _read(self) -> bool:
         await trio.lowlevel.wait_readable(self._descriptor)
+        return await self._read_available()
+
+    async def _read_available(self) -> bool:
         if self._share.credit < FLOOD_DEBT:
-            with trio.CancelScope(shield=True):  # Its last output must not be lost to a wait.
-                await self._share.pause()
+            await self._share.pause()
         try:
             chunk = os.read(self._descriptor, READ_SIZE)
         except BlockingIOError:
@@ -190,7 +230,7 @@ class LineReader:
             if self._parts or len(line) > self._limit:
                 await self._end_kept_line(line)
             elif line and (handling := self._on_line(line)):
-                await handling
+                await self._handle(line, handling)
             if count % LINES_PER_TURN == 0:  # A flood must not hold up the others.
                 await trio.lowlevel.checkpoint()
         if rest:
@@ -217,12 +257,30 @@ class LineReader:
     async def _end_kept_line(self, end: bytes) -> None:
         self._keep(end)
         if self._size > LONGEST_JOINED_ON_LOOP:  # A long join releases the GIL.
-            with trio.CancelScope(shield=True):
-                self._parts = [await trio.to_thread.run_sync(b"".join, self._parts)]
+            self._parts = [await trio.to_thread.run_sync(b"".join, self._parts)]
         line, oversized = b"".join(self._parts), self._oversized
+        limit = "limits.reply_size" if self._size > self._limit else NO_ROOM
         self._parts, self._size, self._oversized = [], 0, False
         if oversized:
-            self._on_oversized(line)
+            self._on_oversized(line, limit)
         elif line and (handling := self._on_line(line)):
-            await handling
+            await self._handle(line, handling)
         self._release()
+
+    async def _handle(self, line: bytes, handling: Awaitable[None]) -> None:
+        """Wait for a slow line, or leave it and its reserved memory to a task of its own."""
+        room = self._share.all.limits.buffered // BACKLOG_PART
+        if self._backlog < room and is_reply(line):
+            size, reserved, self._reserved = max(len(line), LEAST_IN_BACKLOG), self._reserved, 0
+            self._backlog += size
+            return self._background.start_soon(self._handle_aside, handling, size, reserved)
+        self._is_waiting = True
+        await handling
+        self._is_waiting = False
+
+    async def _handle_aside(self, handling: Awaitable[None], size: int, reserved: int) -> None:
+        try:
+            await handling
+        finally:
+            self._backlog -= size
+            self._share.release(reserved)

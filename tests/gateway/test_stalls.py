@@ -3,14 +3,19 @@
 import json
 import random
 import re
+import shutil
 import signal
+import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx2
 import psutil
 import pytest
 
+import mtlsgw
 from mtlsgw.offload import bound_arguments
+from pki.grant import Role
 from tests.gateway.helpers import in_flight
 from tests.policy.parts import backend, definition
 from tests.support.gateway import LEGACY, MODERN, eventually, free_port
@@ -134,6 +139,83 @@ def test_a_long_reply_survives_its_child_exiting_right_after(gateway):
     assert gateway.client("bob").call("sleep", seconds=0.3).text == "slept"
     worker.resume()
     assert len(call.result().text) == 5 * MIB
+
+
+def with_a_paused_worker(gateway, client, tool="blob", **arguments):
+    """Begin a call whose message stays with a worker, as in a long job. Return both."""
+    call = client.in_background(lambda c: c.call(tool, **arguments or {"size": 5 * MIB}))
+    [worker] = eventually(lambda: workers_of(gateway))
+    worker.suspend()
+    return call, worker
+
+
+@pytest.mark.parametrize("how", ["block", "stop"])
+def test_a_child_is_ended_without_waiting_for_a_worker(gateway, how):
+    gateway.start(backends={"b": gateway.backend()}, limits={"drain": "1s"})
+    alice, root = gateway.client("alice"), gateway.issue("root", roles=Role.ADMIN)
+    child = psutil.Process(alice.call("inspect").json["pid"])
+    call, worker = with_a_paused_worker(gateway, alice)
+    if how == "block":
+        gateway.run("block", "alice", identity=root)
+        assert call.result().reason == "blocked"
+    else:
+        assert gateway.stop() == 0
+    eventually(lambda: not child.is_running() and not worker.is_running())
+
+
+def test_a_shared_backend_answers_others_while_a_long_reply_is_read(gateway):
+    monitor = f"127.0.0.1:{free_port()}"
+    gateway.start(backends={"b": gateway.backend(shared=True)}, monitor=monitor)
+    call, worker = with_a_paused_worker(gateway, gateway.client("alice"))
+    bob = gateway.client("bob")
+    assert bob.call("echo", text="x").text == "x"
+    assert len(bob.call("blob", size=6 * MIB).text) == 6 * MIB
+    assert not call.done() and buffered(gateway) > 4 * MIB
+    worker.resume()
+    assert len(call.result().text) == 5 * MIB
+    eventually(lambda: buffered(gateway) == 0)
+
+
+def test_a_child_is_not_ended_for_silence_while_the_gateway_does_not_read(gateway):
+    gateway.start(backends={"b": gateway.backend(shared=True)}, limits={"liveness": "1s"})
+    alice = gateway.client("alice", http2=False)
+    pid = alice.call("inspect").json["pid"]
+    log = json.dumps({"method": "notifications/message", "params": {"data": "x" * 5 * MIB}})
+    alice.http.timeout = 3
+    call, worker = with_a_paused_worker(gateway, alice, "raw", before=log + "\n")
+    assert isinstance(call.exception(), httpx2.TimeoutException)
+    time.sleep(4)  # Longer than the child may be silent.
+    worker.resume()
+    assert gateway.client("bob").call("inspect").json["pid"] == pid
+
+
+def test_a_result_survives_the_death_of_its_worker(gateway):
+    gateway.start(backends={"b": gateway.backend(tools={"echo": {"redact": ["ssn"]}})})
+    alice = gateway.client("alice")
+    call, worker = with_a_paused_worker(gateway, alice, "echo", text="ssn: 1\n" * 20_000)
+    worker.kill()
+    assert call.result().text == "ssn: [redacted]\n" * 20_000
+
+
+def test_after_an_upgrade_in_place_no_worker_runs_and_all_are_told_why(gateway, tmp_path):
+    package = shutil.copytree(Path(mtlsgw.__file__).parent, tmp_path / "installed" / "mtlsgw")
+    backends = {"b": gateway.backend(tools={"echo": {"arguments": {"text": SLOW}}})}
+    alice = gateway.start({"PYTHONPATH": str(package.parent)}, backends=backends).client("alice")
+    (package / "newer.py").write_text("VERSION = 2")
+    unchecked, unread = alice.call("echo", text="a" * 5000), alice.call("blob", size=5 * MIB)
+    assert (unchecked.reason, unread.reason) == ("internal_error", "outcome_unknown")
+    for answer in (unchecked, unread):
+        [record] = eventually(lambda reason=answer.reason: gateway.audit(reason=reason))
+        assert "needs a restart" in str(answer.message) and "needs a restart" in record["detail"]
+    assert "needs a restart" in gateway.log and "reply_size" not in gateway.log
+    (package / "newer.py").unlink()
+    assert len(alice.call("blob", size=5 * MIB).text) == 5 * MIB
+
+
+def test_the_log_names_the_limit_that_a_reply_passed(gateway):
+    gateway.start(backends={"b": gateway.backend()}, limits={"buffered": "16MiB"})
+    assert gateway.client("alice").call("blob", size=17 * MIB).reason == "reply_too_large"
+    assert "limits.buffered" in gateway.log and "reply_size" not in gateway.log
 
 
 def test_a_line_that_a_child_is_still_writing_counts_as_buffered(gateway):

@@ -24,8 +24,9 @@ def check(data):
             theirs.send(output[start : start + size], socket.MSG_DONTWAIT)
         theirs.close()
         share = Shares().of("child")
-        trio.run(
-            LineReader(ours.fileno(), LIMIT, lines.append, lambda e: lines.append([e]), share).run
+        reader = LineReader(
+            ours.fileno(), LIMIT, lines.append, lambda e, _: lines.append([e]), share
         )
+        trio.run(reader.run)
     wanted = filter(None, output.split(b"\n"))
     assert lines == [w if len(w) <= LIMIT else [w[:EDGE] + w[-EDGE:]] for w in wanted]
