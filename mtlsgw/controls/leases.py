@@ -19,6 +19,7 @@ from mtlsgw.store.store import Store
 AWAITED = "approval-awaited"  # The kind of record: by process, the requests that callers wait for.
 RENEW_SECONDS = LEASE_SECONDS / 5
 REST_SECONDS = 0.1  # So that many changes share one write.
+LAST_WRITE_SECONDS = 1
 
 
 class Leases:
@@ -65,13 +66,25 @@ class Leases:
         self._awaited_changed.set()
 
     async def _publish_awaited(self) -> None:
-        while True:
-            with trio.move_on_after(RENEW_SECONDS if self._awaited else float("inf")):
-                await self._awaited_changed.wait()
-            self._awaited_changed = trio.Event()
+        try:
+            while True:
+                with trio.move_on_after(RENEW_SECONDS if self._awaited else float("inf")):
+                    await self._awaited_changed.wait()
+                await self._publish_now()
+                await trio.sleep(REST_SECONDS)
+        finally:  # A node that stops has answered its callers, and says so.
+            if self._awaited_changed.is_set():
+                with trio.move_on_after(LAST_WRITE_SECONDS, shield=True):
+                    await self._publish_now()
+
+    async def _publish_now(self) -> None:
+        self._awaited_changed = trio.Event()
+        try:
             with suppress(Refused):
                 await self._store.transact(partial(_publish, list(self._awaited)))
-            await trio.sleep(REST_SECONDS)
+        except trio.Cancelled:
+            self._awaited_changed.set()
+            raise
 
 
 def _renew(executions: list[str], records: Transaction) -> None:
