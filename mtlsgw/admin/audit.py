@@ -12,8 +12,8 @@ import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.admin.request import AdminRequest, as_struct
-from mtlsgw.audit.background import Damage
 from mtlsgw.audit.chains import ChainCopy, Verdict, check_lines
+from mtlsgw.audit.damage import Damage
 from mtlsgw.audit.fleet import FleetReader, open_reader
 from mtlsgw.audit.format import END, Head
 from mtlsgw.audit.query import FIELDS, Filter, SourcedRow
@@ -162,6 +162,7 @@ async def verification(request: AdminRequest) -> Json:
         "state": verifier.state,
         "verified": verifier.verified,
         "error": verifier.error,
+        "unsigned": verifier.unsigned,
         "problems": len(damage),
         "damage": [_damage(each) for each in damage[:MOST_DAMAGE_LISTED]],
     }
@@ -175,7 +176,8 @@ async def accept(request: AdminRequest, body: AcceptBody) -> Json:
 
 
 def _damage(damage: Damage) -> Json:
-    return msgspec.structs.asdict(damage) | {"summary": str(damage)}
+    shown = {k: v for k, v in msgspec.structs.asdict(damage).items() if k != "can_end"}
+    return shown | {"summary": str(damage)}
 
 
 def _nodes(request: AdminRequest) -> list[Json]:

@@ -46,6 +46,7 @@ class Tip:
     kept_from: int = 1
     totals: Totals = field(default_factory=Totals)
     unsigned: int = 0  # Records since the last checkpoint.
+    checkpoint_next: bool = False  # As the newest record, a closing checkpoint, has promised.
 
 
 class Appender:
@@ -81,7 +82,7 @@ class Appender:
             self._refill_at = self.size + reserve.refill(self._descriptor)
             if self.size + len(fields) > self._refill_at:
                 raise _disk_full()
-        if self.tip.unsigned >= format.MAX_UNSIGNED:
+        if self.tip.unsigned >= format.MAX_UNSIGNED or self.tip.checkpoint_next:
             self.checkpoint()
         self._write(self._content(fields))
         self.tip.unsigned += 1
@@ -89,7 +90,7 @@ class Appender:
     def checkpoint(self, *, closed: bool = False) -> None:
         """Write a signed checkpoint, which covers all records so far."""
         self._write(self._checkpoint(closed))
-        self.tip.unsigned = 0
+        self.tip.unsigned, self.tip.checkpoint_next = 0, closed
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
@@ -156,7 +157,7 @@ class Appender:
             os.close(descriptor)
             raise
         self.tip.seq, self.tip.hash, self.tip.unsigned = self.tip.seq + 1, digest, 0
-        self._descriptor, self.size = descriptor, len(line)
+        self._descriptor, self.size, self.tip.checkpoint_next = descriptor, len(line), False
         self.first_seq, self.begun = self.tip.seq, format.stamp(self.tip.time)
 
     def _publish(self, draft: Path) -> None:
@@ -175,7 +176,8 @@ class Appender:
 
     def _checkpoint(self, closed: bool) -> bytes:
         tip, previous = self.tip, self.tip.hash.decode()
-        fields = Checkpoint(format.FORMAT, tip.chain, previous, tip.kept_from, tip.totals, closed)
+        fields = Checkpoint(format.FORMAT, tip.chain, previous, tip.kept_from, tip.totals)
+        fields.closed = fields.checkpoint_next = closed
         return format.sign(self._key, self._content(msgspec.json.encode(fields)))
 
     def _content(self, fields: bytes) -> bytes:
@@ -236,7 +238,8 @@ def recover(folder: Path, key: Ed25519PublicKey) -> tuple[Tip, dict[str, Any] | 
         return Tip(), None
     with Segment(paths[-1]) as segment:
         checkpoint, lines, offset = _from_last_checkpoint(segment, key)
-        valid = _valid_lines(checkpoint, lines)
+        # The gateway wrote nothing after such a checkpoint, so it must not sign what is there.
+        valid = _valid_lines(checkpoint, lines[:1] if checkpoint.checkpoint_next else lines)
         end = offset + sum(len(line) + 1 for line in valid)
         damaged = segment.read(end, segment.size)
     last = format.position_of(valid[-1])
@@ -250,6 +253,7 @@ def recover(folder: Path, key: Ed25519PublicKey) -> tuple[Tip, dict[str, Any] | 
         checkpoint.kept_from,
         checkpoint.totals,
         unsigned=len(valid) - 1,
+        checkpoint_next=checkpoint.checkpoint_next,
     )
     report: dict[str, Any] = {"unsigned": tip.unsigned}
     if damaged:

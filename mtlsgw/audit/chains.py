@@ -1,34 +1,45 @@
 """Verifying a chain where it is kept, a part or a few records at a time. Everything here blocks.
 
-- `check_chain` verifies all of it. It reads again only the parts that have changed.
+- `check_part` verifies one part. Parts share their ends, so together they cover the chain.
+- `check_beginning` and `holds` show what is missing at either end.
 - `check_lines` verifies single records, such as those on a page.
 """
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from functools import partial
+from hashlib import sha256
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.audit import format
-from mtlsgw.audit.format import END, Head, follows, hash_of, position_of
+from mtlsgw.audit.format import END, Head, Position, Segment, follows, hash_of, position_of
 from mtlsgw.audit.reader import Reader, lines_in
-from mtlsgw.audit.verify import FOREIGN_KEY, Finding, VerifyReport, cut_off, missing
+from mtlsgw.audit.verify import MAX_FINDINGS, Finding, VerifyReport, missing, verify
 
 Place = Literal["disk", "store"]
 # `unsigned`: it continues the chain, but no checkpoint follows it yet.
 Verdict = Literal["verified", "unsigned", "failed"]
 
 
-class Part(NamedTuple):
-    """A stretch of a chain. Its lines run on to the next part's first checkpoint."""
+class ChainProblem(NamedTuple):
+    """A `Finding`, with a digest that differs whenever the damaged data does."""
 
-    start: int
+    seq: int
+    text: str
+    digest: str = ""
+
+
+class Part(NamedTuple):
+    """Records from a checkpoint on, up to and including the next part's first record."""
+
     state: Hashable  # Differs whenever its lines do, and costs far less to get.
-    lines: Iterator[bytes]
+    # Yields its lines. Adds to the list whatever else is wrong with how they are stored.
+    read: Callable[[list[ChainProblem]], Iterator[bytes]]
 
 
 class ChainCopy(Protocol):
@@ -40,7 +51,7 @@ class ChainCopy(Protocol):
     head: Head  # Where it is said to end.
     head_is_trusted: bool
     kept_from: int  # Records before this are known to be pruned. Checkpoints can say more.
-    last_time: str
+    last_time: str  # The chain reached this time, or a later one.
 
     def lines(self, start: int, stop: int) -> Iterator[bytes]:
         """Yield records `start` to `stop - 1`. Some before and after them may come too."""
@@ -65,12 +76,15 @@ class DiskCopy:
         return self._reader.lines(start, stop)
 
     def parts(self) -> Iterator[Part]:
+        def read(segment: Segment, following: tuple[bytes, ...], _: object) -> Iterator[bytes]:
+            return chain(lines_in(segment), following)
+
         following: tuple[bytes, ...] = ()
         for segment in self._reader.segments(newest_first=True):
-            first, state = segment.first(), file_state(segment.path)
-            lines = chain(lines_in(segment), following)
-            yield Part(first.seq if first else END, (state, segment.size, following), lines)
-            following = (next(lines_in(segment), b""),)
+            state = file_state(segment.path), segment.size, following
+            yield Part(state, partial(read, segment, following))
+            if first := next(filter(position_of, lines_in(segment)), None):
+                following = (first,)
 
 
 def file_state(path: Path) -> Hashable:
@@ -85,58 +99,97 @@ def file_state(path: Path) -> Hashable:
 # A whole chain.
 
 
-@dataclass(frozen=True)
-class ChainReport:
-    """What is wrong with a chain, and the newest checkpoint that was verified."""
+class PartReport(NamedTuple):
+    """What is wrong with a part, and what its valid checkpoints say."""
 
-    problems: list[Finding]
-    signed: Head | None = None
+    problems: list[ChainProblem]
+    records: range
+    signed: Head | None  # The newest of them.
+    kept_from: int
 
 
-def check_chain(
-    copy: ChainCopy, heads: Iterable[Head], verify: Callable[[Part, Ed25519PublicKey], VerifyReport]
-) -> ChainReport:
-    """Verify each part with `verify`, then that the parts join, and that neither end is missing.
+def check_part(
+    part: Part, key: Ed25519PublicKey, name: str, pace: Callable[[Iterator[bytes]], Iterator[bytes]]
+) -> PartReport:
+    """Verify a part of chain `name`.
 
-    The chain must hold its own `head` and each of `heads`, unless those were pruned.
+    A damaged part is read again, and each stretch between two valid checkpoints is verified alone.
+    So every line is either verified, or within the digest of a problem.
     """
-    if copy.key is None:
-        return ChainReport([Finding(1, FOREIGN_KEY)])
-    # A part with no checkpoint proves nothing. It is within the part before it, or leaves a gap.
-    reports = [report for part in copy.parts() if (report := verify(part, copy.key)).chain][::-1]
-    if not reports:
-        return ChainReport([Finding(copy.kept_from, missing(copy.kept_from, copy.head.seq + 1))])
-    problems = [problem for report in reports for problem in report.problems]
-    for report in reports:
-        if report.chain != copy.head.chain:
-            problems.append(Finding(report.first, f"is of another chain, {report.chain}"))
-    for earlier, later in pairwise(reports):
-        if earlier.ok and earlier.last < later.first:
-            problems.append(Finding(earlier.last + 1, missing(earlier.last + 1, later.first)))
-    kept_from = max(copy.kept_from, *(report.kept_from for report in reports))
-    problems += _check_beginning(copy, kept_from)
-    for head in (copy.head, *heads):
-        problems += _check_head(copy, head, reports) if head.seq >= kept_from else ()
-    signed = reports[-1].head
-    return ChainReport(problems, Head.parse(signed) if signed else None)
+    problems: list[ChainProblem] = []
+    newest = whole = _verify(pace(part.read(problems)), key, name)
+    if not whole.ok:
+        problems = []
+        for stretch in _stretches(pace(part.read(problems)), key):
+            digest = sha256()
+            report = _verify(lines := _copied(stretch, digest.update), key, name)
+            for _ in lines:  # The verifier may have stopped early.
+                pass
+            problems += [
+                ChainProblem(p.seq, p.text, digest.hexdigest()) for p in report.problems[:1]
+            ]
+            newest = report if report.head and report.chain == name else newest
+    if rest := problems[MAX_FINDINGS:]:
+        text = f"and later ones have {len(rest)} more problems"
+        problems[MAX_FINDINGS:] = [ChainProblem(rest[0].seq, text, digest_of(rest))]
+    signed = Head.parse(newest.head) if newest.head and newest.chain == name else None
+    records = range(whole.first, newest.last + 1)
+    return PartReport(problems, records, signed, newest.kept_from if signed else 0)
 
 
-def _check_beginning(copy: ChainCopy, kept_from: int) -> Iterator[Finding]:
-    """A part is verified from its first checkpoint on, so nothing may come before the oldest."""
-    found = position_of(line := next(copy.lines(0, END), b""))
-    if found and found.seq > kept_from:
-        yield Finding(kept_from, missing(kept_from, found.seq))
-    elif not format.read_checkpoint(line):
-        yield Finding(found.seq if found else kept_from, "should be a checkpoint, and is not")
+def digest_of(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()
 
 
-def _check_head(copy: ChainCopy, head: Head, reports: list[VerifyReport]) -> Iterator[Finding]:
-    if head.seq > (last := reports[-1].last):
-        yield from [Finding(last + 1, cut_off(head))] if reports[-1].ok else ()
-        return
-    stated = (hash_of(line) for line in copy.lines(head.seq, head.seq + 1))
-    if head.seq >= reports[0].first and head.hash.encode() not in stated:
-        yield Finding(head.seq, "is not the record that was there before")
+def _verify(lines: Iterator[bytes], key: Ed25519PublicKey, name: str) -> VerifyReport:
+    """Like `verify`, for lines that must begin with a checkpoint of chain `name`."""
+    if (first := next(lines, None)) is None:
+        return VerifyReport()
+    report = verify(chain([first], lines), key, partial=True)
+    if (found := position_of(first)) is None:
+        report.problems.insert(0, Finding(report.first, "follows a line that is not a record"))
+    elif found.type != "checkpoint" or found.seq != report.first:
+        report.problems.insert(0, Finding(found.seq, "should be a checkpoint, and is not"))
+    elif report.chain != name:
+        report.problems.append(Finding(found.seq, f"is of another chain, {report.chain}"))
+    return report
+
+
+def _stretches(lines: Iterator[bytes], key: Ed25519PublicKey) -> Iterator[Iterator[bytes]]:
+    """Split at each signed checkpoint, which ends one stretch and also begins the next."""
+
+    def numbered() -> Iterator[tuple[int, bytes]]:
+        number = 0
+        for line in lines:
+            yield number, line
+            if format.is_checkpoint(line) and format.is_signed(key, line):
+                yield (number := number + 1), line
+
+    return (map(itemgetter(1), group) for _, group in groupby(numbered(), itemgetter(0)))
+
+
+def _copied(lines: Iterator[bytes], write: Callable[[bytes], None]) -> Iterator[bytes]:
+    for line in lines:
+        write(line + b"\n")
+        yield line
+
+
+def check_beginning(copy: ChainCopy, kept_from: int) -> list[ChainProblem]:
+    """The chain must begin no later than `kept_from`."""
+    found = next(filter(None, map(position_of, copy.lines(0, END))), None)
+    first = found.seq if found else copy.head.seq + 1
+    return [ChainProblem(kept_from, missing(kept_from, first))] if first > kept_from else []
+
+
+def holds(copy: ChainCopy, head: Head) -> bool:
+    """Whether the record that `head` names is there, and is not past the chain's stated end."""
+    stated = map(hash_of, copy.lines(head.seq, head.seq + 1))
+    return head.seq <= copy.head.seq and head.hash.encode() in stated
+
+
+def record_after(copy: ChainCopy, head: Head) -> Position | None:
+    found = filter(None, map(position_of, copy.lines(head.seq + 1, head.seq + 2)))
+    return next((each for each in found if head.seq < each.seq <= copy.head.seq), None)
 
 
 # Single records.

@@ -11,6 +11,7 @@ import hmac
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,21 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.audit import shipping
-from mtlsgw.audit.chains import ChainCopy, Part, Place
-from mtlsgw.audit.format import END, MAX_UNSIGNED, Head, Totals, audit_folder, position_of, stamp
+from mtlsgw.audit.chains import ChainCopy, ChainProblem, Part, Place, digest_of
+from mtlsgw.audit.format import (
+    END,
+    MAX_UNSIGNED,
+    Head,
+    Totals,
+    audit_folder,
+    is_checkpoint,
+    position_of,
+    stamp,
+)
 from mtlsgw.audit.query import MAX_DECODED, WINDOW, Filter, Joiner, Page, Row, SourcedRow
 from mtlsgw.audit.reader import Reader, Summary, differences
 from mtlsgw.audit.shipping import COLUMNS, KEY_PURPOSE, MINUTE, Block, Chain
-from mtlsgw.audit.verify import FOREIGN_KEY, Finding, Verify, VerifyReport
+from mtlsgw.audit.verify import FOREIGN_KEY, MAX_FINDINGS, Finding, Verify, VerifyReport
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
@@ -64,9 +74,13 @@ class FleetReader:
     def chains(self) -> dict[str, Chain]:
         return self._store.transact_here(shipping.read_chains)
 
-    def every_line(self, chain: Chain) -> Iterator[bytes]:
-        """Yield one chain's lines, for the verifier."""
-        return chain_lines(self._store, chain.chain, chain.first, chain.last_seq)
+    def every_line(
+        self, chain: Chain, problems: list[ChainProblem] | None = None
+    ) -> Iterator[bytes]:
+        """Yield one chain's lines, for the verifier. Wrong columns are added to `problems`."""
+        found = [] if problems is None else problems
+        for _, lines in _checked_blocks(self._store, chain, chain.first, found):
+            yield from lines
 
     def page(self, wanted: Filter, limit: int = 100, before: int | None = None) -> Page:
         """`before` is an earlier page's cursor, and not a sequence number as for `Reader`."""
@@ -254,15 +268,18 @@ class Merge:
 
 
 def chain_lines(store: Store, chain: str, start: int, through: int) -> Iterator[bytes]:
-    """Yield the lines of the blocks that hold records `start` to `through` of a chain.
+    """Yield the lines of the blocks that hold records `start` to `through` of a chain."""
+    for block in _chain_blocks(store, chain, start, through):
+        yield from (block.lines or b"").split(b"\n")
 
-    The first fetch takes one block, which is often enough. Later ones take more.
-    """
+
+def _chain_blocks(store: Store, chain: str, start: int, through: int) -> Iterator[Block]:
+    """The first fetch takes one block, which is often enough. Later ones take more."""
     where, most = "chain = ? AND last_seq >= ? ORDER BY last_seq LIMIT ?", 1
     while start <= through and (batch := _fetch(store, "lines", where, chain, start, most)):
         for block in batch:
             if start <= through:
-                yield from (block.lines or b"").split(b"\n")
+                yield block
                 start = block.last_seq + 1
         most = min(4 * most, BATCH)
 
@@ -306,7 +323,43 @@ def _check(
     if (key := _trusted_key(chain, keys)) is None:
         return _failed_report(chain.chain, chain.first, FOREIGN_KEY)
     own = [_head_of(chain), *(head for head in heads if head.chain == chain.chain)]
-    return verify(reader.every_line(chain), key, own, chain.size)
+    problems: list[ChainProblem] = []
+    report = verify(reader.every_line(chain, problems), key, own, chain.size)
+    report.problems += [Finding(each.seq, each.text) for each in problems[:MAX_FINDINGS]]
+    return report
+
+
+def _checked_blocks(
+    store: Store, chain: Chain, start: int, problems: list[ChainProblem]
+) -> Iterator[tuple[Block, list[bytes]]]:
+    """Yield a chain's blocks from record `start` on, as far as searches read them.
+
+    Searches and counts rely on a block's other columns, which no signature covers. So each is
+    compared with the lines, and any that differs is added to `problems`.
+    """
+
+    def check_totals(block: Block, counted: Totals, allowed: int, refused: int) -> None:
+        if any(excess := (allowed - counted.allowed, refused - counted.refused)):
+            text = "begins a block whose decisions the store counts wrongly"
+            problems.append(ChainProblem(block.first_seq, text, digest_of(excess)))
+
+    previous, counted = None, Totals()
+    for block in _chain_blocks(store, chain.chain, start, LAST_ID):
+        if block.first_seq > chain.last_seq:  # Shipped since `chain` was read.
+            continue
+        lines = (block.lines or b"").split(b"\n")
+        stated = (block.first_seq, block.first_time), (block.last_seq, block.last_time)
+        first, last = position_of(lines[0]), position_of(lines[-1])
+        if first and last and stated != (first[:2], last[:2]):  # Else the lines are damaged.
+            text = "begins a block with wrong times or numbers, so searches can miss it"
+            problems.append(ChainProblem(first.seq, text, digest_of(stated)))
+        if previous and previous.last_seq + 1 == block.first_seq:
+            check_totals(previous, counted, block.allowed, block.refused)
+        previous, counted = block, Totals(block.allowed, block.refused)
+        shipping.count_into(counted, lines)
+        if block.last_seq == chain.last_seq:
+            check_totals(block, counted, chain.totals.allowed, chain.totals.refused)
+        yield block, lines
 
 
 def _trusted_key(chain: Chain, keys: Keys) -> Ed25519PublicKey | None:
@@ -333,24 +386,44 @@ class StoreCopy:
         self.node: str | None = chain.node
         self.key, self.head = _trusted_key(chain, keys), _head_of(chain)
         self.last_time = chain.last.time if chain.last else ""
-        self._store, self._first = store, chain.first
+        self._store, self._chain = store, chain
 
     def lines(self, start: int, stop: int) -> Iterator[bytes]:
-        return chain_lines(self._store, self.head.chain, max(start, self._first), stop - 1)
+        return chain_lines(self._store, self.head.chain, max(start, self._chain.first), stop - 1)
 
     def parts(self) -> Iterator[Part]:
-        start = LAST_ID
-        while (newest := self._select("max(last_seq)", self._first, start)[0]) is not None:
-            start = max(newest - newest % PART_RECORDS, self._first)
-            stop = newest - newest % PART_RECORDS + PART_RECORDS + MAX_UNSIGNED + 1
+        first, stop, reach = self._chain.first, LAST_ID, LAST_ID
+        oldest = self._select("min(last_seq)", first, stop)[0]
+        while (newest := self._select("max(last_seq)", first, stop)[0]) is not None:
+            start = max(newest - newest % PART_RECORDS, first)
             # `xmin` is the transaction that wrote a row, so any change to a block changes the sum.
-            state = self._select("count(*), sum(xmin::text::bigint)", start, stop + SLOTS)
-            yield Part(start, state, self.lines(start, stop))
+            rows = self._select("min(last_seq), count(*), sum(xmin::text::bigint)", start, reach)
+            totals = repr(self._chain.totals) if reach > self.head.seq else None
+            lead = 0 if rows[0] == oldest else MAX_UNSIGNED
+            yield Part((rows, totals, lead), partial(self._read, start, stop, lead))
+            stop, reach = start, (rows[0] or start) + MAX_UNSIGNED + SLOTS
+
+    def _read(
+        self, start: int, stop: int, lead: int, problems: list[ChainProblem]
+    ) -> Iterator[bytes]:
+        """Up to `lead` lines before the first checkpoint are left to the part before."""
+        run_on = MAX_UNSIGNED
+        for block, lines in _checked_blocks(self._store, self._chain, start, problems):
+            for line in lines:
+                if lead and not is_checkpoint(line):
+                    lead -= 1
+                else:
+                    lead = 0
+                    yield line
+                if block.last_seq >= stop:
+                    if is_checkpoint(line) or not run_on:
+                        return
+                    run_on -= 1
 
     def _select(self, columns: str, start: int, stop: int) -> tuple[Any, ...]:
-        where = "chain = ? AND last_seq >= ? AND last_seq < ?"
+        where = "chain = ? AND last_seq >= ? AND last_seq < ? AND first_seq <= ?"
         statement = f"SELECT {columns} FROM audit_blocks WHERE {where}"
-        parameters = self.head.chain, start, min(stop, LAST_ID)
+        parameters = self.head.chain, start, min(stop, LAST_ID), self.head.seq
         return self._store.transact_here(lambda records: records.execute(statement, parameters))[0]
 
 

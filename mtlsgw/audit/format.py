@@ -141,6 +141,11 @@ def position_of(line: bytes) -> Position | None:
     return Position(int(match[1]), match[2].decode(), match[3].decode()) if match else None
 
 
+def is_checkpoint(line: bytes) -> bool:
+    """Whether a line says that it is a checkpoint. Nothing is verified."""
+    return (position := position_of(line)) is not None and position.type == "checkpoint"
+
+
 def stamp(time: float) -> str:
     """Format a Unix time as records do. The width is fixed, so text order is time order."""
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
@@ -163,6 +168,7 @@ class Checkpoint(msgspec.Struct, tag="checkpoint", omit_defaults=True):
     kept_from: int  # The gateway itself pruned the records before this one.
     totals: Totals
     closed: bool = False  # The gateway stopped cleanly here.
+    checkpoint_next: bool = False  # No unsigned record may follow. 0.1.0 did not promise that.
 
 
 class _Versioned(msgspec.Struct):

@@ -42,7 +42,7 @@ PRUNED_AT_ONCE = 10_000
 # The length of a time up to its minute. No block spans two minutes.
 MINUTE = len("2027-01-31T14:00")
 KEY_PURPOSE = "audit-chains"
-COLUMNS = "id, chain, first_seq, last_seq, first_time, last_time"
+COLUMNS = "id, chain, first_seq, last_seq, first_time, last_time, allowed, refused"
 
 
 # What the database holds.
@@ -83,6 +83,8 @@ class Block(NamedTuple):
     last_seq: int
     first_time: str
     last_time: str
+    allowed: int  # The chain's totals before this block.
+    refused: int
     lines: bytes | None  # None where a search has left them out.
 
 
@@ -115,6 +117,10 @@ def by_minute(lines: list[bytes]) -> Iterator[tuple[list[bytes], Position, Posit
     for _, group in groupby(placed, lambda each: each[0].time[:MINUTE]):
         minute = list(group)
         yield [line for _, line in minute], minute[0][0], minute[-1][0]
+
+
+def count_into(totals: Totals, lines: list[bytes]) -> None:
+    totals.add([line for line in lines if b'"type":"decision"' in line])
 
 
 def _decode(name: str, state: bytes) -> Chain:
@@ -239,7 +245,7 @@ def _append(
     )
     chain.first, chain.last, chain.hash = chain.first or first.seq, last, hash_of(lines[-1])
     chain.size, chain.closed = chain.size + len(block) + 1, False
-    chain.totals.add([line for line in lines if b'"type":"decision"' in line])
+    count_into(chain.totals, lines)
     for index, line in enumerate(lines) if b'"type":"checkpoint"' in block else ():
         if b'"type":"checkpoint"' in line and (checkpoint := format.read_checkpoint(line)):
             chain.signed = first.seq + index, hash_of(line).decode()

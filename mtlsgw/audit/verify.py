@@ -133,6 +133,7 @@ class _ChainVerifier:
         self._first_unsigned = 0  # The first record that no valid signature covers.
         self._last_checkpoint = 0
         self._forged = False  # Within a run of bad checkpoints, which is reported once.
+        self._checkpoint_next = False  # As the last valid checkpoint says.
         self._unfinished = False  # A line was cut short, which is allowed only for the last.
 
     def step(self, line: bytes) -> None:
@@ -165,6 +166,8 @@ class _ChainVerifier:
             self._problem(1, "is missing: no line is a checkpoint. Was the log reformatted?")
             return
         report.closed = report.closed and report.signed_through == report.last
+        if self._checkpoint_next and report.last > report.signed_through:
+            self._problem(report.signed_through + 1, "was added after the gateway closed the log")
         if self._unfinished:
             self._note(report.last + 1, "is unfinished, as a crash leaves it")
         if 0 < report.kept_from < report.first and not self._partial:
@@ -252,7 +255,7 @@ class _ChainVerifier:
         report.signed_through, report.closed = pending.seq, checkpoint.closed
         report.head = str(Head(checkpoint.chain, pending.seq, hash_of(pending.line).decode()))
         self._first_unsigned, report.kept_from = pending.seq + 1, checkpoint.kept_from
-        self._forged = False
+        self._forged, self._checkpoint_next = False, checkpoint.checkpoint_next
 
     def _forgery(self, seq: int) -> None:
         if not self._forged:
@@ -275,7 +278,7 @@ class _ChainVerifier:
         if head.chain != report.chain:
             self._problem(report.first, f"is of chain {report.chain}, not {head.chain}")
         elif head.seq > report.last:
-            self._problem(report.last + 1, cut_off(head))
+            self._problem(report.last + 1, _cut_off(head))
         elif head.seq < report.first:
             self._note(head.seq, "is a head from before this log begins, so it was not checked")
         elif self._hashes[head.seq] != head.hash:
@@ -296,7 +299,7 @@ def missing(first: int, found: int) -> str:
     return "is missing" + (f", as are all up to {found - 1}" if found - first > 1 else "")
 
 
-def cut_off(head: Head) -> str:
+def _cut_off(head: Head) -> str:
     return f"is missing: the log reached record {head.seq}, so its end was cut off"
 
 

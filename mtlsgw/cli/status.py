@@ -47,8 +47,9 @@ def _gateway(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _verification(found: dict[str, Any]) -> Iterator[str]:
     when = _when(found["verified"]) if found["verified"] else "never"
+    unsigned = found.get("unsigned", ())
     yield {
-        "intact": f"intact; verified {when}",
+        "intact": f"intact{' where signed' if unsigned else ''}; verified {when}",
         "verifying": "being verified",
         "unverified": f"NOT VERIFIED: {found['error']}",
         "damaged": "DAMAGED. Find out why; then `mtlsgw audit accept` ends this alarm.",
@@ -59,6 +60,7 @@ def _verification(found: dict[str, Any]) -> Iterator[str]:
         yield f"  {each['summary']} (found {_when(each['found'])}{accepted})"
     if more := found["problems"] - len(found["damage"]):
         yield f"  and {more} more"
+    yield from unsigned
 
 
 def _backends(status: dict[str, Any]) -> Iterator[tuple[str, str]]:

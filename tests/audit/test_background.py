@@ -8,12 +8,12 @@ from contextlib import closing
 import pytest
 import trio
 
-from mtlsgw.audit import background, format
+from mtlsgw.audit import chains, format
 from mtlsgw.audit.background import BackgroundVerifier
 from mtlsgw.audit.chains import DiskCopy, check_lines
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.store import Store
-from tests.audit.logs import call, events, lines, open_log, records
+from tests.audit.logs import call, events, lines, open_log, records, verified
 
 DAY = 86400
 
@@ -153,13 +153,105 @@ async def test_what_is_removed_while_the_gateway_is_stopped_is_missed(tmp_path, 
         verifier = verifier_of(log, store)
         assert await settled(verifier) == "damaged"
         await verifier.accept("root")
+        await fill(log, 6)  # Other records now have the lost ones' numbers.
+        assert await settled(verifier) == "accepted"
+        assert await settled(verifier_of(log, store)) == "accepted"
+
+
+async def test_an_accepted_loss_is_told_until_its_retention_ends(tmp_path, store, clock):
+    with closing(open_log(tmp_path / "state", keep=2.5 * DAY)) as log:
+        files = await fill(log, 2)
+        await settled(verifier_of(log, store))
+    for path in (files[-1], log.folder / format.CURRENT):
+        path.unlink()
+    with closing(open_log(tmp_path / "state", keep=2.5 * DAY)) as log:
+        verifier = verifier_of(log, store)
+        assert await settled(verifier) == "damaged"
+        await verifier.accept("root")
+        await fill(log, 6, clock)
+        assert await settled(verifier) == "accepted"
+        await log.maintain()
         assert await settled(verifier) == "intact"
+
+
+async def test_an_end_that_is_cut_off_again_is_reported_again(tmp_path, store, clock):
+    path = tmp_path / "state/audit" / format.CURRENT
+    with closing(open_log(tmp_path / "state")) as log:
+        for _ in range(12):
+            call(log)
+            await log.maintain(10)
+        forge(path)
+        verifier = verifier_of(log, store)
+        await settled(verifier)
+        await verifier.accept("root")
+    for kept in (30, 20):
+        path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:kept]))
+        with closing(open_log(tmp_path / "state")) as log:
+            verifier = verifier_of(log, store)
+            assert await settled(verifier) == "damaged"
+            assert "is missing" in str(verifier.damage[0])
+            await verifier.accept("root")
+            assert await settled(verifier) == "accepted"
+
+
+@pytest.mark.parametrize("first", ["a record", "the first checkpoint", "every stretch"])
+async def test_an_acceptance_covers_no_further_change(log, store, first):
+    for _ in range(30):
+        call(log, "alice", "search")
+        call(log, "carol", "lookup")
+        await log.maintain(10)
+    path, verifier = log.folder / format.CURRENT, verifier_of(log, store)
+    for _ in range(120 if first == "every stretch" else 1):
+        forge(path, *((b"checkpoint", b"xheckpoint") if "first" in first else ()))
+        if b"alice" not in path.read_bytes():
+            break
+    further = [(b"search", b"delete"), (b"carol", b"mally"), (b'"seq":149', b'"seq":941')]
+    for change in further:
+        assert await settled(verifier) == "damaged"
+        await verifier.accept("root")
+        call(log)
+        await log.maintain(10)
+        assert await settled(verifier) == "accepted"
+        forge(path, *change)
+    assert await settled(verifier) == "damaged"
+
+
+async def test_an_end_that_stays_unsigned_is_told(tmp_path, store, clock):
+    clock.now -= 600
+    with closing(open_log(tmp_path / "state")) as log:
+        verifier = verifier_of(log, store)
+        call(log)
+        await settled(verifier)
+        (sentence,) = verifier.unsigned
+        assert "from 2 on" in sentence and "still unsigned" in sentence
+        await log.maintain()
+        clock.now += 600
+        call(log)
+        await settled(verifier)
+        assert verifier.unsigned == []
+
+
+def test_a_record_added_to_a_closed_log_fails_and_is_never_signed(tmp_path, clock):
+    with closing(open_log(tmp_path)) as log:
+        call(log)
+    with closing(open_log(tmp_path)) as log:
+        call(log)
+        assert verified(log).ok  # Though it is unsigned, and follows a closing checkpoint.
+    start = lines(log)[1][: -format.SUFFIX_BYTES].replace(b"alice", b"mally")
+    start = start.replace(b'"seq":2', b'"seq":%d' % (log.head.seq + 1))
+    digest = format.chain_hash(log.head.hash.encode(), start)
+    with (log.folder / format.CURRENT).open("ab") as file:
+        file.write(b'%b%b%b"}\n' % (start, format.HASH_FIELD, digest))
+    assert "after the gateway closed" in verified(log).problems[0].text
+    with closing(open_log(tmp_path)) as log:
+        assert verified(log).ok and b"mally" not in b"".join(lines(log))
+    assert b"mally" in (log.folder / records(log, "event")[-1]["set_aside"]).read_bytes()
 
 
 async def test_a_pass_reads_only_what_has_changed(log, store, monkeypatch):
     await fill(log)
-    verifier, read, verify = verifier_of(log, store), [], background.verify
-    monkeypatch.setattr(background, "verify", lambda *a, **k: read.append(1) or verify(*a, **k))
+    verifier, read, verify = verifier_of(log, store), [], chains.verify
+    monkeypatch.setattr(chains, "verify", lambda *a, **k: read.append(1) or verify(*a, **k))
     counts = []
     for write in (False, False, True):
         call(log) if write else None

@@ -2,8 +2,9 @@
 
 import pytest
 
-from mtlsgw.audit import fleet, format
+from mtlsgw.audit import fleet, format, shipping
 from mtlsgw.audit.background import BackgroundVerifier
+from mtlsgw.audit.verify import verify
 from tests.audit.conftest import clock
 from tests.audit.logs import call
 from tests.audit.test_background import DAY, settled
@@ -21,6 +22,16 @@ DAMAGE = {
     "whole parts": "DELETE FROM audit_blocks WHERE chain = ? AND last_seq BETWEEN 25 AND 95",
     "the end": "DELETE FROM audit_blocks WHERE chain = ? AND last_seq > 100",
     "the chain": "DELETE FROM audit_chains WHERE chain = ?",
+    **{
+        column: f"UPDATE audit_blocks SET {column} = {value} WHERE {OF_CHAIN.format(50)}"
+        for column, value in (
+            ("first_time", "'2001-01-01T00:00:00.000Z'"),
+            ("last_time", "'2001-01-01T00:00:00.000Z'"),
+            ("first_seq", "first_seq - 1"),
+            ("allowed", "allowed + 1"),
+            ("refused", "refused + 1"),
+        )
+    },
 }
 
 
@@ -50,10 +61,13 @@ async def test_damage_to_another_nodes_chain_is_found_and_reaches_every_node(new
     store.transact_here(lambda records: records.execute(DAMAGE[how], [there.head.chain]))
     assert await settled(verifier) == "damaged"
     assert {(each.place, each.chain) for each in verifier.damage} == {("store", there.head.chain)}
+    if how != "the chain":  # For that, the command needs a head.
+        reports = fleet.verify_fleet(fleet.FleetReader(store), KEYS, [], lambda *a: verify(*a[:3]))
+        assert not all(report.ok for _, report in reports)
     await other.refresh()
     assert other.state == "damaged"
     await other.accept("root")
-    assert await settled(verifier) == ("intact" if how == "the chain" else "accepted")
+    assert await settled(verifier) == "accepted"
 
 
 async def test_pruning_a_chains_beginning_or_a_retired_chain_is_no_damage(new_log, store, clock):
@@ -68,3 +82,50 @@ async def test_pruning_a_chains_beginning_or_a_retired_chain_is_no_damage(new_lo
     (left,) = fleet.FleetReader(store).chains().values()
     assert left.first > 1
     assert await settled(verifier) == "intact"
+    assert await settled(BackgroundVerifier(here, store, KEYS)) == "intact"
+
+
+def go_back(store, log, seq):
+    """As in a database restored to when that chain had reached about `seq`, and had no heads."""
+
+    def change(records):
+        name, chain = log.head.chain, log.shipper._new_chain()
+        old = "SELECT lines FROM audit_blocks WHERE chain = ? AND last_seq <= ? ORDER BY last_seq"
+        blocks = records.execute(old, [name, seq])
+        records.execute("DELETE FROM records WHERE kind LIKE ?", ["audit-%"])
+        for table in ("audit_blocks", "audit_chains"):
+            records.execute(f"DELETE FROM {table} WHERE chain = ?", [name])
+        for (block,) in blocks:
+            shipping._append(records, chain, *next(shipping.by_minute(block.split(b"\n"))))
+            shipping.save_chain(records, chain)
+
+    store.transact_here(change)
+
+
+@pytest.mark.parametrize("left", [0, 40])
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_a_loss_shows_though_the_store_lost_its_heads_too(new_log, store, left, restarted):
+    here, retired = new_log("here"), new_log("retired")
+    await write(retired, 8)
+    verifier = BackgroundVerifier(here, store, KEYS)
+    assert await settled(verifier) == "intact"
+    go_back(store, retired, left)
+    verifier = BackgroundVerifier(here, store, KEYS) if restarted else verifier
+    assert await settled(verifier) == "damaged"
+    assert await settled(BackgroundVerifier(new_log("new"), store, KEYS)) == "damaged"
+    await ship(retired)  # Its node comes back.
+    assert await settled(verifier) == "intact"
+
+
+@pytest.mark.parametrize("changed", ["end", "totals"])
+async def test_a_chains_own_row_cannot_hide_records(new_log, store, changed):
+    here, there = new_log("here"), new_log("there")
+    await write(there, 1)
+    early = fleet.FleetReader(store).chains()[there.head.chain]
+    await write(there, 7)
+    verifier = BackgroundVerifier(here, store, KEYS)
+    assert await settled(verifier) == "intact"
+    chain = fleet.FleetReader(store).chains()[there.head.chain]
+    chain.totals = early.totals
+    store.transact_here(lambda r: shipping.save_chain(r, early if changed == "end" else chain))
+    assert await settled(verifier) == "damaged"
