@@ -2,6 +2,7 @@
 
 Where the log leaves a doubt, the outcome is the one that restricts. An act with no result, as after
 a crash, may have happened: so it counts if it blocks or forgets, and not if it lifts a block.
+The same holds for every act in a log that does not verify.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,10 +10,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from mtlsgw.audit.format import END, parse_stamp
+from mtlsgw.audit.format import END, MAX_UNSIGNED, parse_stamp
 from mtlsgw.audit.query import WINDOW
 from mtlsgw.audit.reader import Reader
+from mtlsgw.audit.verify import verify
 from mtlsgw.identity import blocks
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.store.records import Transaction
@@ -49,7 +52,14 @@ class Act(NamedTuple):
         return parse_stamp(self.decision.time)
 
 
-def read_acts(reader: Reader, start: int) -> list[Act]:
+def verifies(reader: Reader, start: int, key: Ed25519PublicKey) -> bool:
+    """Whether all that `read_acts` reads is as it was written. This blocks."""
+    lines = reader.lines(max(start - SPAN - MAX_UNSIGNED - 1, 0), END)  # So from a checkpoint.
+    report = verify(lines, key, partial=True)
+    return report.ok and report.first <= max(start, report.kept_from)
+
+
+def read_acts(reader: Reader, start: int, verified: bool) -> list[Act]:
     """The acts that ended at or after record `start`, oldest first. This blocks.
 
     A long log takes a while, so call it before the transaction that uses the acts.
@@ -57,6 +67,8 @@ def read_acts(reader: Reader, start: int) -> list[Act]:
     acts = []
     for decision in _records(reader, max(start - SPAN, 0), END, b'"method":"admin/'):
         if decision.decision != "allowed" or decision.method not in METHODS:
+            continue
+        if decision.method == UNBLOCK and not verified:
             continue
         later = _records(reader, decision.seq + 1, decision.seq + SPAN, decision.request.encode())
         result = next((each for each in later if each.of == decision.seq), None)
@@ -91,7 +103,9 @@ def _records(reader: Reader, start: int, stop: int, text: bytes) -> Iterator[Log
     for line in reader.lines(start, stop, text):
         if text in line:
             with suppress(ValueError):
-                yield msgspec.json.decode(line, type=LoggedRecord)
+                record = msgspec.json.decode(line, type=LoggedRecord)
+                parse_stamp(record.time)
+                yield record
 
 
 def _blocks_of(decision: LoggedRecord, at: float | None) -> Iterator[blocks.Block]:

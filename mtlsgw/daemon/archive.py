@@ -1,6 +1,7 @@
 """The format of a backup: a tar archive whose members are named as in the state folder.
 
-Its first member is `backup.json`, with the format's version. A backup of version 0.1.0 has none.
+Its first member is `backup.json`, with the format's version. Its last is `backup.sha256`, with the
+digest of all bytes before that member. A backup of version 0.1.0 has neither.
 
 Homes are written by children, which are not trusted and may be running. So packing follows no link
 and opens only files and folders. Holes and hard links are kept as such, so that a home takes no
@@ -8,11 +9,16 @@ more room in the archive than on the disk. Unpacking makes links last, so it wri
 """
 
 import errno
+import hashlib
+import lzma
 import os
 import stat
 import tarfile
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from gzip import BadGzipFile
 from io import BytesIO
 from pathlib import Path
 from tarfile import TarFile, TarInfo
@@ -25,7 +31,7 @@ from mtlsgw.sandbox.measure import FILE_FLAGS, FOLDER_FLAGS, MAX_DEPTH
 from pki.errors import UserError
 from pki.files import opened
 
-MANIFEST, HOMES = "backup.json", "homes"
+MANIFEST, DIGEST, HOMES = "backup.json", "backup.sha256", "homes"
 FORMAT = 1
 HOME_DEPTH = 3  # A home is homes/BACKEND/OWNER.
 # These hold only downloads. The other caches also hold the programs that npx, uvx and the like run,
@@ -36,20 +42,39 @@ ATTEMPTS = 3  # To copy a file while it does not change.
 CHUNK = 2**20
 COPY_SECONDS = 5  # A backup of version 0.1.0 is dated by when its store's copy was finished.
 
+DAMAGE = (tarfile.TarError, ValueError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
+
 Extents = list[tuple[int, int]]  # The offset and length of each part of a file that is no hole.
 
 
 class Manifest(msgspec.Struct):
     """What a backup says of itself."""
 
-    format: int
+    format: int  # 0 stands for a backup of version 0.1.0.
     started: float = 0  # It holds all that was stored before this time.
 
 
 def add_manifest(archive: TarFile, started: float) -> None:
-    content, entry = msgspec.json.encode(Manifest(FORMAT, started)), TarInfo(MANIFEST)
-    entry.size, entry.mode, entry.mtime = len(content), 0o600, started
+    _add_bytes(archive, MANIFEST, msgspec.json.encode(Manifest(FORMAT, started)))
+
+
+def add_digest(archive: TarFile) -> None:
+    """Call this last. It reads the archive back, since packing may take back what it wrote."""
+    _add_bytes(archive, DIGEST, _digest(archive, archive.offset))
+
+
+def _add_bytes(archive: TarFile, name: str, content: bytes) -> None:
+    entry = TarInfo(name)
+    entry.size, entry.mode, entry.mtime = len(content), 0o600, int(time.time())
     archive.addfile(entry, BytesIO(content))
+
+
+def _digest(archive: TarFile, size: int) -> bytes:
+    digest = hashlib.sha256()
+    archive.fileobj.seek(0)
+    for done in range(0, size, CHUNK):
+        digest.update(archive.fileobj.read(min(CHUNK, size - done)))
+    return f"{digest.hexdigest()}\n".encode()
 
 
 # Packing homes.
@@ -177,44 +202,70 @@ def _home_of(path: str) -> str:
 def unpack(file: IO[bytes], folder: Path) -> Manifest:
     """Unpack a backup into a new folder. Raises UserError unless it is a whole backup."""
     try:
-        with tarfile.open(fileobj=file) as archive:
-            members = {member.name: member for member in archive}
+        with _open(file) as archive:
+            listed = list(archive)
             # tarfile takes a cut or a damaged header for the end.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(2 * tarfile.BLOCKSIZE) != bytes(2 * tarfile.BLOCKSIZE):
                 raise ValueError("it is cut short or damaged")
-            manifest = _read_manifest(archive, members)
-            members.pop(MANIFEST, None)
+            while rest := archive.fileobj.read(CHUNK):
+                if rest.strip(b"\0"):
+                    raise ValueError("it is damaged: data follows its end")
+            manifest, content = _read_manifest(archive, listed)
+            members = {member.name: member for member in content}
             folder.mkdir(mode=0o700)
             for member in members.values():
                 _require_plain(member)
                 _unpack_member(archive, member, folder)
         for link in filter(TarInfo.issym, members.values()):
             (folder / link.name).symlink_to(link.linkname)
-    except (tarfile.TarError, ValueError, EOFError, FileExistsError, NotADirectoryError) as error:
-        why = str(error).splitlines()[0].rstrip(":")
-        raise UserError(f"this is not a usable backup, so nothing was changed: {why}") from None
+    except (*DAMAGE, FileExistsError, NotADirectoryError) as error:
+        raise unusable(str(error)) from None
     return manifest
 
 
-def _read_manifest(archive: TarFile, members: dict[str, TarInfo]) -> Manifest:
-    if MANIFEST in members and (content := archive.extractfile(members[MANIFEST])):
-        manifest = msgspec.json.decode(content.read(CHUNK), type=Manifest)
-        if manifest.format > FORMAT:
-            raise UserError("this backup was made by a newer mtlsgw; upgrade to restore it")
-        return manifest
-    if not (first := members.get(STORE) or members.get("audit")):
-        raise ValueError("it holds neither a store nor an audit log")
-    return Manifest(0, first.mtime - COPY_SECONDS)
+def unusable(why: str) -> UserError:
+    return UserError(f"this is not a usable backup, so nothing was changed: {why}")
+
+
+def _open(file: IO[bytes]) -> TarFile:
+    try:
+        return tarfile.open(fileobj=file)
+    except tarfile.ReadError:
+        raise ValueError("it is not a tar file, or its beginning is damaged") from None
+
+
+def _read_manifest(archive: TarFile, members: list[TarInfo]) -> tuple[Manifest, list[TarInfo]]:
+    """Check the digest. Return the manifest, and the members that hold the state."""
+    by_name = {member.name: member for member in members}
+    if not by_name.keys() & {MANIFEST, DIGEST}:
+        if not (first := by_name.get(STORE) or by_name.get("audit")):
+            raise ValueError("it holds neither a store nor an audit log")
+        return Manifest(0, first.mtime - COPY_SECONDS), members
+    manifest = msgspec.json.decode(_content(archive, by_name.get(MANIFEST)), type=Manifest)
+    if manifest.format > FORMAT:
+        raise UserError("this backup was made by a newer mtlsgw; upgrade to restore it")
+    if _content(archive, by_name.get(DIGEST)) != _digest(archive, by_name[DIGEST].offset):
+        raise ValueError("it has changed since it was made, as its checksum shows")
+    end = members.index(by_name[DIGEST])
+    # The manual of version 0.1.0 had homes added with `tar -r`. The backup already holds them.
+    if added := [each.name for each in members[end + 1 :] if each.name.split("/")[0] != HOMES]:
+        raise ValueError(f"{added[0]!r} was added to it after it was made")
+    return manifest, members[1:end]
+
+
+def _content(archive: TarFile, member: TarInfo | None) -> bytes:
+    if not (member and member.isreg() and (file := archive.extractfile(member))):
+        raise ValueError("it is cut short or damaged")
+    return file.read(CHUNK)
 
 
 def _require_plain(member: TarInfo) -> None:
     parts, home = member.name.split("/"), _home_of(member.name)
     is_plain = parts[0] in (STORE, "audit", "keys", HOMES) and not {"", ".", ".."} & {*parts}
     if member.islnk():
-        is_plain &= _home_of(member.linkname) == home != "" and ".." not in member.linkname.split(
-            "/"
-        )
+        target = member.linkname
+        is_plain &= _home_of(target) == home != "" and ".." not in target.split("/")
     if not is_plain or not (home or member.isdir() or member.isreg()):
         raise ValueError(f"it holds {member.name!r}, which no backup does")
 

@@ -13,19 +13,21 @@ from typing import IO, Any
 from mtlsgw.audit.format import CURRENT, Segment, audit_folder, rotated_files
 from mtlsgw.audit.writer import sole_writer
 from mtlsgw.controls import approvals
-from mtlsgw.daemon.archive import HomePacker, add_manifest
-from mtlsgw.daemon.state import STORE
+from mtlsgw.daemon.archive import HomePacker, add_digest, add_manifest
+from mtlsgw.daemon.state import STORE, store_has_gone_back
 from mtlsgw.sandbox.paths import hidden_paths, protected_paths
 from mtlsgw.secrets.storage import (
     FLEET,
     connect_store,
-    is_store_empty,
+    is_store_lost,
     load_keys,
     require_key,
     require_no_restore,
     require_whole_state,
 )
 from mtlsgw.settings.model import Config
+from mtlsgw.store import commits
+from mtlsgw.store.heartbeat import Heartbeat, heartbeat_path
 from mtlsgw.store.keys import Keys, master_path
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.sqlite import store_path
@@ -42,6 +44,7 @@ def write_backup(config: Config, out: IO[bytes]) -> list[str]:
     require_no_restore(state_dir)
     if config.settings.store is None:  # A fleet's is not on its nodes.
         require_whole_state(state_dir)
+        _require_current_store(state_dir)
     has_store = (state_dir / STORE).exists()
     if not (has_store or audit_folder(state_dir).exists()):
         raise UserError(f"there is nothing to back up in {state_dir}; has the gateway run?")
@@ -55,8 +58,18 @@ def write_backup(config: Config, out: IO[bytes]) -> list[str]:
             archive.add(path.resolve(), str(path.relative_to(state_dir)), recursive=False)
         homes = HomePacker(archive, out)
         homes.add_all(state_dir)
+        add_digest(archive)
     out.flush()
     return homes.problems
+
+
+def _require_current_store(state_dir: Path) -> None:
+    """A copy of a store that has gone back would no longer show that."""
+    if store_has_gone_back(state_dir):
+        raise UserError(
+            f"{state_dir / STORE} is older than the audit log; put the newer one back, or start"
+            " the gateway on it once, which repairs it"
+        )
 
 
 def exposure(config: Config, file: Path) -> str | None:
@@ -123,7 +136,8 @@ def _beside_the_records(state_dir: Path) -> Iterator[Path]:
 # Moving a lone gateway's store into a fleet's database.
 
 Rows = list[tuple[Any, ...]]
-ALL_RECORDS = "SELECT kind, key, value, expires FROM records WHERE kind <> ?"
+ALL_RECORDS = "SELECT kind, key, value, expires FROM records WHERE kind NOT IN (?, ?)"
+NOT_MOVED = FLEET, commits.KIND
 
 
 def migrate(config: Config) -> tuple[Counter[str], Path]:
@@ -137,9 +151,12 @@ def migrate(config: Config) -> tuple[Counter[str], Path]:
     audit_folder(state_dir).mkdir(mode=0o700, exist_ok=True)
     with sole_writer(audit_folder(state_dir)):  # So no gateway runs on this state meanwhile.
         with closing(Store.open(state_dir)) as lone:
-            rows = lone.transact_here(lambda records: records.execute(ALL_RECORDS, (FLEET,)))
+            rows = lone.transact_here(lambda records: records.execute(ALL_RECORDS, NOT_MOVED))
         with closing(connect_store(config)) as fleet:
             fleet.transact_here(lambda records: _fill(records, config, rows), lock=FLEET)
+        # Without a heartbeat, the log that is yet to be shipped would mean a restored database.
+        heartbeat_path(state_dir).unlink(missing_ok=True)
+        Heartbeat(state_dir)
         old.rename(kept)
         sync_folder(state_dir)
     return Counter(kind for kind, *_ in rows), kept
@@ -152,8 +169,9 @@ def _require_movable(config: Config, old: Path, kept: Path) -> None:
     if not old.exists():
         raise UserError(f"there is no {old} to migrate")
     require_no_restore(state_dir)
-    if is_store_empty(state_dir):
+    if is_store_lost(state_dir):
         require_whole_state(state_dir)
+    _require_current_store(state_dir)
     if kept.exists():
         raise UserError(f"{kept} is left from an earlier migration; move it away")
     # Sealed values, digests and session ids all rest on that key.
@@ -167,7 +185,7 @@ def _require_movable(config: Config, old: Path, kept: Path) -> None:
 
 
 def _fill(records: Transaction, config: Config, rows: Rows) -> None:
-    present = set(records.execute(ALL_RECORDS, (FLEET,)))
+    present = set(records.execute(ALL_RECORDS, NOT_MOVED))
     if present and present != set(rows):
         raise UserError(
             "the database is already in use, and two states cannot be merged;"

@@ -21,7 +21,7 @@ from mtlsgw.daemon.loading import (
     open_dry_store,
     token_port,
 )
-from mtlsgw.daemon.state import SERVICE_STATE, enter_state
+from mtlsgw.daemon.state import SERVICE_STATE, STORE, enter_state, store_has_gone_back
 from mtlsgw.identity.trust import Trust
 from mtlsgw.policy.lint import delegate_warnings
 from mtlsgw.protocol.refusals import Refused
@@ -52,7 +52,8 @@ class Findings:
         try:
             yield
         except (UserError, OSError, Refused) as error:
-            self.errors.append(str(error))
+            if str(error) not in self.errors:
+                self.errors.append(str(error))
 
 
 async def check(path: Path) -> Findings:
@@ -68,6 +69,11 @@ async def check(path: Path) -> Findings:
         enter_state(config)
         _check_host(config, findings)
         store = held.enter_context(closing(open_dry_store(config)))
+        if store_has_gone_back(state_dir := config.settings.state_dir):
+            findings.warnings.append(
+                f"{state_dir / STORE} is older than the audit log; put the newer one back, or the"
+                " gateway repairs it, and admits only administrators until `mtlsgw confirm`"
+            )
         await store.verify()
         await _check_trust(config.settings, store, findings)
         catalogs = await _check_backends(config, store, findings)

@@ -4,12 +4,13 @@
 2. The operator agrees to the plan. The list of paths to swap is then written, which commits it.
 3. Each path is swapped by renames. What it replaces goes to `state_dir/replaced-TIME`.
 
-No store can be opened while `restoring` exists. A later restore discards it if it was not
-committed, and else finishes it. All stays within the state folder, which no backend can read.
+No store can be opened while `restoring` is in use. If the restore is interrupted before it is
+committed, the next command discards it; if after, the next restore finishes it. All stays within
+the state folder, which no backend can read.
 """
 
-import fcntl
 import filecmp
+import hashlib
 import os
 import stat
 import time
@@ -23,26 +24,29 @@ import msgspec
 
 from mtlsgw.audit import replay
 from mtlsgw.audit.format import audit_folder, key_path
+from mtlsgw.audit.reader import Reader
+from mtlsgw.audit.shipping import Chain, read_chains
 from mtlsgw.audit.writer import AuditLog, sole_writer
 from mtlsgw.controls.records import EncryptedRecords
-from mtlsgw.daemon import carry
-from mtlsgw.daemon.archive import HOMES, unpack
-from mtlsgw.daemon.rollback import read_executions, restore_executions
-from mtlsgw.daemon.state import STORE, become_owner, require_known_formats
+from mtlsgw.daemon import carry, integrity, rollback
+from mtlsgw.daemon.archive import CHUNK, HOMES, Manifest, unpack, unusable
+from mtlsgw.daemon.state import STORE, SWAP, become_owner, only_restore
 from mtlsgw.identity import blocks, restored
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.sandbox.homes import clear_leftovers, remove_homes, remove_tree
+from mtlsgw.sandbox.homes import clear_leftovers, homes_of, remove_homes, remove_tree
 from mtlsgw.secrets import broker
-from mtlsgw.secrets.storage import LOG_FILES, RESTORING, connect_store, is_store_empty
+from mtlsgw.secrets.storage import FLEET, KEY, LOG_FILES, RESTORING, connect_store
 from mtlsgw.settings.model import Config
+from mtlsgw.store.commits import CommitCounter, commits_path
+from mtlsgw.store.heartbeat import Heartbeat, heartbeat_path
 from mtlsgw.store.keys import Keys, master_path
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
 from pki.errors import UserError
-from pki.files import opened, replace_file
+from pki.files import replace_file
 from pki.verify import format_time
 
-UNPACKED, SWAP = "new", "swap.json"  # In RESTORING.
+UNPACKED = "new"  # In RESTORING.
 NAMES_SHOWN = 20
 
 
@@ -50,9 +54,11 @@ class Swap(msgspec.Struct):
     """A committed restore: the paths to put in place, and where to set aside what is there."""
 
     format: Literal[1]
+    file: str  # Tells one backup from another.
     backup: str  # When it was made.
     aside: str
     paths: list[str]
+    removed: list[str]  # These are set aside, and nothing takes their place.
 
 
 def restore(
@@ -60,21 +66,21 @@ def restore(
 ) -> None:
     """Restore the backup in `file`. `agree` gets the plan, and raises to leave all as it is."""
     state_dir = config.settings.state_dir
-    work = state_dir / RESTORING
+    work, mark = state_dir / RESTORING, hashlib.sha256(file.read(CHUNK)).hexdigest()
+    file.seek(0)
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     become_owner(config)
-    with _only_restore(state_dir):
-        if (work / SWAP).exists():
+    with only_restore(state_dir):
+        if work.exists():
             say("Finishing a restore that was interrupted.")
-            _finish(config, say)
+            if _finish(config, say).file == mark:
+                return
         with _no_gateway(state_dir):
             clear_leftovers(state_dir)
-            if work.exists():
-                remove_tree(work)
             work.mkdir(mode=0o700)
             try:
-                draft = Draft(config, unpack(file, work / UNPACKED).started)
-                swap = draft.prepare()
+                draft = Draft(config, unpack(file, work / UNPACKED))
+                swap = draft.prepare(mark)
                 agree(draft.plan)
                 os.sync()
             except BaseException:
@@ -82,16 +88,6 @@ def restore(
                 raise
             replace_file(work / SWAP, msgspec.json.encode(swap), 0o600)
         _finish(config, say)
-
-
-@contextmanager
-def _only_restore(state_dir: Path) -> Iterator[None]:
-    with opened(state_dir) as folder:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another restore is running in {state_dir}") from None
-        yield
 
 
 @contextmanager
@@ -108,11 +104,14 @@ def _no_gateway(state_dir: Path) -> Iterator[None]:
         yield
 
 
-def _finish(config: Config, say: Callable[[str], None]) -> None:
+def _finish(config: Config, say: Callable[[str], None]) -> Swap:
     """Carry out a committed restore. It can be repeated from any point."""
     state_dir = config.settings.state_dir
     work = state_dir / RESTORING
     swap = msgspec.json.decode((work / SWAP).read_bytes(), type=Swap)
+    for path in swap.removed:
+        if os.path.lexists(state_dir / path):
+            _move(path, state_dir, state_dir / swap.aside)
     for path in swap.paths:
         if (work / UNPACKED / path).exists():
             # SQLite would apply the old store's write-ahead log to the new store.
@@ -121,12 +120,16 @@ def _finish(config: Config, say: Callable[[str], None]) -> None:
                     _move(old, state_dir, state_dir / swap.aside)
             _move(path, work / UNPACKED, state_dir)
     os.sync()
-    with closing(AuditLog(state_dir, config.settings.audit, b"")) as log:
-        log.event("restored", backup=swap.backup)
+    try:
+        with closing(AuditLog(state_dir, config.settings.audit, b"")) as log:
+            log.event("restored", backup=swap.backup)
+    except UserError as error:  # To stay unfinished would keep out every other restore too.
+        say(f"The restore is not on record, and the gateway will not start yet: {error}.")
     remove_tree(work)
     say(f"Restored the backup of {swap.backup}.")
     if (state_dir / swap.aside).exists():
         say(f"What it replaced is in {state_dir / swap.aside}; remove that when all works.")
+    return swap
 
 
 def _move(path: str, source: Path, target: Path) -> None:
@@ -142,115 +145,198 @@ class Draft:
     """An unpacked backup, while it is brought up to date. `plan` says what restoring it does."""
 
     config: Config
-    started: float  # When the backup was made.
+    manifest: Manifest
     plan: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._present = self.config.settings.state_dir
-        self._new = self._present / RESTORING / UNPACKED
+        self._present = present = self.config.settings.state_dir
+        self._new = new = present / RESTORING / UNPACKED
         self._is_node = self.config.settings.store is not None
-        self._when = format_time(self.started)
-        self._continues = carry.log_continues(self._present, self._new)
-        self._logs = carry.logs_since(self.started, self._present, self._new, self._continues)
+        integrity.require_usable(new, self._is_node)
+        self._flaws = [] if self.manifest.format else integrity.flaws_of(new, present)
+        self._when = format_time(self.manifest.started)
+        self._continues = carry.log_continues(present, new)
+        self._evidence = carry.evidence_since(self.manifest.started, present, new, self._continues)
+        self._takes_log = not self._continues and bool(self._paths(LOG_FILES))
+        self._removed: list[str] = []
 
-    def prepare(self) -> Swap:
-        self._require_fit()
-        self.plan.append(f"The backup of {self._when} goes into {self._present}.")
-        acts = [act for log in self._logs for act in replay.read_acts(*log)]
-        checks = self._prepare_node(acts) if self._is_node else self._prepare_store(acts)
+    def prepare(self, file: str) -> Swap:
+        self.plan.append(f"This restores the backup of {self._when} into {self._present}.")
+        self._describe_origin()
+        checks = self._prepare_node() if self._is_node else self._prepare_store()
         homes = self._paths(f"{HOMES}/*/*")
-        self._tell(f"Homes that go back to that time: {len(homes)}. Any others stay as they are.")
+        self._tell(f"Backends' homes that go back to that time: {len(homes)}. The rest stay.")
         paths = [*self._paths(STORE), *self._prepare_log(), *self._prepare_keys(), *homes]
-        self._require_one_disk(paths)
+        self._require_one_disk(paths + self._removed)
         if checks:
-            self.plan.append("Only administrators will be admitted at first. As one of them:")
-            for check in (*checks, "then run `mtlsgw confirm`"):
+            self.plan.append(
+                "Only administrators will be admitted at first. Start the gateway, and then:"
+            )
+            for check in (*checks, "run `mtlsgw confirm`, to admit everyone"):
                 self._tell(check)
-        return Swap(
-            1, self._when, f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}", paths
-        )
+        aside = f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        return Swap(1, file, self._when, aside, paths, self._removed)
 
-    def _require_fit(self) -> None:
-        require_known_formats(self._new)
-        if self._is_node and (self._new / STORE).exists():
-            raise UserError(
-                "this is a single gateway's backup, but `store` is set; restore it without that"
-                " setting, then run `mtlsgw store migrate`"
+    def _describe_origin(self) -> None:
+        if not self._continues and self._replaces(key_path):
+            self._tell(
+                "WARNING: this backup is of another gateway, or from before this one started"
+                " afresh: its audit log is signed with another key."
             )
-        if not (self._is_node or (self._new / STORE).exists()):
-            raise UserError(
-                "this backup is of a fleet's node, and holds no store; set `store` as it was there"
+        if self._replaces(master_path):
+            self._tell(
+                "WARNING: the master key is replaced with the backup's. Secrets, logins and used"
+                " idempotency keys that were stored under the present one are lost."
             )
-        if self._paths(LOG_FILES) and not carry.log_continues(self._new, self._new):
-            raise UserError("the backup's audit log or its key is damaged; restore another backup")
+        if not self.manifest.format:
+            self._tell("Version 0.1.0 made it, with no checksum, so some damage would not show.")
+        if self._flaws:
+            self._tell(f"WARNING: it has damage: {self._flaws[0]}.")
+        if not self._evidence.verified:
+            self._tell("WARNING: the audit log is damaged, so no block is lifted on its word.")
 
-    def _prepare_store(self, acts: list[replay.Act]) -> list[str]:
+    def _replaces(self, key: Callable[[Path], Path]) -> bool:
+        ours, theirs = key(self._present), key(self._new)
+        return ours.exists() and theirs.exists() and not filecmp.cmp(ours, theirs, shallow=False)
+
+    # A single gateway's store.
+
+    def _prepare_store(self) -> list[str]:
         """Return what an administrator must check before everyone is admitted."""
-        if is_store_empty(self._new):
-            raise UserError("the backup's store is empty; restore an older backup")
         with closing(Store.open(self._new)) as store:
-            return store.transact_here(lambda records: self._update(records, acts))
+            return store.transact_here(self._update)
 
-    def _update(self, records: Transaction, acts: list[replay.Act]) -> list[str]:
-        if not carry.is_sound(records):
-            raise UserError("the backup's store is damaged; restore another backup")
+    def _update(self, records: Transaction) -> list[str]:
+        acts, executions, verified = self._evidence
+        encrypted, counter = EncryptedRecords(Keys.load(self._new)), self._counter()
         before = blocks.read_blocks(records)
         replay.replay_blocks(records, acts)  # First, so that a later, narrower block stays so.
-        # Used keys are stored under the master key, so those under another are of no use.
-        keys = master_path(self._present), master_path(self._new)
-        is_newer = self._continues and not (keys[0].exists() and _differ(*keys))
-        whole = carry.carry_store(records, self._present, is_newer) and is_newer
+        is_newer = self._continues and not self._replaces(master_path)
+        is_newer &= carry.read_store(self._present, counter.has_gone_back) is False
+        whole = carry.carry_store(records, encrypted, self._present, is_newer) and is_newer
         after = blocks.read_blocks(records)
-        self._tell("Secrets and logins go back to that time, but for logouts and withdrawn grants.")
+        self._tell(
+            "Secrets and logins go back to that time. Later logouts and withdrawn grants hold."
+        )
         self._list("Blocked since, and kept", [t for t in after if after[t] != before.get(t)])
         self._list("Unblocked since", [target for target in before if target not in after])
-        for name, at in self._forget(broker.forgotten(records), acts).items():
+        rollback.replay_removals(records, acts)
+        for name, at in self._leave_out(broker.forgotten(records)).items():
             broker.forget(records, name, at)
-        for act in acts:
-            if act.decision.method == replay.LOGOUT:
-                broker.forget_login(records, act.decision.identity, act.decision.tool)
+        self._set_aside_homes([*rollback.leavers(records), *self._not_forgotten_here(records)])
         if whole:
             self._tell("The newest CRLs, used idempotency keys and approvals are kept.")
         else:
-            self._tell("No store that went on from this backup can be read in full.")
-            encrypted = EncryptedRecords(Keys.load(self._new))
-            for log in self._logs:
-                restore_executions(records, encrypted, self.config.settings, read_executions(*log))
-            restored.require_confirmation(records, self._checks())
+            self._tell(
+                "The store that was in use after this backup is gone or damaged, so some later"
+                " changes are unknown."
+            )
+            rollback.restore_executions(records, encrypted, self.config.settings, executions)
+            checks = rollback.checks(self._when, self._continues and verified)
+            restored.require_confirmation(records, checks)
+        counter.mark_repaired(records)
         unconfirmed = restored.read(records)
         return unconfirmed.checks if unconfirmed else []
 
-    def _checks(self) -> list[str]:
-        since = f"since {self._when}"
-        return [
-            "publish the newest CRL with `mtlsgw publish CA_DIR`",
-            *(() if self._continues else [f"repeat each `block` and `forget` {since}"]),
-            f"repeat each change to secrets and their grants {since}",
-            f"make sure that no client retries a call made {since}, which may run twice",
-        ]
+    def _counter(self) -> CommitCounter:
+        """Counts on from the present state. The new store has all that the log shows so far."""
+        try:
+            counter = CommitCounter(self._present)
+        except UserError:
+            counter = CommitCounter(self._new)
+            self._set_aside(commits_path(self._present))
+        with suppress(UserError):  # There is no log.
+            log = Reader(audit_folder(self._present if self._continues else self._new)).summary()
+            counter.log_position = lambda: (log.chain, log.last.seq)
+        return counter
 
-    def _prepare_node(self, acts: list[replay.Act]) -> list[str]:
+    def _not_forgotten_here(self, records: Transaction) -> list[str]:
+        """The names that were forgotten after the present state's time."""
+        known = carry.read_store(self._present, broker.forgotten)
+        if known is None or self._continues:
+            return []
+        return [name for name, at in broker.forgotten(records).items() if known.get(name, 0) < at]
+
+    # A node's. Its store is only read.
+
+    def _prepare_node(self) -> list[str]:
         self._tell(
             "This is a node of a fleet. Its store is in PostgreSQL, which this leaves as it is;"
             " to restore that, use PostgreSQL's own tools."
         )
-        forgotten: dict[str, float] = {}
         try:
-            with closing(connect_store(self.config)) as store:
-                forgotten = store.transact_here(broker.forgotten)
-        except (UserError, Refused):
-            self._tell(f"That store cannot be read, so repeat each `forget` since {self._when}.")
-        self._forget(forgotten, acts)
+            with closing(connect_store(self.config, self._new)) as store:
+                store.transact_here(self._consult_fleet)
+        except (UserError, Refused) as error:
+            why = error.detail if isinstance(error, Refused) else error
+            raise UserError(f"nothing was changed: {why}") from None
         return []
 
-    def _forget(self, stored: dict[str, float], acts: list[replay.Act]) -> dict[str, float]:
+    def _consult_fleet(self, records: Transaction) -> None:
+        if master_path(self._new).exists() and self.config.settings.store_key is None:
+            fingerprint = Keys.load(self._new).fingerprint
+            if records.get(FLEET, KEY) not in (None, fingerprint):
+                raise UserError("this backup is of another fleet than the one that `store` names")
+        self._leave_out(broker.forgotten(records))
+        self._set_aside_homes(rollback.leavers(records))
+        self._takes_log = self._takes_log and self._fleet_can_take_log(read_chains(records))
+        if self._takes_log and not self._heartbeat_is_ahead(records):
+            # With none, the node compares the database with the restored log when it starts.
+            self._set_aside(heartbeat_path(self._present))
+
+    def _fleet_can_take_log(self, chains: dict[str, Chain]) -> bool:
+        """Whether the backup's log has all that the database has of its chain, and can go on."""
+        log = Reader(audit_folder(self._new)).summary()
+        shipped = chains.get(log.chain)
+        is_shared = shipped is not None and shipped.last_seq >= log.first.seq
+        if shipped and is_shared and shipped.hash != carry.hash_at(self._new, shipped.last_seq):
+            return False
+        self._require_shipped(chains, but=log.chain)
+        return True
+
+    def _require_shipped(self, chains: dict[str, Chain], but: str) -> None:
+        """The present log is about to be set aside, and may have the only record of a block."""
+        reader = Reader(audit_folder(self._present))
+        try:
+            name = reader.summary().chain
+        except UserError:
+            return
+        if name != but and rollback.has_decisions(reader, chains.get(name)):
+            raise UserError(
+                "the present audit log has records that the database lacks; start and stop this"
+                f" node once to ship them or, to give them up, rename {reader.folder}"
+            )
+
+    def _heartbeat_is_ahead(self, records: Transaction) -> bool:
+        with suppress(UserError):
+            if heartbeat_path(self._present).exists():
+                heartbeat = Heartbeat(self._present)
+                return heartbeat.read(records) < heartbeat.last
+        return False
+
+    # Files.
+
+    def _leave_out(self, forgotten: dict[str, float]) -> dict[str, float]:
         """Remove the homes of names that were forgotten since. Return when each was."""
+        acts = self._evidence.acts
         names = {a.decision.tool: a.time for a in acts if a.decision.method == replay.FORGET}
-        names |= {name: at for name, at in stored.items() if at >= self.started}
+        names |= {name: at for name, at in forgotten.items() if at >= self.manifest.started}
         for name in names:
             remove_homes(self._new, name)
         self._list("Forgotten since, so their homes and tokens are left out", list(names))
         return names
+
+    def _set_aside_homes(self, forgotten: list[str]) -> None:
+        """An earlier restore may have brought back homes that were removed before this backup."""
+        found = {name: homes for name in forgotten if (homes := homes_of(self._present, name))}
+        for homes in found.values():
+            self._set_aside(*homes)
+        self._list("Forgotten, so their present homes are removed", list(found))
+
+    def _set_aside(self, *paths: Path) -> None:
+        """Those that the backup has too are set aside anyway."""
+        named = (str(path.relative_to(self._present)) for path in paths)
+        self._removed += [path for path in named if not (self._new / path).exists()]
 
     def _prepare_log(self) -> list[str]:
         if self._continues:
@@ -259,23 +345,26 @@ class Draft:
             others = self._paths("audit/*.bin") + self._paths("audit/configs/*")
             missing = [path for path in others if not (self._present / path).exists()]
             return self._paths(LOG_FILES) + missing
-        if self._is_node or not self._paths("audit"):
-            # The fleet's store may hold later records of the backup's chain, so it cannot go on.
-            self._tell("The backup's audit log is not restored.")
-            if any(self._present.glob(LOG_FILES)):
-                key_path(self._new).unlink(missing_ok=True)
-            return []
-        self._tell("The audit log goes back to that time: none here goes on from the backup's.")
-        return ["audit"]
+        if self._takes_log:
+            self._tell("The audit log is the backup's, since no later records of it are here.")
+            try:
+                carry.close_log(self._new)
+            except UserError:
+                raise unusable("its audit log is damaged, or does not match its key") from None
+            return ["audit"]
+        if self._paths(LOG_FILES):
+            self._tell("The backup's audit log is left out, since the database has later records.")
+        if any(self._present.glob(LOG_FILES)):
+            key_path(self._new).unlink(missing_ok=True)
+        return []
 
     def _prepare_keys(self) -> list[str]:
         """The two keys belong with the store and the log. Other files there may be newer."""
-        keys = master_path(self._new), key_path(self._new)
+        replaced = [key(self._new) for key in (master_path, key_path) if self._replaces(key)]
         return [
             path
             for path in self._paths("keys/*")
-            if not (self._present / path).exists()
-            or (self._new / path in keys and _differ(self._present / path, self._new / path))
+            if not (self._present / path).exists() or self._new / path in replaced
         ]
 
     def _require_one_disk(self, paths: list[str]) -> None:
@@ -299,7 +388,3 @@ class Draft:
         more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
         if names:
             self._tell(f"{heading}: {', '.join(shown)}{more}.")
-
-
-def _differ(one: Path, other: Path) -> bool:
-    return not (other.exists() and filecmp.cmp(one, other, shallow=False))

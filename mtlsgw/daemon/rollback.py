@@ -2,15 +2,20 @@
 
 Approvals that were open may have been used or denied since, so they are voided. Blocks, removals
 of secrets and used keys come from the audit log. Each step is safe to repeat, and on any node.
+
+A fleet's node and a single gateway share `repair`, and a restore uses its steps.
 """
 
 import logging
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import trio
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from mtlsgw.audit import replay, shipping
 from mtlsgw.audit.format import END, parse_stamp
@@ -18,9 +23,11 @@ from mtlsgw.audit.reader import Reader
 from mtlsgw.controls.idempotency import ExecutionKey, ExecutionTable, LoggedExecution
 from mtlsgw.controls.records import EncryptedRecords, lock_of
 from mtlsgw.gateway.runtime import Runtime
-from mtlsgw.identity import blocks
+from mtlsgw.identity import blocks, restored
+from mtlsgw.sandbox.homes import remove_homes
 from mtlsgw.secrets import broker
 from mtlsgw.settings.model import Settings
+from mtlsgw.store.commits import CommitCounter, last_commit
 from mtlsgw.store.heartbeat import WENT_BACK, note_repair
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
@@ -28,6 +35,7 @@ from mtlsgw.store.store import Store
 log = logging.getLogger(__name__)
 
 DECISION, EXECUTION = b'"type":"decision"', b'"execution":'
+STAMP_SECONDS = 0.001  # The log's times are rounded down to this.
 AT_ONCE = 200  # Executions in one transaction.
 
 
@@ -39,13 +47,29 @@ class KeyedDecision(msgspec.Struct):
     execution: LoggedExecution
 
 
-def read_executions(reader: Reader, start: int) -> list[KeyedDecision]:
-    """Those from record `start` on, newest first. It blocks, so call it before a transaction."""
+class Evidence(NamedTuple):
+    """What an audit log shows from some record on."""
+
+    acts: list[replay.Act]
+    executions: list[KeyedDecision]  # Newest first.
+    verified: bool  # If not, some may be missing, and no act lifts a block.
+
+
+def read_evidence(reader: Reader, start: int, key: Ed25519PublicKey | None) -> Evidence:
+    """It blocks, so call it before a transaction. `key` is the log's, if that is known."""
+    verified = key is not None and replay.verifies(reader, start, key)
+    acts = replay.read_acts(reader, start, verified)
+    return Evidence(acts, _read_executions(reader, start), verified)
+
+
+def _read_executions(reader: Reader, start: int) -> list[KeyedDecision]:
     found = []
     for line in reader.lines(start, END, EXECUTION):
         if EXECUTION in line:
             with suppress(ValueError):
-                found.append(msgspec.json.decode(line, type=KeyedDecision))
+                decision = msgspec.json.decode(line, type=KeyedDecision)
+                parse_stamp(decision.time)
+                found.append(decision)
     return found[::-1]  # Of several with one key, the first gets it.
 
 
@@ -75,46 +99,90 @@ def replay_removals(records: Transaction, acts: Iterable[replay.Act]) -> None:
             broker.forget_login(records, act.decision.identity, act.decision.tool)
 
 
-async def first_missing(runtime: Runtime, store: Store) -> int:
-    """The first record of this node's log that the database lacks."""
+def leavers(records: Transaction) -> list[str]:
+    """The names that were forgotten, and blocked ever since. Any home of theirs is an old one."""
+    forgotten = broker.forgotten(records)
+    return [
+        name
+        for block in blocks.read_blocks(records).values()
+        if (name := block["name"]) in forgotten
+        if not block["issued_before"] and block["at"] <= forgotten[name] + STAMP_SECONDS
+    ]
+
+
+def checks(since: str, knows_acts: bool) -> list[str]:
+    """What an administrator must do about the changes that no log shows."""
+    return [
+        "publish the newest CRL with `mtlsgw publish CA_DIR`",
+        *(() if knows_acts else [f"repeat each `block` and `forget` since {since}"]),
+        f"repeat each change to secrets and their grants since {since}",
+        f"make sure that no client retries a call made since {since}, which may run twice",
+    ]
+
+
+def has_decisions(reader: Reader, shipped: shipping.Chain | None) -> bool:
+    """Whether a node's log has a decision beyond what the database has of it. This blocks."""
+    return any(DECISION in block for block in reader.blocks(_first_missing(shipped), END))
+
+
+def _first_missing(shipped: shipping.Chain | None) -> int:
+    return shipped.last_seq + 1 if shipped else 0
+
+
+async def _shipped(runtime: Runtime, store: Store) -> shipping.Chain | None:
     name = runtime.audit.head.chain
-    chain = await store.transact(lambda records: shipping.read_chain(records, name))
-    return chain.last_seq + 1 if chain else 0
+    return await store.transact(lambda records: shipping.read_chain(records, name))
 
 
 async def log_is_ahead(runtime: Runtime) -> bool:
-    """Whether this node's log has a decision that the database lacks."""
-    reader, start = Reader(runtime.audit.folder), await first_missing(runtime, runtime.store)
-    found = (DECISION in block for block in reader.blocks(start, END))
-    return await trio.to_thread.run_sync(any, found)
+    reader, shipped = Reader(runtime.audit.folder), await _shipped(runtime, runtime.store)
+    return await trio.to_thread.run_sync(has_decisions, reader, shipped)
 
 
-async def repair(runtime: Runtime, store: Store, reached: float) -> None:
+async def repair_fleet(runtime: Runtime, store: Store, reached: float) -> None:
     """For a fleet's node. The database had come at least as far as the time `reached`."""
+    await repair(runtime, store, _first_missing(await _shipped(runtime, store)), reached)
+    await store.transact(note_repair, lock=WENT_BACK)
+
+
+async def repair_single(runtime: Runtime, counter: CommitCounter) -> None:
+    """For a single gateway, before it serves."""
+    last = await runtime.store.transact(last_commit)
+    start = last.seq + 1 if last.chain == runtime.audit.head.chain else 0
+    await repair(runtime, runtime.store, start, math.inf)
+    await runtime.store.transact(counter.mark_repaired)
+
+
+async def repair(runtime: Runtime, store: Store, start: int, reached: float) -> None:
+    """The store lacks the log's records from `start` on, and had come as far as time `reached`."""
     audit, controls, settings = runtime.audit, runtime.controls, runtime.settings
-    log.warning("the store has gone back to an earlier state; this node repairs what it can")
-    known, reader = list(runtime.snapshot.trust.blocklist.known), Reader(audit.folder)
-    start = await first_missing(runtime, store)
-    acts = await trio.to_thread.run_sync(replay.read_acts, reader, start)
+    log.warning("the store has gone back to an earlier state; repairing it from the audit log")
+    known = list(runtime.snapshot.trust.blocklist.known)
+    acts, executions, verified = await trio.to_thread.run_sync(
+        read_evidence, Reader(audit.folder), start, audit.public_key
+    )
 
     def put_back_blocks(records: Transaction) -> None:
         blocks.put_back(records, known)
         replay.replay_blocks(records, acts)
+        if not (verified and runtime.store.shared):
+            restored.require_confirmation(records, checks("the older store was saved", verified))
+            records.changed.add(blocks.KIND)  # `Blocklist` reads it with the blocks.
 
     def void(id: str, records: Transaction) -> None:
         controls.table(records, settings).void(id)
 
     await store.transact(put_back_blocks, lock=blocks.KIND)
     await store.transact(lambda records: replay_removals(records, acts))
+    for name in await store.transact(leavers):  # A snapshot may have brought homes back too.
+        with suppress(OSError):
+            await trio.to_thread.run_sync(remove_homes, settings.state_dir, name)
     everything = await store.transact(lambda t: controls.table(t, settings).approvals.all())
     # A later one was made after the restore, once another node had repaired the store.
     stale = [each for each in everything if each.requested <= reached and each.outcome is None]
     for approval in stale:
         await store.transact(partial(void, approval.id), lock=lock_of(approval.subject.identity))
-    await _restore_keys(
-        runtime, store, await trio.to_thread.run_sync(read_executions, reader, start)
-    )
-    await store.transact(note_repair, lock=WENT_BACK)
+    await _restore_keys(runtime, store, executions)
     audit.event("store_went_back", first_missing=start, approvals=len(stale))
 
 

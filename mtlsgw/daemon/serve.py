@@ -27,7 +27,9 @@ from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.secrets.storage import load_keys, open_store
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Address
+from mtlsgw.store.commits import CommitCounter
 from mtlsgw.store.keys import Keys
+from mtlsgw.store.sqlite import Sqlite
 from mtlsgw.store.store import Store
 from mtlsgw.transport.server import Server, open_listeners
 from pki.errors import UserError
@@ -71,7 +73,7 @@ class Daemon:
     async def run(self, signals: AsyncIterator[int]) -> None:
         runtime, config = self._runtime, self._runtime.snapshot.config
         _allow_many_files()
-        await join_fleet(runtime)
+        await (join_fleet if runtime.store.shared else guard_store)(runtime)
         sockets = open_listeners(config.settings.listen, "mcp")
         for_tokens = open_listeners(at, "oauth") if (at := token_port(config.settings)) else []
         monitored = config.settings.monitor and open_listeners(config.settings.monitor, "monitor")
@@ -205,22 +207,37 @@ class Daemon:
         await serve_monitor(self._runtime, self._server, sockets)
 
 
+async def guard_store(runtime: Runtime) -> None:
+    """Repair a single gateway's store if it is older than the audit log."""
+    database, audit, trust = runtime.store.database, runtime.audit, runtime.snapshot.trust
+    assert isinstance(database, Sqlite) and database.counter
+    database.counter.log_position = lambda: (audit.head.chain, audit.head.seq)
+    if await runtime.store.transact(database.counter.has_gone_back):
+        from mtlsgw.daemon.rollback import repair_single
+
+        await repair_single(runtime, database.counter)
+        await trust.refresh()
+        log.warning("%s", trust.blocklist.unconfirmed)
+
+
 async def join_fleet(runtime: Runtime) -> None:
     """Make sure that a fleet's store can be followed, and repair it whenever it has gone back."""
-    if runtime.store.shared:
-        from mtlsgw.daemon.rollback import log_is_ahead, repair
-        from mtlsgw.store.heartbeat import Heartbeat, heartbeat_path
-        from mtlsgw.store.shared import SharedStore
+    from mtlsgw.daemon.rollback import log_is_ahead, repair_fleet
+    from mtlsgw.store.heartbeat import Heartbeat, heartbeat_path
+    from mtlsgw.store.shared import SharedStore
 
-        assert isinstance(runtime.store, SharedStore)
-        state_dir = runtime.settings.state_dir
-        # With no heartbeat, as after an upgrade or on a new host, the log is the only evidence.
-        gone_back = not heartbeat_path(state_dir).exists() and await log_is_ahead(runtime)
-        heartbeat = Heartbeat(state_dir, time.time() if gone_back else 0)
-        runtime.store.guard(heartbeat, partial(repair, runtime))
-        await runtime.store.verify()
-        with suppress(Refused):  # So that a wrong clock shows in /readyz from the start.
-            await runtime.snapshot.trust.refresh()
+    assert isinstance(runtime.store, SharedStore)
+    state_dir = runtime.settings.state_dir
+    # The store that this gateway had before it joined is out of date from here on.
+    if (counter := CommitCounter(state_dir)).reached:
+        counter.remember(counter.reached + 1)
+    # With no heartbeat, as after an upgrade or on a new host, the log is the only evidence.
+    gone_back = not heartbeat_path(state_dir).exists() and await log_is_ahead(runtime)
+    heartbeat = Heartbeat(state_dir, time.time() if gone_back else 0)
+    runtime.store.guard(heartbeat, partial(repair_fleet, runtime))
+    await runtime.store.verify()
+    with suppress(Refused):  # So that a wrong clock shows in /readyz from the start.
+        await runtime.snapshot.trust.refresh()
 
 
 def _urls(sockets: list[socket.socket]) -> str:

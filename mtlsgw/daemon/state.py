@@ -1,22 +1,29 @@
 """What every command does before it writes to the state folder."""
 
+import fcntl
 import os
 import pwd
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
 from mtlsgw.audit.appender import log_files
 from mtlsgw.audit.format import Segment, audit_folder, key_path, read_checkpoint, read_private_key
+from mtlsgw.sandbox.homes import remove_tree
+from mtlsgw.secrets.storage import RESTORING
 from mtlsgw.settings.model import Config
+from mtlsgw.store.commits import CommitCounter
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.sqlite import MIGRATIONS
+from mtlsgw.store.store import Store
 from pki.errors import UserError
+from pki.files import opened
 
 T = TypeVar("T")
 STORE = "store.db"
+SWAP = "swap.json"  # In RESTORING, once the restore is committed.
 SERVICE_STATE = Path("/var/lib/mtlsgw")
 SERVICE_CREDENTIALS = Path("/run/credentials/mtlsgw.service")
 
@@ -29,6 +36,31 @@ def enter_state(config: Config) -> None:
     if state_dir.exists():
         become_owner(config)
         require_known_formats(state_dir)
+        if (state_dir / RESTORING).exists():
+            with suppress(UserError), only_restore(state_dir):
+                pass  # That has removed it, unless it is running or must be finished.
+
+
+@contextmanager
+def only_restore(state_dir: Path) -> Iterator[None]:
+    """Hold the lock for restoring, and remove what a restore left that was never committed."""
+    with opened(state_dir) as folder:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another restore is running in {state_dir}; wait for it") from None
+        if (work := state_dir / RESTORING).exists() and not (work / SWAP).exists():
+            remove_tree(work)
+        yield
+
+
+def store_has_gone_back(state_dir: Path) -> bool:
+    """Whether a single gateway's store is older than the audit log beside it."""
+    if not (state_dir / STORE).exists():
+        return False
+    counter = CommitCounter(state_dir)
+    with closing(Store.open(state_dir)) as store:
+        return store.transact_here(counter.has_gone_back)
 
 
 def require_known_formats(state_dir: Path) -> None:

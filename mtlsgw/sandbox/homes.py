@@ -84,9 +84,13 @@ def make_home(home: Path, seed: Path | None, scratch: Path) -> None:
             raise
 
 
+def homes_of(state_dir: Path, name: str) -> list[Path]:
+    """The homes of every identity of this name, at every backend."""
+    return sorted((state_dir / "homes").glob(f"*/{_label(name)}-*"))
+
+
 def remove_homes(state_dir: Path, name: str) -> list[Path]:
-    """Remove the homes of every identity of this name, at every backend."""
-    homes = sorted((state_dir / "homes").glob(f"*/{_label(name)}-*"))
+    homes = homes_of(state_dir, name)
     for home in homes:
         remove_tree(home)
     return homes

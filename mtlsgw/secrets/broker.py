@@ -9,7 +9,7 @@ name, identity or backend cannot be decrypted.
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -34,6 +34,7 @@ VALUES, FILES, GRANTS, USERS = "secret", "secret-file", "secret-grant", "user-se
 REVISION = "secret-revision"  # One record that every change rewrites, for other processes to poll.
 KINDS = (VALUES, FILES, GRANTS, USERS, REVISION)
 FORGOTTEN = "forgotten_v1"  # By name: when. A restore leaves out what the name had before that.
+PURPOSE = "secrets"  # Of the key that seals them.
 WEBHOOK = "approvals.webhook"  # The webhook is granted secrets under this name, like a backend.
 
 
@@ -67,7 +68,7 @@ class Secrets:
         self._backends = config.settings.backends
         self._in_webhook = {n for _, n in references(config.settings.approvals.webhook or "")}
         self._store = store
-        self._sealer = keys.sealer("secrets")
+        self._sealer = keys.sealer(PURPOSE)
 
     async def set(self, name: str, value: str) -> None:
         sealed = self._sealer.seal(clean_value(value, f"the secret {name}"), [VALUES, name])
@@ -216,8 +217,12 @@ def forget(records: Transaction, name: str, at: float) -> int:
     keys = typed.scan(records, USERS, _prefix(name), bytes, b"")
     for key in keys:
         records.delete(USERS, key)
-    records.put(FORGOTTEN, name, max(at, forgotten_at(records, name)))
+    note_forgotten(records, name, at)
     return len(keys)
+
+
+def note_forgotten(records: Transaction, name: str, at: float) -> None:
+    records.put(FORGOTTEN, name, max(at, forgotten_at(records, name)))
 
 
 def forgotten(records: Transaction) -> dict[str, float]:
@@ -236,6 +241,17 @@ def forget_login(records: Transaction, identity: str, backend: str) -> None:
     for key in records.scan(USERS, _prefix(owner)):
         if key.endswith(_prefix(backend)):
             records.delete(USERS, key)
+
+
+def unreadable(records: Transaction, keys: Keys) -> Iterator[str]:
+    """The keys of the stored secrets that do not open under this master key."""
+    sealer = keys.sealer(PURPOSE)
+    for kind in (VALUES, USERS):
+        for key, sealed in typed.scan(records, kind, "", bytes, b"").items():
+            try:
+                sealer.open(sealed, [kind, key])
+            except BrokenSeal:
+                yield key
 
 
 def withdraw_grants(records: Transaction, newer: Transaction) -> None:

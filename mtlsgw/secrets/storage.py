@@ -6,7 +6,8 @@ they come from a systemd credential or a file beside the master key, and no back
 
 import os
 import sqlite3
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,9 +16,10 @@ from mtlsgw.secrets.broker import WEBHOOK, credentials_folder
 from mtlsgw.secrets.values import read_value
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.templates import PLACEHOLDER, expand, references
+from mtlsgw.store.commits import CommitCounter, commits_path
 from mtlsgw.store.keys import Keys, master_path
 from mtlsgw.store.records import Transaction
-from mtlsgw.store.sqlite import store_path
+from mtlsgw.store.sqlite import Sqlite, store_path
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 
@@ -36,7 +38,7 @@ def open_store(config: Config) -> Store:
     require_no_restore(state_dir)
     if config.settings.store is None:
         require_whole_state(state_dir)
-        return Store.open(state_dir)
+        return Store(Sqlite(store_path(state_dir), CommitCounter(state_dir)))
     if (left := store_path(state_dir)).exists():
         raise UserError(
             f"the blocks and secrets in {left} would be left behind; bring them along with"
@@ -64,8 +66,11 @@ def load_keys(config: Config) -> Keys:
     return Keys.parse(_resolve(config, config.settings.store_key), "the secret in `store_key`")
 
 
-def connect_store(config: Config) -> Store:
-    """Connect to a fleet's store, without checking this node's key against it."""
+def connect_store(config: Config, backup: Path | None = None) -> Store:
+    """Connect to a fleet's store, without checking this node's key against it.
+
+    A secret or certificate that the state folder lacks is taken from the unpacked `backup`.
+    """
     assert config.settings.store is not None
     try:
         from mtlsgw.store.postgres import Postgres, read_url
@@ -75,17 +80,25 @@ def connect_store(config: Config) -> Store:
         raise UserError(f"`store` needs psycopg; {advice}") from None
 
     config.settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    parameters = read_url(_resolve(config, config.settings.store))
+    parameters = read_url(_resolve(config, config.settings.store, backup))
     for name in ("sslcert", "sslkey", "sslrootcert", "sslcrl"):
         if parameters.get(name, "system") != "system":
-            parameters[name] = str(config.path.parent / parameters[name])
-    _require_hidden_key(config, parameters)
+            parameters[name] = str(_file(config, config.path.parent / parameters[name], backup))
+    _require_hidden_key(config, parameters, backup)
     return SharedStore(Postgres(parameters))
+
+
+def _file(config: Config, path: Path, backup: Path | None) -> Path:
+    """The path itself or, if it is missing from the state folder, its place in the backup."""
+    if backup and not os.path.lexists(path):
+        with suppress(ValueError):  # It lies elsewhere.
+            return backup / path.resolve().relative_to(config.settings.state_dir.resolve())
+    return path
 
 
 def _join(records: Transaction, config: Config) -> None:
     state_dir = config.settings.state_dir
-    if records.get(FLEET, KEY) is None and _has_history(state_dir):
+    if records.get(FLEET, KEY) is None and has_history(state_dir):
         restore = "restore the database, or check that `store` names the right one"
         raise _lost("the store's database is empty", "every block", restore, state_dir)
     require_key(records, config)
@@ -109,10 +122,11 @@ def require_key(records: Transaction, config: Config) -> None:
         )
 
 
-def _require_hidden_key(config: Config, parameters: dict[str, str]) -> None:
+def _require_hidden_key(config: Config, parameters: dict[str, str], backup: Path | None) -> None:
     """Require the database's client key to lie in a folder that no sandbox can reach."""
     keys = master_path(config.settings.state_dir).parent
-    hidden = [folder.resolve() for folder in (keys, credentials_folder()) if folder]
+    folders = keys, credentials_folder(), backup and master_path(backup).parent
+    hidden = [folder.resolve() for folder in folders if folder]
     key = Path(parameters.get("sslkey", "/")).resolve()
     if os.path.exists(parameters["sslcert"]) and key.parent not in hidden:
         raise UserError(
@@ -127,44 +141,55 @@ def _require_hidden_key(config: Config, parameters: dict[str, str]) -> None:
 def require_no_restore(state_dir: Path) -> None:
     if (state_dir / RESTORING).exists():
         raise UserError(
-            f"a restore into {state_dir} is running or was interrupted; let it end, or run"
-            " `mtlsgw restore FILE` again"
+            f"a restore into {state_dir} is running or was interrupted; wait for it, or run"
+            " `mtlsgw restore FILE` again to finish it"
         )
 
 
 def require_whole_state(state_dir: Path) -> None:
     """Raise UserError if a single gateway has run here, and its store or master key is gone."""
     restore = "run `mtlsgw restore FILE`"
-    if is_store_empty(state_dir) and _has_history(state_dir):
+    if is_store_lost(state_dir) and has_history(state_dir):
         what = f"{store_path(state_dir)} is missing or empty"
         raise _lost(what, "every block", restore, state_dir)
-    if not master_path(state_dir).exists() and _has_history(state_dir):
+    if not master_path(state_dir).exists() and has_history(state_dir):
         what = f"{master_path(state_dir)} is missing"
         raise _lost(what, "every secret and used idempotency key", restore, state_dir)
 
 
-def is_store_empty(state_dir: Path) -> bool:
-    """Whether a single gateway's store has no record. One that has started always has some."""
+def is_store_lost(state_dir: Path) -> bool:
+    """Whether a single gateway's store is missing, or is empty although it has had records.
+
+    Version 0.1.0 counted no commits, and may have stored nothing. But it stored each block.
+    """
     path = store_path(state_dir)
     if not (path.exists() and path.stat().st_size):
         return True
     try:
         with closing(sqlite3.connect(path)) as database:
-            has_table = database.execute("PRAGMA table_info(records)").fetchall()
-            return not (has_table and database.execute("SELECT 1 FROM records LIMIT 1").fetchall())
+            if not database.execute("PRAGMA table_info(records)").fetchall():
+                return True
+            if database.execute("SELECT 1 FROM records LIMIT 1").fetchall():
+                return False
     except sqlite3.OperationalError as error:
         raise UserError(f"cannot open the store {path}: {error}") from None
     except sqlite3.Error as error:
         raise UserError(f"{path} is damaged ({error}); run `mtlsgw restore FILE`") from None
+    return commits_path(state_dir).exists() or any(
+        b'"method":"admin/block"' in line and b'"decision":"allowed"' in line
+        for line in _log_lines(state_dir)
+    )
 
 
-def _has_history(state_dir: Path) -> bool:
+def has_history(state_dir: Path) -> bool:
     """Whether the audit log has more than checkpoints, which a failed first start leaves too."""
+    return any(b'"type":"checkpoint"' not in line for line in _log_lines(state_dir))
+
+
+def _log_lines(state_dir: Path) -> Iterator[bytes]:
     for path in state_dir.glob(LOG_FILES):
         with path.open("rb") as lines:
-            if any(b'"type":"checkpoint"' not in line for line in lines):
-                return True
-    return False
+            yield from lines
 
 
 def _lost(what: str, loss: str, restore: str, state_dir: Path) -> UserError:
@@ -200,18 +225,18 @@ def check_store_secrets(settings: Settings) -> list[str]:
     ]
 
 
-def _resolve(config: Config, text: str) -> str:
+def _resolve(config: Config, text: str, backup: Path | None = None) -> str:
     """Fill in a setting's secrets. Those that are only part of a URL are percent-encoded."""
     if whole := PLACEHOLDER.fullmatch(text):
-        return _secret(config, whole[2])
-    return expand(text, lambda _, name: quote(_secret(config, name), safe=""))
+        return _secret(config, whole[2], backup)
+    return expand(text, lambda _, name: quote(_secret(config, name, backup), safe=""))
 
 
-def _secret(config: Config, name: str) -> str:
+def _secret(config: Config, name: str, backup: Path | None) -> str:
     if problems := check_store_secrets(config.settings):
         raise UserError(problems[0])
-    credentials = credentials_folder()
-    for file in [*([credentials / name] if credentials else []), secret_path(config, name)]:
+    credentials, own = credentials_folder(), _file(config, secret_path(config, name), backup)
+    for file in [*([credentials / name] if credentials else []), own]:
         if os.path.lexists(file):
             return read_value(file, name)
     raise UserError(

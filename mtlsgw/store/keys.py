@@ -34,7 +34,7 @@ class Keys:
             with suppress(UserError):  # Another command made it first.
                 write_new_key(path, HEADER + os.urandom(32).hex().encode() + b"\n")
         content = path.read_bytes().strip()
-        if not content.startswith(HEADER) or len(content) != len(HEADER) + 64:
+        if not re.fullmatch(HEADER + rb"[0-9a-fA-F]{64}", content):
             raise UserError(f"{path} is damaged or from a newer mtlsgw; restore it or upgrade")
         return cls(content.removeprefix(HEADER))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mtlsgw import reserve
+from mtlsgw.store.commits import CommitCounter
 from mtlsgw.store.records import Transaction
 from pki.errors import UserError
 
@@ -37,7 +38,8 @@ class Sqlite:
     errors: tuple[type[Exception], ...] = (sqlite3.Error,)
     conflicts: tuple[type[Exception], ...] = ()
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, counter: CommitCounter | None = None) -> None:
+        self.counter = counter
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path.exists():
             path.touch(mode=0o600)
@@ -70,12 +72,16 @@ class Sqlite:
     @contextmanager
     def transaction(self, lock: str | None) -> Iterator[Transaction]:
         """`lock` is ignored: SQLite runs one writer at a time, so no transactions overlap."""
-        with self._lock, self._db:
-            self._execute("BEGIN IMMEDIATE")
-            records = Transaction(self._execute)
-            yield records
-            if records.changed and not self._has_room(records.changed):
-                raise sqlite3.OperationalError("database or disk is full")
+        with self._lock:
+            with self._db:
+                self._execute("BEGIN IMMEDIATE")
+                records = Transaction(self._execute)
+                yield records
+                if records.changed and not self._has_room(records.changed):
+                    raise sqlite3.OperationalError("database or disk is full")
+                number = self.counter.count(records) if self.counter and records.changed else None
+            if self.counter and number:
+                self.counter.remember(number)
 
     def _has_room(self, kinds: set[str]) -> bool:
         return bool(reserve.refill(self._wal.fileno()) or kinds & URGENT_KINDS)

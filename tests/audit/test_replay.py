@@ -20,7 +20,7 @@ def store(tmp_path):
 
 
 def replay(store, folder, start=0):
-    acts = read_acts(Reader(folder), start)
+    acts = read_acts(Reader(folder), start, verified=True)
     store.transact_here(lambda records: replay_blocks(records, acts))
     return store.transact_here(read_blocks)
 

@@ -45,7 +45,7 @@ def test_a_lone_gateway_moves_over_with_all_that_it_had(fleet):
     # As if it had been interrupted between the commit and setting the file aside.
     (lone.state / "store.migrated.db").rename(lone.state / "store.db")
     assert lone.run("store", "migrate").returncode == 0
-    lone.start()
+    assert not lone.start().audit(event="store_went_back")
 
     second = fleet.add()
     second.configure(backends=backends, **FLEET)
@@ -58,6 +58,11 @@ def test_a_lone_gateway_moves_over_with_all_that_it_had(fleet):
     assert "TOKEN" in there.call("inspect").json["env"]
     assert second.connect(mallory).call("echo").reason == "blocked"
     eventually(lambda: "admin/block" in second.run("audit", "show", "--json").stdout)
+
+    lone.stop()  # Its old store knows nothing of its time in the fleet.
+    (lone.state / "store.migrated.db").rename(lone.state / "store.db")
+    lone.configure(backends=backends)
+    assert lone.start().audit(event="store_went_back")
 
 
 def test_nothing_is_migrated_under_another_key_or_into_a_fleet_at_work(fleet):

@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 
+from tests.controls.scenario import KEY
 from tests.fleet.rig import give_secrets
 
 pytestmark = pytest.mark.outside
 
 
-@pytest.mark.parametrize("lost", [None, "audit"])
+@pytest.mark.parametrize("lost", [None, "audit", "."])
 def test_a_node_gets_its_homes_back_but_not_a_leavers(fleet, lost):
     (node,) = fleet.start(1)
     (admin,), file = fleet.admins(), node.site / "node.tar"
@@ -31,6 +32,40 @@ def test_a_node_gets_its_homes_back_but_not_a_leavers(fleet, lost):
 
     node.configure()
     assert "of a fleet's node" in node.run("restore", "--yes", file).stderr
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_node_and_its_database_are_both_restored(fleet, has_run):
+    (node,) = fleet.start(1)
+    (admin,), file = fleet.admins(), node.site / "node.tar"
+    dump = fleet.postgres.dump(fleet.database)
+    assert node.client("alice").call("echo", {KEY: "once"}, text="hi").text == "hi"
+    assert admin.http.post("/api/v1/block", json={"name": "bob"}).is_success
+    log = node.lines()
+    assert node.run("backup", file).returncode == 0
+    node.stop()
+    shutil.rmtree(node.state)
+    fleet.postgres.restore(fleet.database, dump)
+    if has_run:
+        give_secrets(node, fleet.postgres.url(fleet.database))
+        node.start().stop()
+
+    done = node.run("restore", "--yes", file)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert node.start().lines()[: len(log)] == log and node.audit(event="store_went_back")
+    assert node.client("bob").call("echo").reason == "blocked"
+    assert node.client("alice").call("echo", {KEY: "once"}, text="hi").reason == "outcome_unknown"
+    assert node.stop() == 0 and fleet.shipped(node) == node.lines()
+
+
+def test_a_node_is_not_restored_without_its_database(fleet):
+    (node,) = fleet.start(1)
+    assert node.run("backup", "node.tar").returncode == 0
+    node.stop()
+    give_secrets(node, fleet.postgres.url(fleet.database, password="wrong"))
+    done = node.run("restore", "--yes", "node.tar")
+    assert done.returncode == 1 and "nothing was changed" in done.stderr
+    assert not node.audit(event="restored")
 
 
 def test_an_empty_database_under_a_node_that_has_run(fleet):

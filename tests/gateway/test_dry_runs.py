@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 import yaml
 
+from mtlsgw.store import commits
 from tests.controls.scenario import HELD, Scenario, held
 from tests.support.gateway import eventually
 
@@ -78,10 +79,9 @@ def test_a_draft_with_the_live_state_has_no_effect_on_the_live_gateway(gateway):
         done = gateway.run(*command, "--config", "draft.yaml")
         assert done.returncode == 0, done.stderr
     assert "another gateway" in gateway.run("serve", "--config", "draft.yaml").stderr
-    assert [row for row in stored(gateway) if row[0] != "crl"] == [
-        row
-        for row in before
-        if row[0] != "crl"  # The live gateway saves the CA's new CRL.
+    live = "crl", commits.KIND  # The live gateway saves the CA's new CRL, and counts that commit.
+    assert [row for row in stored(gateway) if row[0] not in live] == [
+        row for row in before if row[0] not in live
     ]
     assert gateway.reload()
     gateway.stop()

@@ -8,6 +8,8 @@ import pytest
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.settings.model import Audit
 from pki.grant import Role
+from tests.controls.scenario import EVERY_TOOL, HELD, held
+from tests.ops.guide import first_release
 
 
 def execute(gateway, *statement):
@@ -39,6 +41,32 @@ def test_a_lost_store_is_never_replaced_unasked(gateway, loss):
         gateway.start()
 
 
+def test_an_older_copy_of_the_store_opens_no_approval_again(gateway):
+    gateway.start(backends={"b": gateway.backend(tools={"echo": HELD})}, approvals={"wait": "0s"})
+    alice, boss = gateway.issue("alice", tools=["*/*"]), gateway.issue("boss", approves=EVERY_TOOL)
+    admin = gateway.issue("admin", roles=Role.ADMIN)
+    first = held(gateway.connect(alice).call("echo", text="once"))
+    decision = {"id": first, "approve": True}
+    assert gateway.connect(boss).http.post("/api/v1/approvals/decide", json=decision).is_success
+    gateway.stop()
+    old = (gateway.state / "store.db").read_bytes()
+    assert gateway.start().connect(alice).call("echo", text="once").text == "once"
+    gateway.stop()
+    (gateway.state / "store.db").write_bytes(old)
+    assert gateway.start().run("confirm", identity=admin).returncode == 0
+    assert held(gateway.connect(alice).call("echo", text="once")) != first
+    assert len(gateway.received()) == 1
+
+
+@pytest.mark.outside
+def test_an_emptied_store_of_the_first_release_lifts_no_block(gateway, tmp_path):
+    with first_release(tmp_path):
+        gateway.start().run("block", "mallory", identity=gateway.issue("admin", roles=Role.ADMIN))
+        gateway.stop()
+    LOSSES["emptied"](gateway)
+    assert "every block would be lost" in gateway.run("serve").stderr
+
+
 def test_a_first_start_that_failed_is_no_history(gateway):
     AuditLog(gateway.state, Audit(), b"").close()
     gateway.start()
@@ -65,3 +93,5 @@ def test_the_webhook_may_not_name_a_secret_of_the_store(gateway):
     store = "postgresql://mtlsgw:{{secret:password}}@localhost/mtlsgw"
     gateway.configure(store=store, approvals={"webhook": "https://localhost/{{secret:password}}"})
     assert "so approvals.webhook may not have it" in gateway.run("serve").stderr
+    checked = gateway.run("check")
+    assert (checked.stdout + checked.stderr).count("may not have it") == 1

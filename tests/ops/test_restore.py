@@ -1,8 +1,10 @@
 """Restoring a backup never undoes what was made safer since."""
 
+import gzip
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tarfile
@@ -19,8 +21,8 @@ from mtlsgw.protocol.messages import IDEMPOTENCY_KEY as KEY
 from mtlsgw.secrets.storage import open_store
 from pki.errors import UserError
 from pki.grant import Role
-from tests.ops.guide import ROOT
-from tests.support.gateway import eventually
+from tests.ops.guide import first_release
+from tests.support.gateway import BIN, eventually
 
 DATA = ".npm/_npx/0/node_modules/server-memory/dist/memory.jsonl"
 
@@ -77,6 +79,7 @@ class Story:
     def restore(self):
         done = self.gateway.run("restore", "--yes", self.file)
         assert done.returncode == 0, done.stderr
+        assert "not closed" not in done.stderr or self.gateway.process.returncode
         assert self.gateway.run("audit", "verify").returncode == 0
         self.gateway.start()
         assert (self.home("alice") / DATA).read_text() == "before"
@@ -158,6 +161,46 @@ def test_on_a_new_host_only_administrators_are_admitted_until_one_confirms(story
     assert story.call("quitter").reason == ("blocked" if has_run else None)
 
 
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_an_older_copy_of_the_store_is_repaired_from_the_log(gateway, how):
+    story, store, copy = Story(gateway), gateway.state / "store.db", gateway.site / "copy"
+    with closing(sqlite3.connect(store)) as live:
+        live.execute("VACUUM INTO ?", (str(copy),))
+    shutil.copytree(story.state / "homes", gateway.site / "homes")
+    story.go_on().gateway.stop(how)
+    for file in story.state.glob("store.db*"):
+        file.unlink()
+    shutil.copy(copy, store)
+    shutil.copytree(gateway.site / "homes", story.state / "homes", dirs_exist_ok=True)
+    assert gateway.run("secrets", "set", "other", input="a-value-0123456").returncode == 0
+    assert "older than the audit log" in gateway.run("backup", story.file).stderr
+    checked = gateway.run("check")
+    assert "older than the audit log" in checked.stdout + checked.stderr
+
+    gateway.start()
+    assert story.call("alice").reason == "restore_unconfirmed"
+    assert "publish the newest CRL" in story.run("status").stdout
+    assert story.run("confirm").returncode == 0
+    story.assert_leaver_is_gone()
+    assert story.call("alice", "once").reason == "outcome_unknown"
+    assert story.call("pardoned").text == "hi"
+    gateway.stop(how)
+    assert len(gateway.start().audit(event="store_went_back")) == 1
+
+
+def test_a_restore_does_not_take_an_older_store_for_the_newest(gateway):
+    story = Story(gateway).back_up()
+    gateway.stop()
+    old = (story.state / "store.db").read_bytes()
+    gateway.start()
+    story.go_on().gateway.stop()
+    (story.state / "store.db").write_bytes(old)
+    assert "Only administrators" in story.restore()
+    assert story.run("confirm").returncode == 0
+    assert story.call("alice", "once").reason == "outcome_unknown"
+    assert not gateway.audit(event="store_went_back")
+
+
 def test_a_log_that_was_tampered_with_regains_the_backups_records(story, gateway):
     gateway.stop()
     log = story.state / "audit" / "audit.jsonl"
@@ -165,6 +208,102 @@ def test_a_log_that_was_tampered_with_regains_the_backups_records(story, gateway
     assert gateway.run("audit", "verify").returncode == 1
     story.restore()
     assert gateway.audit(method="admin/forget")
+
+
+def test_a_log_that_does_not_verify_lifts_no_block(story, gateway):
+    story.api("block", name="quitter")
+    gateway.stop()
+    (story.state / "store.db").unlink()
+    log = story.state / "audit" / "audit.jsonl"
+    before, _, after = log.read_bytes().rpartition(b'"identity":"quitter"')
+    log.write_bytes(before + b'"identity":"quitteR"' + after)
+    said = gateway.run("restore", "--yes", story.file).stdout
+    assert "log is damaged" in said and "repeat each `block`" in said
+    gateway.start()
+    assert story.run("confirm").returncode == 0
+    assert story.call("pardoned").reason == "blocked"
+
+
+def test_damage_in_the_backups_log_never_replaces_good_records(gateway):
+    gateway.start().client("alice").tools()
+    gateway.stop()
+    good = (log := gateway.state / "audit" / "audit.jsonl").read_bytes()
+    log.write_bytes(good.replace(b'"start"', b'"stArt"', 1))
+    assert gateway.run("backup", "state.tar").returncode == 0
+    log.write_bytes(good)
+    assert gateway.run("restore", "--yes", "state.tar").returncode == 0
+    assert log.read_bytes().startswith(good)
+
+
+def test_a_backup_replaces_another_gateways_state(story, gateway):
+    gateway.stop()
+    shutil.rmtree(story.state)
+    gateway.start()
+    story.api("login", "alice", backend="b", secrets={"token": "a-token-0123456"})
+    assert story.call("alice", "other").text == "hi"
+    gateway.stop()
+    plan = gateway.run("restore", story.file, input="n\n").stdout
+    assert "master key is replaced" in plan and "of another gateway" in plan
+    story.restore()
+    assert story.run("confirm").returncode == 0
+    assert story.call("alice", "other").text == "hi"
+
+
+@pytest.mark.parametrize("lost", [None, "audit", "store.db"])
+def test_an_older_backup_and_then_a_newer_one_bring_no_leaver_back(gateway, lost):
+    story = Story(gateway).back_up()
+    older, story.file = story.file, gateway.site / "newer.tar"
+    story.back_up().go_on().gateway.stop()
+    if lost:
+        (story.state / lost).rename(gateway.site / "lost")
+    assert gateway.run("restore", "--yes", older).returncode == 0
+    story.restore()
+    assert story.home("leaver") is None
+
+
+@pytest.mark.parametrize("is_blocked", [True, False])
+def test_a_backup_from_after_a_forget_removes_the_home_that_an_older_one_brought(story, is_blocked):
+    older, story.file = story.file, story.gateway.site / "newer.tar"
+    if not is_blocked:
+        story.api("unblock", name="leaver")
+    (story.home("alice") / DATA).write_text("before")
+    story.back_up().gateway.stop()
+    shutil.rmtree(story.state)
+    story.gateway.run("restore", "--yes", older)
+    assert story.home("leaver")
+    story.restore()
+    assert story.home("leaver") is None
+
+
+def test_someone_who_came_back_after_a_forget_keeps_their_new_home(story):
+    story.file = story.gateway.site / "newer.tar"
+    (story.home("alice") / DATA).write_text("before")
+    story.back_up().api("unblock", name="leaver")
+    story.api("login", "leaver", backend="b", secrets={"token": "a-token-0123456"})
+    assert story.call("leaver").text == "hi"
+    story.api("block", name="leaver")
+    story.gateway.stop()
+    story.restore()
+    assert story.home("leaver")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_leaving_at_the_prompt_changes_nothing(gateway, how):
+    gateway.start().run("backup", "state.tar")
+    gateway.stop()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [BIN / "mtlsgw", "restore", "state.tar"]
+    reset = partial(signal.signal, how, signal.SIG_DFL) if how != signal.SIGKILL else None
+    with subprocess.Popen(command, cwd=gateway.site, preexec_fn=reset, **pipes) as asking:
+        said = b""
+        while b"Restore it?" not in said:
+            assert asking.poll() is None
+            said += asking.stdout.read1()
+        assert "is running" in gateway.run("serve").stderr
+        asking.send_signal(how)
+        assert asking.wait() != 0
+    gateway.start()
+    assert not (gateway.state / "restoring").exists() and not gateway.audit(event="restored")
 
 
 def test_rotated_files_that_were_lost_come_back(gateway):
@@ -207,7 +346,9 @@ def test_an_interrupted_restore_keeps_the_gateway_from_starting_until_it_is_fini
             restore.restore(config, file, print, print)
         with pytest.raises(UserError, match="interrupted"):
             open_store(config)
-    assert "Finishing" in story.restore()
+    said = story.restore()
+    assert "Finishing" in said and said.count("Restored") == 1
+    assert len(gateway.audit(event="restored")) == len([*story.state.glob("replaced-*")]) == 1
     story.assert_nothing_is_undone()
 
 
@@ -226,19 +367,54 @@ def test_withdrawn_grants_stay_withdrawn_and_removed_secrets_come_back(gateway):
 
 
 @pytest.mark.outside
-def test_a_backup_by_the_first_release_and_its_manual(gateway, tmp_path, monkeypatch):
-    source = subprocess.check_output(["git", "archive", "eb6d9c8", "mtlsgw", "pki"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=source, check=True)
-    with monkeypatch.context() as released:
-        released.setenv("PYTHONPATH", str(tmp_path))
-        released.setenv("PYTHONWARNINGS", "")
+def test_a_backup_by_the_first_release_and_its_manual(gateway, tmp_path):
+    with first_release(tmp_path):
         story = Story(gateway).back_up()
         subprocess.run(["tar", "-rf", story.file, "-C", story.state, "homes"], check=True)
         story.go_on().gateway.stop()
+    whole = story.file.read_bytes()
     with tarfile.open(story.file) as backup:
         assert archive.MANIFEST not in backup.getnames()
+        members = {each.name: each for each in backup}
+
+    def changed(name, at):
+        at += members[name].offset_data
+        return whole[:at] + (b"1" if whole[at : at + 1] == b"0" else b"0") + whole[at + 1 :]
+
+    before, cut = contents(story.state), whole[: members["keys"].offset]
+    damaged = [changed("keys/master.key", 20), changed("audit/audit.jsonl", 900)]
+    damaged += [changed("store.db", 4096), cut, cut + bytes(10240)]
+    for content in damaged:
+        (gateway.site / "bad.tar").write_bytes(content)
+        assert "not a usable backup" in gateway.run("restore", "--yes", "bad.tar").stderr
+        assert contents(story.state) == before
     story.restore()
     story.assert_nothing_is_undone()
+
+    gateway.stop()  # With no state to lose, a damaged backup is better than none.
+    story.state.rename(gateway.site / "aside")
+    (gateway.site / "bad.tar").write_bytes(damaged[1])
+    done = gateway.run("restore", "--yes", "bad.tar")
+    assert done.returncode == 0 and "it has damage" in done.stdout
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("crls", [[], ["ca/crl.pem"]])
+def test_the_first_release_may_have_stored_little_or_nothing(gateway, tmp_path, crls):
+    def call():
+        return gateway.start().client("alice").request("tools/list").reason
+
+    gateway.configure(trust={"ca": ["ca/ca.pem"], "crl": crls})
+    with first_release(tmp_path):
+        gateway.start().run("backup", "old.tar")
+        gateway.stop()
+    with closing(sqlite3.connect(gateway.state / "store.db")) as store:
+        assert bool(store.execute("SELECT * FROM records").fetchall()) == bool(crls)
+    assert gateway.run("backup", "new.tar").returncode == 0
+    for file in (None, "old.tar", "new.tar"):
+        assert not file or gateway.run("restore", "--yes", file).returncode == 0
+        assert call() == (None if crls else "crl_missing")
+        gateway.stop()
 
 
 # The archive.
@@ -250,6 +426,7 @@ def pack(state):
         archive.add_manifest(backup, 1)
         packer = archive.HomePacker(backup, out)
         packer.add_all(state)
+        archive.add_digest(backup)
     out.seek(0)
     return out, packer.problems
 
@@ -342,6 +519,31 @@ def test_an_archive_that_is_no_backup_is_refused(tmp_path, members):
     with pytest.raises(UserError, match="not a usable backup"):
         archive.unpack(BytesIO(out.getvalue()), tmp_path / "new")
     assert not os.listdir(tmp_path / "outside")
+
+
+def test_no_change_to_a_backup_goes_unnoticed(tmp_path, home):
+    (home / "data").write_text("x" * 2000)
+    whole = pack(tmp_path / "state")[0].getvalue()
+    with tarfile.open(fileobj=BytesIO(whole)) as backup:
+        ends = [each.offset for each in backup]
+    damaged = [whole[:end].ljust(len(whole), b"\0") for end in ends]
+    for at in range(0, len(whole.rstrip(b"\0")), 37):
+        damaged.append(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    packed = gzip.compress(whole)
+    damaged += [packed[:-9], packed[:99] + bytes(9) + packed[108:]]
+    for number, content in enumerate(damaged):
+        with pytest.raises(UserError, match="not a usable backup"):
+            archive.unpack(BytesIO(content), tmp_path / str(number))
+    archive.unpack(BytesIO(packed), tmp_path / "packed")
+
+
+def test_homes_that_the_first_releases_manual_appends_do_no_harm(tmp_path, home):
+    (home / "data").write_text("as backed up")
+    (file := tmp_path / "state.tar").write_bytes(pack(tmp_path / "state")[0].getvalue())
+    (home / "data").write_text("unchecked")
+    subprocess.run(["tar", "-rf", file, "-C", tmp_path / "state", "homes"], check=True)
+    archive.unpack(BytesIO(file.read_bytes()), tmp_path / "new")
+    assert (tmp_path / "new/homes/b/alice/data").read_text() == "as backed up"
 
 
 def test_a_cut_or_newer_backup_is_refused(tmp_path, home):
