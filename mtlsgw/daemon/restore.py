@@ -215,9 +215,7 @@ class Draft:
         is_newer &= carry.read_store(self._present, counter.has_gone_back) is False
         whole = carry.carry_store(records, encrypted, self._present, is_newer) and is_newer
         after = blocks.read_blocks(records)
-        self._tell(
-            "Secrets and logins go back to that time. Later logouts and withdrawn grants hold."
-        )
+        self._tell("Secrets and logins go back to that time.")
         self._list("Blocked since, and kept", [t for t in after if after[t] != before.get(t)])
         self._list("Unblocked since", [target for target in before if target not in after])
         rollback.replay_removals(records, acts)
@@ -225,11 +223,11 @@ class Draft:
             broker.forget(records, name, at)
         self._set_aside_homes([*rollback.leavers(records), *self._not_forgotten_here(records)])
         if whole:
-            self._tell("The newest CRLs, used idempotency keys and approvals are kept.")
+            self._tell("Later logouts, withdrawn grants, CRLs, used keys and approvals are kept.")
         else:
             self._tell(
-                "The store that was in use after this backup is gone or damaged, so some later"
-                " changes are unknown."
+                "The store that was in use after this backup is gone, damaged or out of date, so"
+                " some later changes are unknown."
             )
             rollback.restore_executions(records, encrypted, self.config.settings, executions)
             checks = rollback.checks(self._when, self._continues and verified)

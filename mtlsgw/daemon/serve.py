@@ -217,7 +217,6 @@ async def guard_store(runtime: Runtime) -> None:
 
         await repair_single(runtime, database.counter)
         await trust.refresh()
-        log.warning("%s", trust.blocklist.unconfirmed)
 
 
 async def join_fleet(runtime: Runtime) -> None:

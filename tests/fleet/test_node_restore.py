@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.controls.scenario import KEY
-from tests.fleet.rig import give_secrets
+from tests.fleet.rig import FLEET, give_secrets
 
 pytestmark = pytest.mark.outside
 
@@ -56,6 +56,35 @@ def test_a_node_and_its_database_are_both_restored(fleet, has_run):
     assert node.client("bob").call("echo").reason == "blocked"
     assert node.client("alice").call("echo", {KEY: "once"}, text="hi").reason == "outcome_unknown"
     assert node.stop() == 0 and fleet.shipped(node) == node.lines()
+
+
+def test_a_log_with_records_that_the_database_lacks_is_not_set_aside(fleet):
+    (node,) = fleet.start(1)
+    node.stop()
+    assert node.run("backup", "node.tar").returncode == 0
+    dump = fleet.postgres.dump(fleet.database)
+    shutil.rmtree(node.state / "audit")
+    assert node.start().client("alice").call("echo", text="hi").text == "hi"
+    node.stop()
+    fleet.postgres.restore(fleet.database, dump)
+    assert "records that the database lacks" in node.run("restore", "--yes", "node.tar").stderr
+    node.start().stop()
+    assert "log is the backup's" in node.run("restore", "--yes", "node.tar").stdout
+    assert not node.start().audit(event="store_went_back")
+
+
+def test_a_backup_of_another_fleet_replaces_no_key(fleet):
+    node = fleet.add()
+    node.configure(store=FLEET["store"])
+    for file in ("other.tar", "ours.tar"):
+        shutil.rmtree(node.state)
+        give_secrets(node, fleet.postgres.url(fleet.postgres.database()))
+        node.start().stop()
+        assert node.run("backup", file).returncode == 0
+    key = node.run("store", "key").stdout
+    assert "of another fleet" in node.run("restore", "--yes", "other.tar").stderr
+    assert node.run("restore", "--yes", "ours.tar").returncode == 0
+    assert node.run("store", "key").stdout == key
 
 
 def test_a_node_is_not_restored_without_its_database(fleet):

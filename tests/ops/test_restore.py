@@ -178,6 +178,7 @@ def test_an_older_copy_of_the_store_is_repaired_from_the_log(gateway, how):
     assert "older than the audit log" in checked.stdout + checked.stderr
 
     gateway.start()
+    assert gateway.log.count("only administrators are admitted") == 1
     assert story.call("alice").reason == "restore_unconfirmed"
     assert "publish the newest CRL" in story.run("status").stdout
     assert story.run("confirm").returncode == 0
