@@ -68,7 +68,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Backend {{ $labels.backend }} does not start, or all its calls fail. `mtlsgw status` shows the error.
+          summary: Backend {{ $labels.backend }} does not start, serves no tool, or fails all its calls. `mtlsgw status` shows the error.
       - alert: MtlsgwBackendErrors
         expr: increase(mtlsgw_backend_errors_total[15m]) >= 5 and increase(mtlsgw_backend_errors_total[15m]) / increase(mtlsgw_backend_calls_total[15m]) >= 0.5
         for: 5m

@@ -81,3 +81,7 @@ def parse_serial(text: str) -> str:
 def serial_prefixes(serial: str) -> list[str]:
     """The serial, and each prefix that may stand for it."""
     return [serial, *(serial[:digits] for digits in range(MIN_START_DIGITS, len(serial)))]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -15,6 +15,7 @@ from mtlsgw.controls.records import lock_of
 from mtlsgw.protocol.messages import Json, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.protocol.visible import visible, visible_value
+from mtlsgw.secrets.broker import forgotten_at
 from mtlsgw.store.records import Transaction
 
 WORD = re.compile('[^ "]+')
@@ -98,6 +99,7 @@ class _Facts(msgspec.Struct):
     outcome: str | None
     earlier: Json | None
     awaited: bool
+    forgotten: bool
 
 
 def _facts(
@@ -113,6 +115,7 @@ def _facts(
             _outcome(table, each),
             _earlier(table, each, records.now),
             each.id in awaited,
+            each.requested <= forgotten_at(records, each.subject.identity),
         )
         for each in approvals
     ]
@@ -144,7 +147,8 @@ async def _previews(request: AdminRequest, facts: list[_Facts]) -> list[Json]:
     runtime, outlooks = request.runtime, []
     await runtime.snapshot.trust.refresh()
     for each in facts:  # Trust belongs to the event loop.
-        outlooks.append(outlook_of(runtime, each.approval, each.state, each.outcome, each.awaited))
+        known = each.state, each.outcome, each.awaited, each.forgotten
+        outlooks.append(outlook_of(runtime, each.approval, *known))
         await trio.lowlevel.checkpoint()
     return await trio.to_thread.run_sync(list, map(partial(_preview, request), facts, outlooks))
 

@@ -16,7 +16,7 @@ from mtlsgw.audit.chains import ChainCopy, Verdict, check_lines
 from mtlsgw.audit.damage import Damage
 from mtlsgw.audit.fleet import FleetReader, open_reader
 from mtlsgw.audit.format import END, Head
-from mtlsgw.audit.query import FIELDS, Filter, SourcedRow
+from mtlsgw.audit.query import FIELDS, NAMES, Filter, SourcedRow
 from mtlsgw.audit.reader import Reader, parse_time
 from mtlsgw.audit.verify import VerifyReport, verify
 from mtlsgw.protocol.messages import Json
@@ -30,9 +30,9 @@ MINUTE, HOUR = 60, 3600
 STEPS = {"1h": (60, MINUTE), "24h": (48, 30 * MINUTE), "7d": (56, 3 * HOUR), "30d": (60, 12 * HOUR)}
 NEWEST_CHECKED = 3000  # Records, at each request. The whole log is verified in the background.
 MOST_DAMAGE_LISTED = 20
+MOST_ROWS = 500
 MOST_WAITING = 16
 WORST_FIRST: tuple[Verdict, ...] = ("failed", "unsigned", "verified")
-NAMES = ("identity", "agent", "person", "approver", "tool", "backend")
 SEARCH_FIELDS = (*FIELDS, "only", "since", "until", "before", "limit")
 
 # Readers share the interpreter with calls, so a second one would only slow both.
@@ -43,7 +43,7 @@ class Paging(msgspec.Struct):
     """Which page of a search is wanted."""
 
     before: Annotated[int, msgspec.Meta(gt=0, le=END - 1)] | None = None  # The last `cursor`.
-    limit: Annotated[int, msgspec.Meta(gt=0, le=500)] = 50
+    limit: Annotated[int, msgspec.Meta(gt=0, le=MOST_ROWS)] = 50
 
 
 class Period(msgspec.Struct, forbid_unknown_fields=True):

@@ -5,13 +5,14 @@ from weakref import WeakKeyDictionary
 
 import trio
 
-from mtlsgw.backends.health import RECENT_MINUTES, CallHealth
+from mtlsgw.backends.health import RECENT_MINUTES
 from mtlsgw.backends.pool import Pool
 from mtlsgw.catalog.backend import BackendCatalog
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
+from pki.names import counted
 
 MOST_NAMED = 20  # Withheld tools of one backend. The rest are only counted.
 TOOLS_PER_TURN = 16  # Looked at before other tasks get the loop.
@@ -36,24 +37,31 @@ def unready(runtime: Runtime) -> str | None:
 async def backend_reports(runtime: Runtime) -> list[Json]:
     """Each backend's state, as `GET /api/v1/status` gives it."""
     return [
-        _report(pool, runtime.observer.health[name], await _withheld_tools(pool))
-        for name, pool in list(runtime.supervisor.pools.items())
+        _report(pool, await _withheld_tools(pool))
+        for pool in list(runtime.supervisor.pools.values())
     ]
 
 
-def _report(pool: Pool, health: CallHealth, withheld: dict[str, str]) -> Json:
-    backend, state, now = pool.backend, pool.state, time.monotonic()
-    if health.is_failing(now):
+def _report(pool: Pool, withheld: dict[str, str]) -> Json:
+    backend, health, state, now = pool.backend, pool.backend.health, pool.state, time.monotonic()
+    catalog = backend.catalog
+    served = len(catalog.definitions.keys() - withheld) if catalog else None
+    if state == "ready":
+        state = health.state(now)
+    if withheld and not _serves_any(pool):
         state = "failing"
-    elif state == "ready" and (withheld or health.has_many_errors(now)):
+    elif withheld and state == "ready":
         state = "degraded"
     calls, errors = health.recent(now)
+    share = f"{errors:,} of {counted(calls, 'call')} in {RECENT_MINUTES} minutes"
+    if health.in_a_row > errors:
+        share = f"The newest {counted(health.in_a_row, 'call')}"
     error = backend.last_error
     return {
         "name": backend.name,
         "state": state,
         "shared": backend.settings.shared,
-        "tools": len(backend.catalog.definitions.keys() - withheld) if backend.catalog else None,
+        "tools": served,
         "withheld": len(withheld),
         "withheld_tools": [{"tool": n, "why": withheld[n]} for n in sorted(withheld)[:MOST_NAMED]],
         "children": pool.running,
@@ -61,19 +69,29 @@ def _report(pool: Pool, health: CallHealth, withheld: dict[str, str]) -> Json:
             "minutes": RECENT_MINUTES,
             "calls": calls,
             "errors": errors,
-            "last_error": health.last_error if errors else None,
+            "errors_in_a_row": health.in_a_row,
+            "summary": f"{share} ended in errors",
+            "last_error": health.last_error if errors or health.in_a_row else None,
         },
+        "calls": health.calls,
+        "errors": health.errors,
         "failures": backend.failures,
         "last_error": error and {"time": error.time, "why": error.why, "stderr": error.stderr},
     }
 
 
+def _catalogs(pool: Pool) -> list[BackendCatalog]:
+    return [*filter(None, [*(slot.catalog for slot in pool.all_slots()), pool.backend.catalog])]
+
+
+def _serves_any(pool: Pool) -> bool:
+    return any(len(each.definitions) > len(_withheld.get(each, ())) for each in _catalogs(pool))
+
+
 async def _withheld_tools(pool: Pool) -> dict[str, str]:
     """Those of the common catalog, and of each identity that has a catalog of its own."""
     found: dict[str, str] = {}
-    for catalog in filter(
-        None, [*(slot.catalog for slot in pool.all_slots()), pool.backend.catalog]
-    ):
+    for catalog in _catalogs(pool):
         if catalog not in _withheld:
             _withheld[catalog] = await _find_withheld(catalog)
         found |= _withheld[catalog]

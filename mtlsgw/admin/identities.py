@@ -80,7 +80,8 @@ async def block(request: AdminRequest, body: BlockBody) -> Json:
     async with _change(request, "block", body, issued_before=before, note=body.note) as entry:
         in_force = await blocks.block(request.runtime.store, **order)
         entry.extra = {"block_at": in_force["at"]}  # For `audit.replay`.
-        return in_force | about
+        is_wider = blocks.covers_until(in_force) > blocks.covers_until(wanted)
+        return in_force | about | ({"warning": None} if is_wider and about["known"] else {})
 
 
 def _is_own(entry: blocks.Block, caller: Caller) -> bool:
@@ -90,11 +91,16 @@ def _is_own(entry: blocks.Block, caller: Caller) -> bool:
 
 
 async def look_up(runtime: Runtime, entry: blocks.Block) -> Json:
-    """Whether the gateway knows a block's target, and if not, a warning and the nearest names."""
+    """Whether the gateway knows a block's target, the nearest names if not, and any warning."""
     with suppress(Refused):  # It records the newest callers. A block must not depend on that.
         await runtime.snapshot.trust.blocklist.catch_up()
     if await runtime.store.transact(lambda records: known.is_known(records, entry)):
-        return {"known": True, "nearest": [], "warning": None}
+        covers = await runtime.store.transact(lambda records: known.covers_any(records, entry))
+        warning = (
+            f"Every certificate of {entry['name']} that this gateway knows was issued later, so the"
+            " block may stop nobody."
+        )
+        return {"known": True, "nearest": [], "warning": None if covers else warning}
     nearest = []
     if name := entry["name"]:
         names = await runtime.store.transact(known.all_names)

@@ -72,4 +72,5 @@ async def restart(request: AdminRequest, body: RestartBody) -> Json:
             raise Refused(Reason.NOT_FOUND, message)
         children = supervisor.pools[body.backend].running
         supervisor.restart(body.backend)
+        supervisor.pools[body.backend].backend.restarted = time.time()
         return {"backend": body.backend, "children": children}

@@ -32,6 +32,8 @@ class SourcedRow(dict[str, Any]):
 # The fields that both a decision and its result have.
 IN_BOTH = ("identity", "agent", "person", "tool", "backend", "request")
 FIELDS = (*IN_BOTH, "decision", "reason", "outcome", "approval", "approver")
+# The other fields are always in lower case.
+NAMES = ("identity", "agent", "person", "approver", "tool", "backend")
 
 # A result more than this many records after its decision is a row of its own. That limits what is
 # held in memory going forward, and what is read twice going back.
@@ -97,7 +99,8 @@ class Filter:
 
     @cached_property
     def _wanted(self) -> list[tuple[str, str]]:
-        return [(name, text) for name in FIELDS if (text := getattr(self, name))]
+        given = ((name, text) for name in FIELDS if (text := getattr(self, name)))
+        return [(name, text if name in NAMES else text.lower()) for name, text in given]
 
     @cached_property
     def times(self) -> tuple[str, str]:

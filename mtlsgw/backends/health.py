@@ -1,19 +1,26 @@
-"""How the recent calls to one backend have ended, and whether that means that it is failing.
+"""How the calls to one backend have ended, and what that says about the backend.
 
-A backend is failing if its newest calls have all gone wrong. One identity's calls alone do not show
-that while another identity's have lately succeeded: its own login or home may be what is broken.
+The calls since the last success count however old they are, so a quiet backend does not turn ready
+by itself. They show it failing only if one caller cannot be the cause: its arguments, its login or
+its slow request.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Literal
 
-from mtlsgw.protocol.refusals import Reason, Refused
+# How a call ended. `error` is a protocol error, `unsent` means that no child took the call, and
+# `lost` that its child ended or broke the protocol.
+Ending = Literal["ok", "tool_error", "error", "timeout", "unsent", "lost"]
+UNANSWERED: tuple[Ending, ...] = ("timeout", "unsent", "lost")
+# What is not the caller's doing, by whether the backend is shared. A shared one has nobody's login.
+OWN_FAULT: dict[bool, tuple[Ending, ...]] = {False: ("lost",), True: ("lost", "unsent", "error")}
 
-UNANSWERED = (Reason.BACKEND_UNAVAILABLE, Reason.OUTCOME_UNKNOWN)
 RECENT_MINUTES = 15
 # A backend is failing after so many calls in a row with no answer, or with any error. The second
 # number is larger, since an error in an answer is often the caller's mistake.
 UNANSWERED_IN_A_ROW, ERRORS_IN_A_ROW = 3, 10
+MORE_THAN_CHANCE = 2  # Errors in a row.
 FEWEST_ERRORS = 3  # Fewer recent errors than this never count as many.
 
 
@@ -25,15 +32,6 @@ class _Minute:
     served: set[str] = field(default_factory=set)  # The identities whose calls succeeded.
 
 
-@dataclass(slots=True)
-class _Streak:
-    """The calls since the last success."""
-
-    errors: int = 0
-    unanswered: int = 0
-    identities: set[str] = field(default_factory=set)
-
-
 class CallHealth:
     """Counts one backend's tool calls. Each `now` is in seconds, on a monotonic clock."""
 
@@ -41,55 +39,67 @@ class CallHealth:
         self.calls = self.errors = 0  # Since the gateway started.
         self.last_error: str | None = None
         self._minutes: deque[_Minute] = deque(maxlen=RECENT_MINUTES)
-        self._streak: _Streak | None = None
+        # The calls since the last success, by their ending and by their identity.
+        self._endings: Counter[Ending] = Counter()
+        self._identities: Counter[str] = Counter()
+        self._failing = False
 
-    def count(self, now: float, identity: str, tool: str, end: str | Refused) -> None:
-        """Count a call by its outcome or refusal, if that says anything about the backend.
+    @property
+    def in_a_row(self) -> int:
+        """How many of the newest calls have failed."""
+        return self._endings.total()
 
-        An answer's own text is part of a result, which administrators never see.
-        """
-        if end == "ok":
-            self._count(now).served.add(identity)
-            self._streak = None
-        elif end in ("error", "tool_error"):
-            self._failed(now, identity, f"{tool}: it answered with an error", answered=True)
-        elif isinstance(end, Refused) and end.reason in UNANSWERED:
-            self._failed(now, identity, f"{tool}: {end.detail or end.message}", answered=False)
-
-    def _failed(self, now: float, identity: str, what: str, *, answered: bool) -> None:
-        streak = self._streak = (self._streak if self._recent(now) else None) or _Streak()
-        streak.errors += 1
-        streak.unanswered += not answered
-        if len(streak.identities) < 2:
-            streak.identities.add(identity)
-        self._count(now).errors += 1
+    def count(self, now: float, identity: str, ending: Ending, what: str, shared: bool) -> None:
+        """Count a call. `what` describes it, in case it has failed."""
+        if not self._minutes or self._minutes[-1].number != now // 60:
+            self._minutes.append(_Minute(int(now // 60)))
+        minute = self._minutes[-1]
+        self.calls += 1
+        minute.calls += 1
+        if ending == "ok":
+            minute.served.add(identity)
+            return self._end_streak()
         self.errors += 1
+        minute.errors += 1
         self.last_error = what
+        self._endings[ending] += 1
+        self._identities[identity] += 1
+        self._failing = self._failing or self._shows_failing(now, identity, shared)
+        return None
+
+    def reset(self) -> None:
+        """Judge by later calls only, since the backend has been replaced."""
+        self._end_streak()
+        self._minutes.clear()
 
     def recent(self, now: float) -> tuple[int, int]:
         """The numbers of calls and of errors in the last RECENT_MINUTES."""
         minutes = self._recent(now)
         return sum(each.calls for each in minutes), sum(each.errors for each in minutes)
 
-    def has_many_errors(self, now: float) -> bool:
+    def state(self, now: float) -> Literal["ready", "degraded", "failing"]:
+        if self._failing:
+            return "failing"
         calls, errors = self.recent(now)
-        return errors >= max(FEWEST_ERRORS, calls / 2)
+        goes_wrong = self.in_a_row >= MORE_THAN_CHANCE or any(map(self._endings.get, UNANSWERED))
+        return "degraded" if goes_wrong or errors >= max(FEWEST_ERRORS, calls / 2) else "ready"
 
-    def is_failing(self, now: float) -> bool:
-        streak, minutes = self._streak, self._recent(now)
-        if not (streak and minutes):
-            return False
-        is_long = streak.unanswered >= UNANSWERED_IN_A_ROW or streak.errors >= ERRORS_IN_A_ROW
-        others_served = any(not each.served <= streak.identities for each in minutes)
-        return is_long and (len(streak.identities) > 1 or not others_served)
+    def _shows_failing(self, now: float, identity: str, shared: bool) -> bool:
+        if self.in_a_row - max(self._identities.values()) >= MORE_THAN_CHANCE:  # Several callers.
+            return _is_long(self._endings)
+        others_served = any(not each.served <= {identity} for each in self._recent(now))
+        own = Counter({ending: self._endings[ending] for ending in OWN_FAULT[shared]})
+        return _is_long(own) and not others_served
 
-    def _count(self, now: float) -> _Minute:
-        self.calls += 1
-        if not self._minutes or self._minutes[-1].number != now // 60:
-            self._minutes.append(_Minute(int(now // 60)))
-        minute = self._minutes[-1]
-        minute.calls += 1
-        return minute
+    def _end_streak(self) -> None:
+        self._endings.clear()
+        self._identities.clear()
+        self._failing = False
 
     def _recent(self, now: float) -> list[_Minute]:
         return [each for each in self._minutes if each.number > now // 60 - RECENT_MINUTES]
+
+
+def _is_long(endings: Counter[Ending]) -> bool:
+    unanswered = sum(endings[each] for each in UNANSWERED)
+    return unanswered >= UNANSWERED_IN_A_ROW or endings.total() >= ERRORS_IN_A_ROW

@@ -54,6 +54,8 @@ class Pool:
         backend = self.backend
         old, backend.settings = backend.settings, settings
         backend.starts.total_tokens = backend.limits.starts
+        if old != settings:
+            backend.health.reset()
         if program_digest(old) != program_digest(settings):
             self.forget_lists()
         if _as_launched(old) != _as_launched(settings):
@@ -70,6 +72,7 @@ class Pool:
             slot.catalog = None
 
     def retire_sessions(self) -> None:
+        self.backend.health.reset()
         for slot in self.all_slots():
             slot.restart()
 

@@ -65,6 +65,14 @@ class Permit(msgspec.Struct, frozen=True):
     revalidate: Callable[[], Awaitable[bool]] | None = None  # Whether it still holds, or Refused.
 
 
+class Unanswered(Refused):
+    """The backend took the request, and gave no usable answer."""
+
+
+class TimedOut(Unanswered):
+    """The backend may only be slow with this request."""
+
+
 class NeverSent(Refused):
     """The backend cannot have read the whole request, so it is safe to send it again."""
 
@@ -393,7 +401,7 @@ class RpcClient:
         late = [call for call in self.calls.values() if call.deadline <= now]
         for call in late:
             call.cancel()
-            call.fail(self._unknown("it did not answer in time"))
+            call.fail(self._unknown("it did not answer in time", TimedOut))
         return bool(late)
 
     def close(self, why: str) -> None:
@@ -415,9 +423,9 @@ class RpcClient:
         message = f"Backend {self.backend} is not available; the call did not run."
         return NeverSent(Reason.BACKEND_UNAVAILABLE, message, detail=why)
 
-    def _unknown(self, why: str) -> Refused:
+    def _unknown(self, why: str, kind: type[Unanswered] = Unanswered) -> Refused:
         message = (
             f"Backend {self.backend} took the call, but {why}. It may or may not have run:"
             " check before repeating anything that changes something."
         )
-        return Refused(Reason.OUTCOME_UNKNOWN, message, detail=why)
+        return kind(Reason.OUTCOME_UNKNOWN, message, detail=why)

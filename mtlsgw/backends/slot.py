@@ -116,6 +116,8 @@ class Slot:
             backend.first_listing.set()
         if self.caller and not session.ready:
             backend.start_failed = now
+        elif not session.ready:
+            backend.is_down = True
 
     def tick(self, now: float) -> None:
         """Start a session that is needed although no call waits, or end one that is idle."""
@@ -159,6 +161,9 @@ class Slot:
         if self.caller is None and self.backend.in_doubt:
             self.backend.start_succeeded = session.started
             self.reset_backoff()
+        if self.caller is None and self.backend.is_down:  # That explains the calls that failed.
+            self.backend.is_down = False
+            self.backend.health.reset()
         for uri in list(self._subscribers):
             with suppress(Refused):
                 await self._watch(session, uri)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import trio
 
 from mtlsgw.backends.connection import BackendConnection
+from mtlsgw.backends.health import CallHealth
 from mtlsgw.backends.listeners import Listener, Listeners
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.lock import Locked
@@ -62,6 +63,9 @@ class BackendState:
         self.removed = False  # It is no longer configured, so no session may start.
         self.starts = trio.CapacityLimiter(self.limits.starts)
         self.probe_first = True  # Whether a handshake tries the modern protocol first.
+        self.health = CallHealth()
+        self.restarted = 0.0  # When an administrator last restarted it.
+        self.is_down = False  # The base slot's last session did not start.
         self.failures = 0
         self.last_error: LastError | None = None
         # When an identity's session last failed to start, and when the base slot's last good one

@@ -248,4 +248,6 @@ class Supervisor:
                 await trio.sleep(TICK_SECONDS)
                 self._reconfigured.set()
                 return
+        if slot.caller is None:  # A new secret, for example, that serves everyone.
+            slot.backend.health.reset()
         session.retire()

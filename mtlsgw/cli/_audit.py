@@ -64,7 +64,7 @@ def own_key(state_dir: Path) -> Ed25519PublicKey:
 
 def check_reason(reason: str | None) -> None:
     """Reject an unknown reason. It would match nothing, which looks like a clean log."""
-    if reason and not reason.endswith("*") and reason not in list(Reason):
+    if reason and not reason.endswith("*") and reason.lower() not in list(Reason):
         raise UserError(f"{reason!r} is not a reason; these are: {', '.join(sorted(Reason))}")
 
 

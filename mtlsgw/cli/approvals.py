@@ -10,7 +10,7 @@ from mtlsgw.cli._shared import Api, api_options, can_prompt, echo_columns, echo_
 
 Preview = dict[str, Any]
 REVERSIBLE = {True: "yes", False: "NO", None: "not stated"}
-REFUSED = ("caller_refused", "approver_refused")
+REFUSED = ("outdated", "caller_refused", "approver_refused")
 
 note_option = click.option(
     "--note", default="", help="A note for the audit log. A denied caller sees it too."

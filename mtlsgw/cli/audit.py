@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ FOLLOW_FROM_LAST = 10
 paths_argument = click.argument(
     "paths", nargs=-1, type=click.Path(exists=True, allow_dash=True, path_type=Path)
 )
+
+
+def _choice(*words: str) -> "click.Choice[str]":
+    return click.Choice(words, case_sensitive=False)
 
 
 @click.group()
@@ -34,10 +39,10 @@ def command() -> None:
 @click.option("--request", help="Only this request id.")
 @click.option("--approval", metavar="ID", help="Only this request for approval, and its call.")
 @click.option("--approver", help="Only calls that this person approved.")
-@click.option("--decision", type=click.Choice(["allowed", "refused"]), help="Only this decision.")
+@click.option("--decision", type=_choice("allowed", "refused"), help="Only this decision.")
 @click.option("--reason", help="Only refusals and failures with this reason, such as revoked.")
-@click.option("--outcome", type=click.Choice(OUTCOMES), help="Only calls that ended this way.")
-@click.option("--only", type=click.Choice(["calls", "events"]), help="Only this kind of row.")
+@click.option("--outcome", type=_choice(*OUTCOMES), help="Only calls that ended this way.")
+@click.option("--only", type=_choice("calls", "events"), help="Only this kind of row.")
 @click.option("--since", metavar="TIME", help="2h (ago), 2027-01-31 or 2027-01-31T14:00 (UTC).")
 @click.option("--until", metavar="TIME", help="Before this time.")
 @click.option("--last", "-n", type=click.IntRange(0), metavar="N", help="Only the newest N rows.")
@@ -72,20 +77,31 @@ def show(
         raise UserError(f"--since {since} is not before --until {until}")
     if follow and last is None and since is None:
         last = FOLLOW_FROM_LAST
-    joiner = query.Joiner(query.Filter(since=start, until=stop, **fields))
+    names = "".join(fields[name] or "" for name in query.NAMES)
+    is_read_once = follow or not all(path.is_dir() or path.is_file() for path in paths)
+    any_case = is_read_once and names != names.lower()
+    wanted = query.Filter(since=start, until=stop, any_case=any_case, **fields)
     form = query.as_json if as_json else query.as_csv if as_csv else query.as_text
     with nullcontext() if paths else _audit.open_fleet(config) as fleet:
-        if fleet:
-            rows: Iterable[query.Row | None] = fleet.rows(joiner, last, follow)
-        else:
-            rows = _audit.local_rows(paths or (_audit.state_dir_of(config),), joiner, last, follow)
+
+        def read(joiner: query.Joiner) -> Iterable[query.Row | None]:
+            if fleet:
+                return fleet.rows(joiner, last, follow)
+            return _audit.local_rows(paths or (_audit.state_dir_of(config),), joiner, last, follow)
+
+        rows = read(joiner := query.Joiner(wanted))
         if as_csv:
             click.echo(query.CSV_HEADER)
         shown = _audit.print_rows(rows, form)
+        if names and not (shown or is_read_once):
+            joiner = query.Joiner(replace(wanted, any_case=True))
+            shown = _audit.print_rows(read(joiner), form)
     if joiner.unreadable:
         raise UserError(f"{joiner.unreadable} lines are not records; run `mtlsgw audit verify`")
     if not shown:
         click.echo("No records match.", err=True)
+    elif joiner.wanted is not wanted:
+        click.echo("Nothing matches exactly, so these match in another case.", err=True)
 
 
 @command.command()

@@ -36,8 +36,8 @@ def command(
 ) -> None:
     """Refuse an identity from its next request on, until `unblock` (role admin).
 
-    This needs no CA. Revoke the certificate as well, when you can. If nobody of that name or
-    serial is known, the block is made all the same, with a warning and exit status 3.
+    This needs no CA. Revoke the certificate as well, when you can. If the block covers nobody
+    who is known, it is made all the same, with a warning and exit status 3.
     """
     from mtlsgw.audit.reader import parse_time
     from mtlsgw.client.failures import Failure

@@ -9,6 +9,7 @@ import click
 from mtlsgw.cli._shared import Api, api_options, echo_columns, echo_json, json_option
 from mtlsgw.cli.block import describe_block
 from pki.durations import describe_moment
+from pki.names import counted
 
 EXPIRY_LABELS = {"crl": "CRL", "ca": "CA", "server": "Certificate"}
 
@@ -66,13 +67,14 @@ def _verification(found: dict[str, Any]) -> Iterator[str]:
 def _backends(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for backend in status["backends"]:
         withheld = f", {backend['withheld']} withheld" if backend.get("withheld") else ""
-        counts = f"{backend['tools'] or 0} tools{withheld}, {backend['children']} running"
+        counts = (
+            f"{counted(backend['tools'] or 0, 'tool')}{withheld}, {backend['children']} running"
+        )
         yield f"Backend {backend['name']}", f"{backend['state']}; {counts}"
         for each in backend.get("withheld_tools", ()):
             yield "", f"{each['tool']} is withheld: {each['why']}"
-        if (recent := backend.get("recent")) and recent["errors"]:
-            share = f"{recent['errors']} of {recent['calls']} calls in {recent['minutes']} minutes"
-            yield "", f"{share} ended in errors; the last was to {recent['last_error']}"
+        if (recent := backend.get("recent")) and recent["last_error"]:
+            yield "", f"{recent['summary']}. The last: {recent['last_error']}"
         if error := backend["last_error"]:
             count = f" ({backend['failures']} failures in all)" if backend["failures"] > 1 else ""
             yield "", f"last failed {_when(error['time'])}{count}: {error['why']}"
@@ -84,5 +86,6 @@ def _trust(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield EXPIRY_LABELS[each["kind"]], f"{each['subject']}: ends {_when(each['not_after'])}"
     for block in status["blocks"]:
         note = f": {block['note']}" if block["note"] else ""
-        yield "Blocked", f"{describe_block(block)}, by {block['by']} {_when(block['at'])}{note}"
+        origin = f", by {block['by']} {_when(block['at'])}" if block["at"] else ""  # If known.
+        yield "Blocked", f"{describe_block(block)}{origin}{note}"
     yield from (("Warning", warning) for warning in status["warnings"])

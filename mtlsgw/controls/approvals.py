@@ -80,6 +80,7 @@ class Approval(msgspec.Struct):
     # The caller's credential, to tell the approver if it is no longer valid. 0.1.0 kept none.
     certificate: bytes | None = None  # Its own, or its delegate's.
     person: tuple[str, str, float] | None = None  # A token's subject, person and time of issue.
+    program: str | None = None  # Its backend's, to tell the approver if that changes.
 
     @property
     def kept_until(self) -> float:

@@ -21,7 +21,7 @@ approval. `approvals` and `idempotency` describe the states of their records.
 """
 
 import secrets
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,6 +35,7 @@ from mtlsgw.controls.idempotency import ANY_CALL, Execution, ExecutionKey, Execu
 from mtlsgw.controls.records import EncryptedRecords
 from mtlsgw.controls.results import StoredResult
 from mtlsgw.identity.caller import Caller
+from mtlsgw.policy.access import Choice
 from mtlsgw.policy.calls import CheckedCall
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json, Reply, Request, encode
@@ -42,7 +43,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.secrets.broker import forgotten_at
 from mtlsgw.settings.model import Settings
 from mtlsgw.store.records import Transaction
-from pki.grant import flag_names
+from pki.grant import Access, flag_names
 
 LONGEST_DESCRIPTION = 4000
 SHORTEST_KEEP = 60  # So that a waiting duplicate finds the result, however short the `dedupe`.
@@ -150,19 +151,8 @@ class AuthorizedCall:
 
     @cached_property
     def subject(self) -> Subject:
-        tool, access = self.tool, self.checked.access
-        description = tool.definition.get("description")
-        consequence, reversible = tool.approval_notice(self.checked.choice)
-        return Subject(
-            identity=self.caller.name,
-            attributes=dict(self.caller.attributes),
-            backend=tool.backend,
-            tool=tool.name,
-            description=description[:LONGEST_DESCRIPTION] if isinstance(description, str) else "",
-            classes=list(flag_names(access)) if access else [],
-            consequence=consequence,
-            reversible=reversible,
-        )
+        caller, checked = self.caller, self.checked
+        return subject_of(caller.name, caller.attributes, self.tool, checked.access, checked.choice)
 
     @cached_property
     def key(self) -> ExecutionKey | None:
@@ -178,6 +168,23 @@ class AuthorizedCall:
     def _fingerprint(self, *parts: object) -> str:
         tool = self.tool
         return self.encrypted.fingerprint(self.caller.key, tool.backend, tool.own_name, *parts)
+
+
+def subject_of(
+    identity: str, attributes: Mapping[str, str], tool: Tool, access: Access | None, choice: Choice
+) -> Subject:
+    description = tool.definition.get("description")
+    consequence, reversible = tool.approval_notice(choice)
+    return Subject(
+        identity=identity,
+        attributes=dict(attributes),
+        backend=tool.backend,
+        tool=tool.name,
+        description=description[:LONGEST_DESCRIPTION] if isinstance(description, str) else "",
+        classes=list(flag_names(access)) if access else [],
+        consequence=consequence,
+        reversible=reversible,
+    )
 
 
 @dataclass(frozen=True)
@@ -296,6 +303,7 @@ class Gate:
             earlier=earlier.id if earlier else None,
             certificate=chain[0].public_bytes(Encoding.DER) if chain else None,
             person=(token.subject, token.person, token.issued) if token else None,
+            program=call.program,
         )
         self._approvals.add(approval, call.as_shown, arguments, limits)
         return approval

@@ -101,10 +101,9 @@ class GatewayCollector(Collector):
             )
         ]
         for each in self.backends:
-            health = self._runtime.observer.health[each["name"]]
             up = each["state"] not in ("starting", "failing")
             now = up, each["withheld"], each["children"]
-            totals = each["failures"], health.calls, health.errors
+            totals = each["failures"], each["calls"], each["errors"]
             for family, value in zip(families, (*now, *totals), strict=True):
                 family.add_metric([each["name"]], value)
         yield from families

@@ -9,13 +9,15 @@ from functools import partial
 
 from mtlsgw.audit.records import AuditEntry, digest
 from mtlsgw.audit.writer import AuditLog
-from mtlsgw.backends.health import CallHealth
-from mtlsgw.backends.rpc import Permit
+from mtlsgw.backends.health import Ending
+from mtlsgw.backends.rpc import Permit, TimedOut, Unanswered
+from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.gateway.decide import Decision
 from mtlsgw.protocol.refusals import Reason, Refused
 
 LATENCY_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
+ANSWERED: tuple[Ending, ...] = ("ok", "tool_error", "error")
 
 
 class Latency:
@@ -29,13 +31,12 @@ class Latency:
 class Observer:
     """Writes audit records and counts requests. No metric's label is ever a caller's own text."""
 
-    def __init__(self, audit: AuditLog, digest_key: bytes) -> None:
-        self._audit = audit
+    def __init__(self, audit: AuditLog, digest_key: bytes, supervisor: Supervisor) -> None:
+        self._audit, self._supervisor = audit, supervisor
         self.digest = partial(digest, digest_key)  # As the log digests arguments.
         # By method, tool, outcome and reason.
         self.requests: Counter[tuple[str, str, str, Reason | None]] = Counter()
         self.latency: dict[str, Latency] = defaultdict(Latency)  # By backend.
-        self.health: dict[str, CallHealth] = defaultdict(CallHealth)  # By backend.
 
     def allowed(
         self,
@@ -107,9 +108,24 @@ class Observer:
 
     def _count_call(self, context: RequestContext, end: str | Refused) -> None:
         tool = context.decision.tool if context.decision else None
-        if tool and not (context.call and context.call.state.replay):
-            caller = context.exchange.caller
-            self.health[tool.backend].count(time.monotonic(), caller.key, tool.name, end)
+        pool = self._supervisor.pools.get(tool.backend) if tool else None
+        is_replay = context.call and context.call.state.replay
+        if tool and pool and not is_replay and (ending := _ending(end)):
+            # An answer's own text is part of a result, which administrators never see.
+            why = "it answered with an error" if isinstance(end, str) else end.detail or end.message
+            identity, what = context.exchange.caller.key, f"tool {tool.name}: {why}"
+            pool.backend.health.count(
+                time.monotonic(), identity, ending, what, tool.settings.shared
+            )
+
+
+def _ending(end: str | Refused) -> Ending | None:
+    """None if this outcome or refusal says nothing about the backend."""
+    if isinstance(end, str):
+        return next((each for each in ANSWERED if each == end), None)
+    if isinstance(end, Unanswered):
+        return "timeout" if isinstance(end, TimedOut) else "lost"
+    return "unsent" if end.reason is Reason.BACKEND_UNAVAILABLE else None
 
 
 def _entry(context: RequestContext, decision: Decision) -> AuditEntry:

@@ -46,7 +46,7 @@ class Runtime:
     ) -> None:
         self.store, self.keys, self.audit, self.supervisor = store, keys, audit, supervisor
         self.sealer = keys.sealer("clients")
-        self.observer = Observer(audit, keys.derive("audit"))
+        self.observer = Observer(audit, keys.derive("audit"), supervisor)
         self.verifier = BackgroundVerifier(audit, store, keys)
         self.webhook = Webhook(lambda: self.snapshot.config, store, keys)
         self.controls = Controls(store, keys, lambda: self.snapshot.trust, self._announce)

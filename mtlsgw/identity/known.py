@@ -6,7 +6,8 @@ token. `blocks` records them.
 
 from difflib import get_close_matches
 
-from mtlsgw.identity.blocks import SEEN, Block, fold_name, target_of
+from mtlsgw.identity.blocks import LONG_AGO, SEEN, Block, covers_until, fold_name, target_of
+from mtlsgw.store import typed
 from mtlsgw.store.records import AFTER_ALL_KEYS, Transaction
 from pki.names import serial_prefixes
 
@@ -22,6 +23,19 @@ def is_known(records: Transaction, entry: Block) -> bool:
         return any(entry["serial"] in serial_prefixes(serial) for serial in seen)
     name = fold_name(entry["name"])
     return any(name in _names(records, group, f"{name}/") for group in NAMED)
+
+
+def covers_any(records: Transaction, entry: Block) -> bool:
+    """Whether a block on a known name may cover a credential that was seen."""
+    if not entry["issued_before"]:
+        return True
+    name = fold_name(entry["name"])
+    issued = typed.scan(records, SEEN, f"name/{name}/", float, LONG_AGO)
+    # Neither a token's age is recorded, nor that of a key that was only seen in a renewal.
+    renewed = {key.split("/")[-2] for key in _keys(records, f"renewal/{name}/")}
+    undated = renewed - {key.rpartition("/")[2] for key in issued}
+    is_person = name in _names(records, "person", f"{name}/")
+    return bool(is_person or undated) or any(at <= covers_until(entry) for at in issued.values())
 
 
 def all_names(records: Transaction) -> set[str]:

@@ -18,7 +18,7 @@ from pki.cli import _output as ui
 from pki.cli._prompts import ask_replace_or_keep, can_ask, unlock
 from pki.durations import LEAF_SECONDS
 from pki.errors import UserError
-from pki.names import as_file_name
+from pki.names import as_file_name, counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +189,7 @@ def _apply_plan(
 
 def _print_applied(options: IssueOptions, issued: list[Issued], revoked: int) -> None:
     ui.warn_if_cut_short(options.ca, issued)
-    click.echo(f"\nIssued {ui.counted(len(issued), 'certificate')} and revoked {revoked}.")
+    click.echo(f"\nIssued {counted(len(issued), 'certificate')} and revoked {revoked}.")
     ui.print_rows([(each.entry.name, ui.location(options.ca, each)) for each in issued], "  ")
     if revoked:
         click.echo("A revoked certificate cannot fetch its successor; send those by hand.")

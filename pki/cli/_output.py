@@ -19,7 +19,7 @@ from pki.ca.reasons import UNSPECIFIED
 from pki.durations import describe_moment
 from pki.extension import read_grant
 from pki.grant import DEFAULT_OID, grant_as_lines, grant_as_text, grant_from_json
-from pki.names import printable
+from pki.names import counted, printable
 from pki.verify import format_time
 
 SHORT_SERIAL = 16
@@ -63,10 +63,6 @@ def time_left(not_after: float) -> str:
 
 def expiry(not_after: float) -> str:
     return f"{format_time(not_after)}, {time_left(not_after)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def publish_command(ca: CaFolder) -> str:

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from pki.cli._options import EXISTING_FILE, lifetime_options, signing_options
+from pki.names import counted
 
 
 @click.command("crl")
@@ -51,8 +52,8 @@ def command(
         ui.print_json(facts_of(crl, ca.oid, ca, time.time()) | {"merged": merged})
         return
     if merge:
-        click.echo(f"Took in {ui.counted(merged, 'revocation')} from {merge}.")
+        click.echo(f"Took in {counted(merged, 'revocation')} from {merge}.")
     assert crl.next_update_utc
-    click.echo(f"Signed {folder / CRL_FILE}, which lists {ui.counted(len(crl), 'certificate')}.")
+    click.echo(f"Signed {folder / CRL_FILE}, which lists {counted(len(crl), 'certificate')}.")
     click.echo(f"It expires {ui.expiry(crl.next_update_utc.timestamp())}.")
     ui.print_publish(ca, "To hand it to the gateway")

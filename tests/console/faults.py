@@ -97,12 +97,13 @@ class Site:
             flag.unlink()
 
     @contextmanager
-    def withholding(self):
-        """The lock has another definition of `search`."""
+    def withholding(self, *tools):
+        """The lock has another definition of these tools, or of `search`."""
         lock = self.here.site / "tools.lock"
         assert self.here.run("lock").returncode == 0
         content = json.loads(lock.read_text())
-        content["backends"]["b"]["search"]["description"] = "As it was reviewed."
+        for tool in tools or ["search"]:
+            content["backends"]["b"][tool]["description"] = "As it was reviewed."
         lock.write_text(json.dumps(content))
         assert self.here.reload()
         yield

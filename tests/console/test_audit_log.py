@@ -89,7 +89,8 @@ def test_a_bar_leads_to_its_records(auditor):
 )
 def test_a_bad_search_is_explained(site, query):
     page = Visitor(site, "auditor", f"auditor {query}").get(f"{AUDIT}?{query}")
-    assert page.status == 400 and "That did not work" in page.text
+    is_beside_field = bool(page.all(name=query.partition("=")[0], **{"aria-invalid": "true"}))
+    assert page.status == 400 and (is_beside_field or "That did not work" in page.text)
 
 
 @pytest.mark.parametrize("since", ["0001-01-01", "9999-12-31T23:59:59.9999", "999999999w"])

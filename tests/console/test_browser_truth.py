@@ -78,8 +78,8 @@ def test_a_backend_that_breaks_after_start_up_is_failing(site, dana):
 
 
 def test_errors_and_withheld_tools_show(site, dana):
-    caller = site.caller("rotated", site.here)
-    for _ in range(10):
+    callers = [site.caller(name, site.here) for name in ("rotated", "also rotated")]
+    for caller in callers * 5:
         caller.call("raw", instead=ERROR)
     row = backend_row(dana, "up")
     assert row.startswith("up failing") and "10 of 10 calls in 15 minutes ended in errors" in row
@@ -210,7 +210,7 @@ def test_the_root_leads_to_a_queue_with_ids_and_arguments(site, dana):
     assert QUEUE in dana.open("/").driver.current_url
     (row,) = dana.texts(f"#queue a[href$='{id}']")
     assert id in row and 'campaign="spring" n=2' in row
-    eventually(lambda: "caller gone" in dana.open(QUEUE).texts(f"#queue a[href$='{id}']")[0])
+    eventually(lambda: "caller not waiting" in dana.open(QUEUE).texts(f"#queue a[href$='{id}']")[0])
 
 
 def test_a_double_click_leads_to_the_outcome(site, dana):
@@ -248,7 +248,7 @@ def test_a_mistyped_name_is_a_warning_and_your_own_needs_confirming(own_site):
 def test_an_open_page_learns_that_the_call_will_not_run(site, dana, whom):
     caller = site.caller(f"caller {whom}")
     dana.open(site.approved(caller, site.approver(f"approver {whom}"), id=1))
-    dana.await_text("The caller has gone. The call has not run yet. It runs once")
+    dana.await_text("The caller is no longer waiting. The call has not run yet. It runs once")
     site.block(f"{whom} {whom}")
     dana.await_text("The call will not run")
     assert "runs once" not in dana.text

@@ -1,5 +1,6 @@
 """Status, the metrics and the pages claim nothing that is not so. No browser is needed."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -8,7 +9,6 @@ import pytest
 
 from mtlsgw.audit.reader import parse_time
 from mtlsgw.backends.health import RECENT_MINUTES, CallHealth
-from mtlsgw.protocol.refusals import Reason, Refused
 from tests.console.faults import ERROR, Site
 from tests.console.parts import Visitor, hold
 from tests.support.gateway import Gateway, eventually
@@ -57,43 +57,81 @@ def test_calls_that_all_end_in_errors_show_but_their_text_does_not(site):
     caller = site.caller("rotated")
     for number in range(1, 11):
         assert caller.call("raw", instead=ERROR).error["code"] == 401
-        expected = "ready" if number < 3 else "degraded" if number < 10 else "failing"
-        assert site.backend("up")["state"] == expected
+        assert site.backend("up")["state"] == ("ready" if number < 2 else "degraded")
+    for _ in "12":  # Until now, it might have been one caller's login.
+        assert site.metric('backend_up{backend="up"}') == 1
+        site.caller("another").call("raw", instead=ERROR)
+    assert site.backend("up")["state"] == "failing"
     shown, metrics = site.command("status").stdout, site.monitored("/metrics").text
-    assert "10 of 10 calls in 15 minutes ended in errors" in shown
-    assert site.metric('backend_errors_total{backend="up"}') == 10
+    assert "12 of 12 calls in 15 minutes ended in errors. The last: tool raw" in shown
+    assert site.metric('backend_errors_total{backend="up"}') == 12
     assert "private words" not in shown and "rotated" not in metrics
     assert caller.call("echo").reason is None
     assert site.metric('backend_up{backend="up"}') == 1
-    assert site.metric('backend_calls_total{backend="up"}') == 11
+    assert site.metric('backend_calls_total{backend="up"}') == 13
 
 
-def test_failures_count_for_all_once_two_identities_have_them_and_are_forgotten_in_time():
-    health, down = CallHealth(), Refused(Reason.BACKEND_UNAVAILABLE, "It exited.")
-    health.count(0, "served", "tool", "ok")
-    for _ in range(20):
-        health.count(1, "first", "tool", down)
-    assert not health.is_failing(1)
-    health.count(2, "second", "tool", down)
-    assert health.is_failing(2)
-    later = 60 * RECENT_MINUTES
-    assert not health.is_failing(later) and health.recent(later) == (0, 0)
-    health.count(later, "first", "tool", down)
-    assert not health.is_failing(later)
+@pytest.mark.parametrize(
+    ("shared", "calls", "state"),
+    [
+        (False, "a:tool_error", "ready"),
+        (False, "a:tool_error " * 2, "degraded"),
+        (False, "a:timeout", "degraded"),
+        (True, "a:ok " * 99 + "b:error " * 20, "degraded"),
+        (True, "a:error " * 10, "failing"),
+        (True, "a:tool_error " * 50 + "b:tool_error", "degraded"),
+        (True, "a:timeout " * 20, "degraded"),
+        (False, "a:error " * 20, "degraded"),
+        (False, "a:unsent " * 20, "degraded"),
+        (False, "a:lost " * 3, "failing"),
+        (False, "b:ok " + "a:lost " * 3, "degraded"),
+        (False, "a:timeout b:timeout c:timeout", "failing"),
+        (False, "a:tool_error b:tool_error " * 5, "failing"),
+    ],
+)
+def test_what_failed_calls_show_lasts_until_one_succeeds(shared, calls, state):
+    health, later = CallHealth(), 600 * RECENT_MINUTES
+    for call in calls.split():
+        health.count(0, *call.split(":"), "what", shared)
+    assert health.state(0) == health.state(later) == state
+    health.count(later, "a", "ok", "what", shared)
+    assert health.state(later) == "ready"
+
+
+def test_timeouts_are_the_callers_but_exits_are_not_and_a_restart_or_new_settings_clear(gateway):
+    site = Site(gateway, limits={"call": "200ms"})
+    caller = site.caller("alice")
+    for _ in range(3):
+        assert caller.call("sleep", seconds=0.4).reason == "outcome_unknown"
+    assert site.backend("up")["state"] == "degraded"
+    assert site.command("restart", "up").returncode == 0
+    eventually(lambda: site.backend("up")["state"] == "ready")
+    for _ in range(3):
+        assert caller.call("die").reason == "outcome_unknown"
+    assert site.backend("up")["state"] == "failing"
+    gateway.settings["backends"]["up"]["timeout"] = "5s"
+    site.reload(backends=gateway.settings["backends"])
+    assert site.backend("up")["state"] == "ready"
 
 
 def test_withheld_tools_are_named_and_not_counted_as_served(site):
     with site.withholding():
         shown = site.command("status").stdout
-        assert "degraded; 1 tools, 1 withheld" in shown and "search is withheld: it has" in shown
+        assert "degraded; 1 tool, 1 withheld" in shown and "search is withheld: it has" in shown
         assert site.metric('backend_withheld_tools{backend="b"}') == 1
+        assert "`" not in Visitor(site.here, "admin").get(STATUS).text
     assert site.backend("b")["withheld"] == 0
+    with site.withholding("search", "delete"):
+        assert site.metric('backend_up{backend="b"}') == 0
 
 
 def test_status_says_what_readyz_says(gateway):
     site = Site(gateway)
     admin = Visitor(gateway, "admin")
-    assert "not ready" not in admin.get(STATUS).text
+    site.await_state("intact")
+    page = admin.get(f"{STATUS}?done=restart")
+    assert "not ready" not in page.text and "The audit log: intact" in page.text
+    assert not page.all(id="done")
     with site.disk_full():
         why = site.monitored("/readyz").text.removeprefix("not ready: ").strip()
         assert f"NOT READY: {why}" in site.command("status").stdout
@@ -145,6 +183,9 @@ def test_a_row_names_its_approver_and_leads_to_the_request(site, auditor):
     assert all(words in story for words in ("approval_requested", "admin/approve", "approved by"))
     shown = site.here.run("audit", "show", "--approver", "judge").stdout
     assert f"approval={id} approver=judge" in shown
+    assert "approver=judge" in site.here.run("audit", "show", "--approval", id.upper()).stdout
+    assert "approved by" in auditor.get(f"{AUDIT}?approval={id.upper()}").text
+    assert "By judge" in Visitor(site.here, "approver").get(f"{QUEUE}/{id.upper()}").text
 
 
 @pytest.mark.parametrize(
@@ -164,12 +205,17 @@ def test_yesterday_begins_a_day_before_today():
 def test_a_name_is_found_in_another_case(site, auditor, name, typed):
     site.caller(name).call("search")
     text = auditor.get(f"{AUDIT}?identity={typed}&decision=Allowed&since=1+hour").text
+    shown = site.here.run("audit", "show", "--identity", typed, "--decision", "Allowed")
+    assert name in shown.stdout and "in another case" in shown.stderr
     assert f"Nothing matches {typed}, so this shows" in text and f"{name} search ok" in text
 
 
 @pytest.mark.parametrize(
     "mistake",
-    ["since=soon", "since=1h&until=2h", "reason=blokced", "outcome=fine", "only=some"],
+    [
+        *("since=soon", "since=1h&until=2h", "reason=blokced", "outcome=fine", "only=some"),
+        *("limit=x", "limit=0", "before=x", "span=2h"),
+    ],
 )
 def test_a_mistake_is_shown_beside_its_field_and_the_rest_is_kept(auditor, mistake):
     page, (name, value) = (
@@ -191,7 +237,7 @@ def test_the_queue_has_the_id_and_a_glimpse(site, bob):
     listed = site.command("approvals", "list", identity=bob.identity).stdout
     for text in (bob.get(QUEUE).text, listed):
         assert id in text and 'path="/etc⟦U+202E⟧" n=1 long="xxx' in text and "x" * 50 not in text
-        assert "bytes of arguments" in text and "caller gone" in text
+        assert "bytes of arguments" in text and "caller not waiting" in text
 
 
 def test_a_second_click_leads_to_the_outcome(site, bob):
@@ -207,7 +253,17 @@ def test_a_second_click_leads_to_the_outcome(site, bob):
         page = admin.post(f"{STATUS}/unblock", token=token, name="clicker")
         assert page.status == 200 and "There is no block on clicker" in page.text
     site.block("clicker")
-    assert "There is no block" not in admin.get(f"{STATUS}?done=unblock&name=clicker").text
+    for query in ("unblock&name=clicker", "unblock&name=CLICKER", "unblock", "block&name=x", "x"):
+        page = admin.get(f"{STATUS}?done={query}")
+        assert page.status == 200 and not page.all(id="done")
+
+
+def test_a_block_of_older_certificates_warns_if_there_are_none(site):
+    site.caller("recent").call("search")
+    done = site.command("block", "recent", "--issued-before", "2020-01-01")
+    assert done.returncode == 3 and "was issued later" in done.stderr and not done.stdout
+    assert site.command("block", "recent", "--issued-before", "now").returncode == 0
+    assert site.command("block", "recent", "--issued-before", "2020-01-01").returncode == 0
 
 
 def test_a_mistyped_name_is_a_warning_and_your_own_needs_confirming(site):
@@ -224,17 +280,60 @@ def test_a_mistyped_name_is_a_warning_and_your_own_needs_confirming(site):
     assert "You are blocked" in page.text
 
 
-@pytest.mark.parametrize("whom", ["caller", "approver"])
-@pytest.mark.parametrize("how", ["blocked", "revoked"])
+@pytest.mark.parametrize(
+    ("how", "whom"), [("blocked", "caller"), ("blocked", "approver"), ("revoked", "approver")]
+)
 def test_the_preview_says_that_a_call_will_not_run(site, bob, whom, how):
     caller = site.caller(f"{how} {whom}'s caller")
     address = site.approved(caller, site.approver(f"{how} {whom}'s approver"), id=1)
-    assert "The caller has gone" in (text := bob.get(address).text) and "runs once" in text
+    assert "no longer waiting" in (text := bob.get(address).text) and "runs once" in text
     (site.block if how == "blocked" else site.here.ca.revoke)(f"{how} {whom}'s {whom}")
     shown = site.command("approvals", "show", address.rpartition("/")[2], identity=bob.identity)
     for text in (bob.get(address).text, shown.stdout):
         assert "will not run" in text and how in text and "runs once" not in text
     assert caller.call("delete", id=1).reason == (how if whom == "caller" else "approval_required")
+
+
+@pytest.mark.parametrize("how", ["serial", "issued_before", "revoked"])
+def test_the_preview_says_that_a_newer_certificate_can_use_the_approval(site, bob, how):
+    caller = site.caller(name := f"renewed {how}")
+    address = site.approved(caller, bob, id=1)
+    serial = caller.http.get("/api/v1/whoami").json()["serial"]
+    if how == "revoked":
+        site.here.ca.revoke(name)
+    else:
+        block = {"serial": serial} if how == "serial" else {"name": name, how: "now"}
+        assert site.root.http.post("/api/v1/block", json=block).is_success
+    text = bob.get(address).text
+    assert "will not run" not in text and "runs once" in text and "with a newer one" in text
+    assert site.caller(name).call("delete", id=1).reason is None
+
+
+@pytest.mark.parametrize("changed", ["env", "tool", "consequence", "backend", "forgotten"])
+def test_the_preview_says_that_a_request_is_outdated(gateway, changed):
+    site = Site(gateway)
+    caller, bob = site.caller("alice"), Visitor(gateway, "approver", "bob")
+    address, backends = site.approved(caller, bob, id=1), gateway.settings["backends"]
+    assert "runs once" in bob.get(address).text
+    if changed == "env":
+        backends["b"]["env"]["MODE"] = "live"
+    elif changed == "tool":
+        gateway.run("lock")
+        lock = json.loads((path := gateway.site / "tools.lock").read_text())
+        del lock["backends"]["b"]["delete"]
+        path.write_text(json.dumps(lock))
+    elif changed == "consequence":
+        backends["b"]["tools"]["delete"]["consequence"] = "All is lost."
+    elif changed == "backend":
+        del backends["b"]
+    else:
+        for act in ("block", "forget", "unblock"):
+            assert site.root.http.post(f"/api/v1/{act}", json={"name": "alice"}).is_success
+    site.reload(backends=backends)
+    page = bob.get(address)
+    assert "runs once" not in page.text
+    assert "will not run" in page.text or (changed, page.status) == ("backend", 403)
+    assert caller.call("delete", id=1).reason is not None
 
 
 def test_a_waiting_caller_and_a_decision_after_expiry(gateway):

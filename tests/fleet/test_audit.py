@@ -228,7 +228,9 @@ def test_the_commands_and_the_console_see_the_whole_fleet(fleet):
     assert [(row["node"], row["outcome"]) for row in rows] == [
         (f"node{n}", "ok") for n in (1, 0, 1)
     ]
-    assert admin.http.get("/api/v1/audit?tool=echo").json()["rows"] == rows[::-1]
+    served = admin.http.get("/api/v1/audit?tool=echo").json()["rows"]
+    assert {row.pop("integrity") for row in served} <= {"verified", "unsigned"}
+    assert served == rows[::-1]
     steps = admin.http.get("/api/v1/audit/counts?span=1h").json()["steps"]
     assert sum(step["allowed"] for step in steps) >= 3
     page = admin.http.get("/console/audit")

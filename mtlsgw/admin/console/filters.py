@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
+from mtlsgw.admin.audit import MOST_ROWS, STEPS, Paging
+from mtlsgw.admin.request import as_struct
 from mtlsgw.audit.reader import parse_time
 from mtlsgw.audit.records import OUTCOMES
-from mtlsgw.protocol.refusals import Reason
+from mtlsgw.protocol.refusals import Reason, Refused
 from pki.errors import UserError
 
 CHOICES = {
@@ -13,6 +15,11 @@ CHOICES = {
     "only": ("calls", "events"),
     "outcome": OUTCOMES,
     "reason": tuple(reason.value for reason in Reason),
+    "span": tuple(STEPS),
+}
+PAGING = {
+    "limit": f"Write a number from 1 to {MOST_ROWS}.",
+    "before": "This is no place in the log. Empty it, to begin with the newest records.",
 }
 
 
@@ -41,10 +48,15 @@ def understand(typed: dict[str, str]) -> TypedFilters:
         filters.mistakes["until"] = "This is before Since, so nothing could match."
     for name in typed.keys() & CHOICES.keys():
         word, choices = "_".join(typed[name].lower().split()), CHOICES[name]
-        is_prefix = name != "only" and word.endswith("*")
+        is_prefix = name not in ("only", "span") and word.endswith("*")
         if word in choices or (is_prefix and any(each.startswith(word[:-1]) for each in choices)):
             filters.values[name] = word
         else:
             nearest = get_close_matches(word[:100], choices, cutoff=0)
             filters.mistakes[name] = f"Unknown. The nearest: {', '.join(nearest)}."
+    for name in typed.keys() & PAGING.keys():
+        try:
+            as_struct({name: typed[name]}, Paging)
+        except Refused:
+            filters.mistakes[name] = PAGING[name]
     return filters

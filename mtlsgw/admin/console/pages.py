@@ -1,6 +1,6 @@
 """Each page asks the API and hands the answer to a template. None decides anything."""
 
-from typing import Literal
+import time
 from urllib.parse import urlencode
 
 import msgspec
@@ -15,12 +15,14 @@ from mtlsgw.admin.request import AdminRequest, as_struct, fields_of
 from mtlsgw.audit.query import approval_of
 from mtlsgw.audit.records import AuditEntry
 from mtlsgw.controls.approvals import is_approver
+from mtlsgw.identity import blocks
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Reason, Refused
 from pki.grant import Role, grant_as_lines, grant_from_json
 
 APPROVALS, AUDIT, STATUS = "/console/approvals", "/console/audit", "/console/status"
+JUST_NOW = 60  # Seconds.
 
 
 class RefreshQuery(msgspec.Struct):
@@ -45,7 +47,7 @@ class DecisionForm(msgspec.Struct, forbid_unknown_fields=True):
 class DoneQuery(msgspec.Struct):
     """The change that was just made, for the status page to confirm."""
 
-    done: Literal["restart", "block", "unblock"] | None = None
+    done: str | None = None  # restart, block or unblock.
     name: str | None = None  # Whose block it was, or else
     serial: str | None = None  # which certificate's.
 
@@ -103,9 +105,10 @@ async def decide(request: AdminRequest, id: str) -> Redirect:
 
 
 async def audit(request: AdminRequest) -> HtmlPage:
-    typed = fields_of(request.exchange.scope["query_string"])
-    span = {"span": typed.pop("span")} if "span" in typed else {}
-    period, filters = as_struct(span, audit_api.Period), understand(typed)
+    filters = understand(fields_of(request.exchange.scope["query_string"]))
+    has_span = "span" in filters.values and "span" not in filters.mistakes
+    span = {"span": filters.values.pop("span")} if has_span else {}
+    period = as_struct(span, audit_api.Period)
     page = None if filters.mistakes else await _search(request, filters)
 
     def link(**changes: object) -> str:
@@ -135,11 +138,29 @@ async def _search(request: AdminRequest, filters: TypedFilters) -> Json:
 
 async def status(request: AdminRequest) -> HtmlPage:
     """The address says what was just done. The page confirms that only while it is still so."""
-    values, done = await operations.status(request), request.query(DoneQuery)
-    target = done.name, done.serial
-    entry = next((b for b in values["blocks"] if (b["name"], b["serial"]) == target), None)
-    about = entry and await identities.look_up(request.runtime, entry)
-    return HtmlPage("status", {**values, "done": done, "in_force": about})
+    values = await operations.status(request)
+    done = await _confirmed(request, request.query(DoneQuery), values)
+    return HtmlPage("status", values | {"done": None} | done)
+
+
+async def _confirmed(request: AdminRequest, query: DoneQuery, status: Json) -> Json:
+    if query.done == "restart":
+        times = (pool.backend.restarted for pool in request.runtime.supervisor.pools.values())
+        return {"done": "restart"} if time.time() - max(times, default=0) < JUST_NOW else {}
+    try:
+        named = blocks.new_block(name=query.name, serial=query.serial, by="")
+    except Refused:  # It names nobody.
+        return {}
+    target = blocks.target_of(named)
+    in_force = {blocks.target_of(each): each for each in status["blocks"]}
+    shown = {"done": query.done, "target": named["name"] or f"serial {named['serial']}"}
+    if query.done == "block" and target in in_force:
+        about = await identities.look_up(request.runtime, in_force[target])
+        return shown | {"warning": about["warning"]}
+    # A serial can be given by its start.
+    same = (key.startswith(target) or target.startswith(key) for key in in_force)
+    is_blocked = target in in_force if named["name"] else any(same)
+    return shown if query.done == "unblock" and status["blocks_readable"] and not is_blocked else {}
 
 
 async def restart(request: AdminRequest) -> Redirect:

@@ -21,6 +21,7 @@ from mtlsgw.audit.format import parse_stamp
 from mtlsgw.gateway.http import Headers, HttpExchange
 from mtlsgw.protocol.visible import CLOSE, OPEN, visible
 from pki.durations import describe_moment
+from pki.names import counted
 
 # Template filters. Times are in UTC, as in the audit log.
 
@@ -59,10 +60,6 @@ def second_after(stamp: str) -> str:
 def relative(moment: float | str) -> str:
     seconds, now = _seconds(moment), time.time()
     return "just now" if 0 <= now - seconds < 2 else describe_moment(seconds, now)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(count: float) -> str:
