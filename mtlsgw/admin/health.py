@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import trio
 
 from mtlsgw.admin.catalog import new_tools_of
-from mtlsgw.backends.health import RECENT_MINUTES, CallHealth
+from mtlsgw.backends.health import RECENT_MINUTES
 from mtlsgw.backends.pool import Pool
 from mtlsgw.catalog.backend import BackendCatalog
 from mtlsgw.catalog.history import History, why_new
@@ -14,6 +14,7 @@ from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.policy.tool import Tool
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
+from pki.names import counted
 
 MOST_NAMED = 20  # Withheld tools of one backend. The rest are only counted.
 TOOLS_PER_TURN = 16  # Looked at before other tasks get the loop.
@@ -39,25 +40,31 @@ async def backend_reports(runtime: Runtime) -> list[Json]:
     """Each backend's state, as `GET /api/v1/status` gives it."""
     history = runtime.supervisor.history.current
     return [
-        _report(pool, runtime.observer.health[name], await _withheld_tools(pool, history))
-        for name, pool in list(runtime.supervisor.pools.items())
+        _report(pool, await _withheld_tools(pool, history))
+        for pool in list(runtime.supervisor.pools.values())
     ]
 
 
-def _report(pool: Pool, health: CallHealth, withheld: dict[str, str]) -> Json:
-    backend, state, now = pool.backend, pool.state, time.monotonic()
-    if health.is_failing(now):
+def _report(pool: Pool, withheld: dict[str, str]) -> Json:
+    backend, health, state, now = pool.backend, pool.backend.health, pool.state, time.monotonic()
+    catalog = backend.catalog
+    served = len(_served(catalog, withheld)) if catalog else None
+    if state == "ready":
+        state = health.state(now)
+    if withheld and not _serves_any(pool, history):
         state = "failing"
-    elif state == "ready" and (withheld or health.has_many_errors(now)):
+    elif withheld and state == "ready":
         state = "degraded"
     calls, errors = health.recent(now)
-    error, catalog = backend.last_error, backend.catalog
-    names = catalog.definitions.keys() - withheld if catalog else ()
+    share = f"{errors:,} of {counted(calls, 'call')} in {RECENT_MINUTES} minutes"
+    if health.in_a_row > errors:
+        share = f"The newest {counted(health.in_a_row, 'call')}"
+    error = backend.last_error
     return {
         "name": backend.name,
         "state": state,
         "shared": backend.settings.shared,
-        "tools": sum(not catalog.disabled(name) for name in names) if catalog else None,
+        "tools": served,
         "withheld": len(withheld),
         "withheld_tools": [{"tool": n, "why": withheld[n]} for n in sorted(withheld)[:MOST_NAMED]],
         "children": pool.running,
@@ -65,20 +72,39 @@ def _report(pool: Pool, health: CallHealth, withheld: dict[str, str]) -> Json:
             "minutes": RECENT_MINUTES,
             "calls": calls,
             "errors": errors,
-            "last_error": health.last_error if errors else None,
+            "errors_in_a_row": health.in_a_row,
+            "summary": f"{share} ended in errors",
+            "last_error": health.last_error if errors or health.in_a_row else None,
         },
+        "calls": health.calls,
+        "errors": health.errors,
         "failures": backend.failures,
         "last_error": error and {"time": error.time, "why": error.why, "stderr": error.stderr},
     }
 
 
+def _catalogs(pool: Pool) -> list[BackendCatalog]:
+    return [*filter(None, [*(slot.catalog for slot in pool.all_slots()), pool.backend.catalog])]
+
+
+def _served(catalog: BackendCatalog, withheld: dict[str, str]) -> list[str]:
+    return [name for name in catalog.definitions.keys() - withheld if not catalog.disabled(name)]
+
+
+def _serves_any(pool: Pool, history: History) -> bool:
+    new = _new_tools(pool, history)
+    return any(_served(each, new | _withheld.get(each, {})) for each in _catalogs(pool))
+
+
+def _new_tools(pool: Pool, history: History) -> dict[str, str]:
+    new = (each for each in new_tools_of(pool, history) if each["withheld_from"] == "everyone")
+    return {each["tool"]: why_new(each["backend"], each["tool"]) for each in new}
+
+
 async def _withheld_tools(pool: Pool, history: History) -> dict[str, str]:
     """Those of the common catalog, and of each identity that has a catalog of its own."""
-    new = (each for each in new_tools_of(pool, history) if each["withheld_from"] == "everyone")
-    found = {each["tool"]: why_new(each["backend"], each["tool"]) for each in new}
-    for catalog in filter(
-        None, [*(slot.catalog for slot in pool.all_slots()), pool.backend.catalog]
-    ):
+    found = _new_tools(pool, history)
+    for catalog in _catalogs(pool):
         if catalog not in _withheld:
             _withheld[catalog] = await _find_withheld(catalog)
         found |= _withheld[catalog]
