@@ -20,7 +20,7 @@ from mtlsgw.protocol.sealing import BrokenSeal, canonical
 from mtlsgw.secrets.values import clean_value, read_value
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import SECRET_NAME, references
-from mtlsgw.store import typed
+from mtlsgw.store import recent, typed
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
@@ -217,6 +217,7 @@ def forget(records: Transaction, name: str, at: float) -> int:
     keys = typed.scan(records, USERS, _prefix(name), bytes, b"")
     for key in keys:
         records.delete(USERS, key)
+    recent.forget(records, name)
     note_forgotten(records, name, at)
     return len(keys)
 
