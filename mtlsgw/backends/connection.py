@@ -1,7 +1,8 @@
-"""The interface that each kind of backend implements. Today the only kind is `StdioConnection`.
+"""The interface that each kind of backend implements, and how a request over one can be lost.
 
 A connection only moves bytes. The checks are above it, in `RpcClient`: that demands a `Permit`
 for what goes out, and scrubs secrets from all that comes in. So a new kind cannot skip them.
+Today the only kind is `StdioConnection`.
 """
 
 from abc import ABC, abstractmethod
@@ -9,8 +10,34 @@ from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Config
 from mtlsgw.shares import Share
+
+
+class NeverSent(Refused):
+    """The backend cannot have read the whole request, so it is safe to send it again."""
+
+
+class Unanswered(Refused):
+    """The backend took the request, and gave no usable answer."""
+
+
+class TimedOut(Unanswered):
+    """The backend may only be slow with this request."""
+
+
+def never_sent(backend: str, why: str) -> NeverSent:
+    message = f"Backend {backend} is not available; the call did not run."
+    return NeverSent(Reason.BACKEND_UNAVAILABLE, message, detail=why)
+
+
+def unanswered(backend: str, why: str, kind: type[Unanswered] = Unanswered) -> Unanswered:
+    message = (
+        f"Backend {backend} took the call, but {why}. It may or may not have run:"
+        " check before repeating anything that changes something."
+    )
+    return kind(Reason.OUTCOME_UNKNOWN, message, detail=why)
 
 
 class Receiver(Protocol):

@@ -1,10 +1,13 @@
 """Reading a backend's advertised lists, and saving them so that a restart can serve at once."""
 
 import logging
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
+import trio
 from msgspec import Raw
 
 from mtlsgw.backends.handshake import ServerInfo
@@ -12,7 +15,7 @@ from mtlsgw.backends.rpc import RpcClient
 from mtlsgw.catalog.backend import AdvertisedLists, by_name, program_digest
 from mtlsgw.catalog.definitions import is_too_deep, well_formed_prompt, well_formed_resource
 from mtlsgw.policy.values import same
-from mtlsgw.protocol.backend_side import MAX_VALUES
+from mtlsgw.protocol.backend_side import MAX_VALUES, has_feature
 from mtlsgw.protocol.counting import counts, has_more_values
 from mtlsgw.protocol.messages import SMALL_BODY, Json, encode
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -25,7 +28,8 @@ from mtlsgw.store.records import Transaction
 log = logging.getLogger(__name__)
 
 MAX_PAGES, MAX_ENTRIES, MAX_LIST_VALUES = 10_000, 50_000, 1_000_000  # Of one list.
-SIDE_LIST_SECONDS = 10  # A list other than the tools must not keep the tools waiting.
+LONGEST_TTL = 10**12  # Milliseconds.
+SIDE_LIST_SECONDS = 10  # For a page of a list other than the tools, and a client's wait for one.
 
 
 class ListKind(NamedTuple):
@@ -47,30 +51,42 @@ LIST_KINDS = {
 }
 
 
+@dataclass
+class ListState:
+    """Whether one slot's tools, prompts or resources are up to date."""
+
+    stale: trio.Event = field(default_factory=trio.Event)  # Set to have them read.
+    done: trio.Event | None = None  # Until they have been.
+    announce: bool = False  # Clients are to be told then, even if the list looks the same.
+    read_at: float = math.inf  # On the monotonic clock.
+    ttl: float = math.inf  # Seconds.
+
+
 async def read_lists(
-    rpc: RpcClient,
-    info: ServerInfo,
-    known: AdvertisedLists,
-    kinds: Iterable[str],
-    limits: Limits,
-) -> AdvertisedLists:
-    """`known`, with those kinds of list read again. Refuses only if the tools cannot be read."""
-    lists: dict[str, list[Json]] = {}
-    declared = info.capabilities or {"tools": {}}
-    for field, kind in LIST_KINDS.items():
+    rpc: RpcClient, info: ServerInfo, known: AdvertisedLists, capability: str, limits: Limits
+) -> tuple[Json, float]:
+    """Read the lists of one capability. Refuses only if they are the tools, and cannot be read.
+
+    Returns the new values of fields of `known`, and for how many seconds they are good.
+    """
+    fields: Json = {"capabilities": info.capabilities, "instructions": info.instructions}
+    declared, ttl = info.capabilities or {"tools": {}}, math.inf
+    for name, kind in LIST_KINDS.items():
         if kind.capability not in declared:
-            lists[field] = []
-        elif kind.capability in kinds:
+            fields[name] = []
+        elif kind.capability == capability:
+            reader = ListReader(kind, getattr(known, name))
             try:
-                lists[field] = await _read_pages(
-                    rpc, ListReader(kind, getattr(known, field)), limits
-                )
+                fields[name] = await _read_pages(rpc, reader, limits)
             except Refused as refusal:
-                if field == "tools":
+                if name == "tools":
                     raise
                 log.debug("backend %s: %s: %s", rpc.backend, kind.method, refusal.detail)
-    about = {"capabilities": info.capabilities, "instructions": info.instructions}
-    return msgspec.structs.replace(known, **about, **lists)
+            ttl = min(ttl, reader.ttl)
+    if capability == "resources" and capability in declared:  # They come and go unannounced.
+        return fields, 0 if ttl == math.inf else ttl
+    announces = has_feature(info.capabilities, capability, "listChanged")
+    return fields, math.inf if announces and not ttl else ttl  # 0 is the SDKs' default.
 
 
 async def _read_pages(rpc: RpcClient, reader: "ListReader", limits: Limits) -> list[Json]:
@@ -87,6 +103,8 @@ async def _read_pages(rpc: RpcClient, reader: "ListReader", limits: Limits) -> l
         try:
             await share.charged(share.pace(reader.add(page.get(kind.member, Raw(b"0")))))
             cursor = _parsed(page.get("nextCursor", Raw(b"null")))
+            if isinstance(ttl := _parsed(page.get("ttlMs", Raw(b"null"))), int | float):
+                reader.ttl = min(reader.ttl, min(max(ttl, 0), LONGEST_TTL) / 1000)
         except (ValueError, RecursionError) as error:
             raise _unlisted(kind, f"is malformed ({error})") from None
         if not isinstance(cursor, str) or cursor in cursors:
@@ -105,6 +123,7 @@ class ListReader:
     def __init__(self, kind: ListKind, known: list[Json]) -> None:
         self.kind = kind
         self.entries: dict[str, Json | None] = {}  # None: it is left out.
+        self.ttl = math.inf  # Seconds: the least that any page gives.
         self._known = {entry[kind.key]: entry for entry in known}
         self._values = self._count = 0
 

@@ -42,6 +42,10 @@ class Mailbox(Generic[T]):
             await trio.lowlevel.wait_task_rescheduled(self._abort)
         return self.items.popleft()
 
+    async def wait(self) -> None:
+        """Wait until there is an item, and leave it there."""
+        self.items.appendleft(await self.get())
+
     def _abort(self, _: object) -> trio.lowlevel.Abort:
         self._reader = None
         return trio.lowlevel.Abort.SUCCEEDED

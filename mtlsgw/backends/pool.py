@@ -1,5 +1,6 @@
 """The slots of one backend."""
 
+from mtlsgw.backends.handshake import Traits
 from mtlsgw.backends.session import SessionSet
 from mtlsgw.backends.slot import Slot
 from mtlsgw.backends.state import BackendState
@@ -13,13 +14,18 @@ class Pool:
 
     def __init__(self, backend: BackendState, sessions: SessionSet) -> None:
         self.backend, self._sessions = backend, sessions
-        self.base = Slot(backend, sessions, None)
+        self.traits = Traits()
+        self.base = Slot(backend, sessions, self.traits, None)
         self.slots: dict[str, Slot] = {}  # By Caller.key.
 
     @property
     def state(self) -> str:
         """`starting`, `ready` or `failing`, as the base slot shows it."""
         base, listed = self.base, self.backend.listed
+        if self.traits.needs_caller:  # Only a caller's session can show that it works.
+            if self.backend.in_doubt and not self.running:
+                return "failing"
+            return "ready" if self.backend.start_succeeded else "starting"
         if base.failures and not (base.session and base.session.ready and listed):
             return "failing" if base.needed or self.backend.in_doubt else "ready"
         return "ready" if listed else "starting"
@@ -33,8 +39,25 @@ class Pool:
         if self.backend.settings.shared:
             return self.base
         if (slot := self.slots.get(caller.key)) is None:
-            slot = self.slots[caller.key] = Slot(self.backend, self._sessions, caller)
+            slot = self.slots[caller.key] = Slot(self.backend, self._sessions, self.traits, caller)
         return slot
+
+    def lister(self, caller: Caller, kind: str) -> Slot:
+        """The slot from which this caller has that kind of list."""
+        slot = self.slots.get(caller.key)
+        return (
+            slot if slot and (slot.session or (slot.catalog and kind != "resources")) else self.base
+        )
+
+    def lacks_lists(self, caller: Caller) -> bool:
+        """Whether only the caller's own session can give its lists, and has not yet."""
+        return self.traits.needs_caller and not (
+            (slot := self.slots.get(caller.key)) and slot.catalog
+        )
+
+    async def check(self, caller: Caller) -> None:
+        """Refuse as a start would before it starts anything, as for a missing login."""
+        await self.backend.services.connect(self.backend.name, self.slot(caller).caller).prepare()
 
     def all_slots(self) -> list[Slot]:
         return [self.base, *self.slots.values()]
@@ -56,7 +79,7 @@ class Pool:
         backend.starts.total_tokens = backend.limits.starts
         if old != settings:
             backend.health.reset()
-        if program_digest(old) != program_digest(settings):
+        if (program_digest(old), old.protocol) != (program_digest(settings), settings.protocol):
             self.forget_lists()
         if _as_launched(old) != _as_launched(settings):
             self.retire_sessions()
@@ -67,9 +90,9 @@ class Pool:
 
     def forget_lists(self) -> None:
         """Have the common catalog read again, and drop each identity's own."""
-        self.backend.listed, self.backend.probe_first = False, True
-        for slot in self.slots.values():
-            slot.catalog = None
+        self.backend.listed, self.traits = False, Traits()
+        for slot in self.all_slots():
+            slot.catalog, slot.traits = None, self.traits
 
     def retire_sessions(self) -> None:
         self.backend.health.reset()
@@ -78,4 +101,4 @@ class Pool:
 
 
 def _as_launched(settings: Backend) -> tuple[object, ...]:
-    return program_digest(settings), settings.sandbox, settings.allow_roots
+    return program_digest(settings), settings.sandbox, settings.allow_roots, settings.protocol

@@ -13,7 +13,6 @@ that is written, the request can be withdrawn by turning it into a `ping`, which
 Request ids and progress tokens are the gateway's own, so two clients' can never collide.
 """
 
-import itertools
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -22,7 +21,7 @@ from dataclasses import dataclass
 import msgspec
 
 from mtlsgw.backends import parsing
-from mtlsgw.backends.connection import BackendConnection
+from mtlsgw.backends.connection import BackendConnection, TimedOut, never_sent, unanswered
 from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.output import OutputLogger
 from mtlsgw.identity.caller import Caller
@@ -41,7 +40,7 @@ from mtlsgw.protocol.messages import (
     response,
     wants_log,
 )
-from mtlsgw.protocol.refusals import METHOD_NOT_FOUND, Reason, Refused
+from mtlsgw.protocol.refusals import INTERNAL_ERROR, METHOD_NOT_FOUND, Reason, Refused
 from mtlsgw.secrets.scrub import Scrubber
 
 OWN_METHODS = LISTS | {"server/discover", "initialize", "ping", "logging/setLevel"}
@@ -63,18 +62,6 @@ class Permit(msgspec.Struct, frozen=True):
     backend: str | None
     params: Json  # What was checked. The backend gets these in place of the client's own.
     revalidate: Callable[[], Awaitable[bool]] | None = None  # Whether it still holds, or Refused.
-
-
-class Unanswered(Refused):
-    """The backend took the request, and gave no usable answer."""
-
-
-class TimedOut(Unanswered):
-    """The backend may only be slow with this request."""
-
-
-class NeverSent(Refused):
-    """The backend cannot have read the whole request, so it is safe to send it again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +87,7 @@ class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
     def __init__(self, rpc: "RpcClient", seconds: float, request: Request | None) -> None:
         super().__init__()
         self.rpc = rpc
-        self.id = next(rpc.ids)
+        self.id = rpc.last_id = rpc.last_id + 1
         self.deadline = time.monotonic() + seconds
         self.request = request  # None: the gateway's own.
         self.offered: Json = {}  # The capabilities of the client that the backend may use.
@@ -182,10 +169,12 @@ class RpcClient:
         self.backend = backend
         self.offered = offered  # The most that this backend may ask of any client.
         self.modern = True
-        self.ids = itertools.count(1)
+        self.last_id = 0  # Notifications and responses use up an id too: see `NamelessErrors`.
         self.calls: dict[int, Call] = {}
         self.replies = 0  # Only replies show life: the timers of a hung server still run.
         self.served = False  # It has answered a caller's request.
+        self.on_stream: Callable[[int, bool], None] = lambda id, ended: None  # Ended, or has begun.
+        self._nameless = backend_side.NamelessErrors()
         self._connection, self._output = connection, output
         self._on_notification, self._on_closed = on_notification, on_closed
         self._max_message = request_size + ENVELOPE_ROOM
@@ -245,15 +234,17 @@ class RpcClient:
         return self.calls.pop(call.id).id
 
     def notify(self, method: str, params: Json) -> None:
+        self.last_id += 1
         self._connection.send(encode(notification(method, params)))
 
     def respond(self, id: RequestId, reply: Reply) -> None:
         if not self._backed_up:
+            self.last_id += 1
             self._connection.send(encode(response(id, reply)))
 
     def _send(self, call: Call, method: str, params: Json) -> Call:
         if self._closed:
-            raise self._never_sent(self._closed)
+            raise never_sent(self.backend, self._closed)
         message = encode({"jsonrpc": "2.0", "id": call.id, "params": params, "method": method})
         if len(message) > self._max_message:  # A longer one hangs some servers for good.
             raise Refused(Reason.TOO_LARGE, "The request is too large once it is re-encoded.")
@@ -281,7 +272,7 @@ class RpcClient:
                 if call.revalidate is None or await call.revalidate():
                     continue
             if call.id in self.calls and self.withdraw(call):
-                self.calls.pop(call.id).fail(self._never_sent("it was withdrawn"))
+                self.calls.pop(call.id).fail(never_sent(self.backend, "it was withdrawn"))
 
     @property
     def _backed_up(self) -> bool:
@@ -304,11 +295,12 @@ class RpcClient:
     def _route(self, parsed: parsing.Parsed) -> None:
         if (line := parsed.line) is None:
             self._output.log("not MCP, on stdout", parsed.start)
+            self.replies += parsed.answers in self.calls
             self._fail(parsed.answers, "its reply was not valid JSON-RPC")
         elif line.method is None:
             self.replies += 1
             self._route_reply(line, parsed.size)
-        elif line.id is None:
+        elif line.id is None or isinstance(line.id, float):
             self._route_notification(line.method, line.params or {}, parsed.size)
         elif line.method == "ping":
             self.respond(line.id, Reply(result={}))
@@ -334,27 +326,39 @@ class RpcClient:
         return self._scrubber(data) if self._scrubber else data
 
     def _route_reply(self, line: backend_side.Line, size: int) -> None:
-        if not isinstance(line.id, int) or (call := self.calls.get(line.id)) is None:
-            return  # Late: the call was cancelled, or ran out of time.
-        try:
-            call.put(backend_side.as_reply(line, size))
-        except (ValueError, RecursionError) as error:
-            self._fail(line.id, f"its reply was unusable ({error})")
+        id, nameless = line.id if isinstance(line.id, int) else 0, self._nameless
+        if line.id is None:
+            self._output.log("an error that names no request", encode(line.error))
+            nameless.add(self.calls.keys(), self.last_id)
+        elif (call := self.calls.get(id)) is None:
+            self.on_stream(id, True)  # Or it is late: the call was cancelled, or ran out of time.
         else:
-            del self.calls[line.id]
-            self.served = self.served or call.request is not None
+            read = backend_side.as_reply if call.request else backend_side.as_own_reply
+            try:
+                call.put(read(line, size))
+            except (ValueError, RecursionError) as error:
+                self._fail(id, f"its reply was unusable ({error})")
+            else:
+                del self.calls[id]
+                self.served = self.served or call.request is not None
+        if nameless.last_answered < id <= self.last_id:
+            nameless.last_answered = id
+        for failed in nameless.settle(id, self.calls.keys()) if nameless.causes else ():
+            self._fail(failed, "it answered with an error that names no request")
 
     def _route_notification(self, method: str, params: Json, size: int) -> None:
-        if isinstance(params.get("_meta"), dict):
-            params["_meta"].pop(SUBSCRIPTION_KEY, None)
+        meta = params.get("_meta")
+        stream = meta.pop(SUBSCRIPTION_KEY, None) if isinstance(meta, dict) else None
         if method == "notifications/progress":
-            token = params.get("progressToken")
-            call = self.calls.get(token) if type(token) is int else None
+            call = self.calls.get(backend_side.own_id(params.get("progressToken")))
             if call and call.request:
                 call.put_or_drop(notification(method, params), size)
+        elif method == "notifications/subscriptions/acknowledged":
+            self.on_stream(backend_side.own_id(stream), False)
         elif method == "notifications/message" and (call := self._log_reader(params.get("level"))):
             call.put_or_drop(notification(method, params), size)
         elif method == "notifications/cancelled":
+            self.on_stream(backend_side.own_id(params.get("requestId")), True)
             for call in self.calls.values():
                 call.withdraw(params.get("requestId"))
         else:
@@ -405,7 +409,7 @@ class RpcClient:
         late = [call for call in self.calls.values() if call.deadline <= now]
         for call in late:
             call.cancel()
-            call.fail(self._unknown("it did not answer in time", TimedOut))
+            call.fail(unanswered(self.backend, "it did not answer in time", TimedOut))
         return bool(late)
 
     def close(self, why: str) -> None:
@@ -417,19 +421,10 @@ class RpcClient:
         calls, self.calls, self._closed = self.calls, {}, why
         for call in calls.values():
             unread = call.last_byte > self._connection.written
-            call.fail(self._never_sent(why) if unread else self._unknown(why))
+            call.fail((never_sent if unread else unanswered)(self.backend, why))
 
     def _fail(self, id: int | None, why: str) -> None:
-        if call := self.calls.pop(id or 0, None):
-            call.fail(self._unknown(why))
-
-    def _never_sent(self, why: str) -> NeverSent:
-        message = f"Backend {self.backend} is not available; the call did not run."
-        return NeverSent(Reason.BACKEND_UNAVAILABLE, message, detail=why)
-
-    def _unknown(self, why: str, kind: type[Unanswered] = Unanswered) -> Refused:
-        message = (
-            f"Backend {self.backend} took the call, but {why}. It may or may not have run:"
-            " check before repeating anything that changes something."
-        )
-        return kind(Reason.OUTCOME_UNKNOWN, message, detail=why)
+        if (call := self.calls.pop(id or 0, None)) and call.request:
+            call.fail(unanswered(self.backend, why))
+        elif call:
+            call.put(Reply(error={"code": INTERNAL_ERROR, "message": why}))

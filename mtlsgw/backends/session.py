@@ -1,17 +1,27 @@
 """A session with a backend, from its start to its end, and the caps on how many run at once.
 
-A session is starting, then `ready`, then `ended`. A `retired` one takes no new calls, and ends when
+A session is starting, then `ready`, then `ended`. It is ready only once its own list of tools is in
+force, so that no call is decided by another's. A `retired` one takes no new calls, and ends when
 its open ones have. For a stdio backend, a session is one child process.
 """
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import trio
 
-from mtlsgw.backends.handshake import ResourceWatcher, ServerInfo, handshake, ping
+from mtlsgw.backends.demand.memory import spare_memory
+from mtlsgw.backends.handshake import (
+    PROBE_SECONDS,
+    ChangeWatcher,
+    ServerInfo,
+    Traits,
+    handshake,
+    liveness_probe,
+)
 from mtlsgw.backends.output import OutputLogger
 from mtlsgw.backends.rpc import Call, RpcClient
 from mtlsgw.backends.state import BackendState
@@ -19,8 +29,13 @@ from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.backend_side import offered_capabilities
 from mtlsgw.protocol.messages import MODERN, Json
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.settings.units import MIB
 
 log = logging.getLogger(__name__)
+
+CHILD_MEMORY = 64 * MIB  # What a child is expected to take, until it has started.
+MOST_STOPPED = 4  # Idle sessions that one start may stop for their memory.
+LINGER_SECONDS, LEAVE_SECONDS = 2, 10  # For the catalog's session to finish, and for any to go.
 
 
 class SessionOwner(Protocol):
@@ -28,7 +43,14 @@ class SessionOwner(Protocol):
 
     caller: Caller | None
     label: str
+    traits: Traits
 
+    @property
+    def is_awaited(self) -> bool: ...
+    @property
+    def modern_first(self) -> bool: ...
+    async def list_tools(self, session: "BackendSession") -> None: ...
+    def keep_catalog(self) -> None: ...
     async def keep_listed(self, session: "BackendSession") -> None: ...
     def on_notification(self, method: str, params: Json, size: int) -> None: ...
     def on_failure(self, session: "BackendSession", failure: Refused) -> None: ...
@@ -39,8 +61,16 @@ class SessionOwner(Protocol):
 class BackendSession:
     """Opens one connection, makes the handshake, and watches that the backend stays alive."""
 
-    def __init__(self, backend: BackendState, owner: SessionOwner) -> None:
-        self.backend, self.owner = backend, owner
+    def __init__(
+        self,
+        backend: BackendState,
+        owner: SessionOwner,
+        sessions: "SessionSet",
+        after: Sequence["BackendSession"],
+    ) -> None:
+        self.backend, self.owner, self._sessions = backend, owner, sessions
+        self.after = after  # Sessions that must have gone before it starts.
+        self.beside = sessions.others(self)  # Those that ran when it began to start.
         self.connection = backend.services.connect(backend.name, owner.caller)
         self.output = OutputLogger(owner.label)
         settings = backend.settings
@@ -53,12 +83,15 @@ class BackendSession:
             owner.on_notification,
             self.fail,
         )
-        self.watcher = ResourceWatcher(self.rpc)
+        self.watcher = ChangeWatcher(self.rpc, owner.on_notification)
         self.info = ServerInfo()
         self.settled = trio.Event()  # It is ready, or never will be.
         self.gone = trio.Event()  # It has ended, and its connection is closed.
         self.ready = self.ended = self.retired = False
+        self.opening = False  # It has its turn to start, and is not yet ready.
+        self.may_exit = False  # An exit now would be the gateway's doing, and no failure.
         self.failure: Refused | None = None
+        self.noted = float("-inf")  # When its use was last recorded.
         self.started = self.last_used = self._last_heard = time.monotonic()
         self.last_caller: Caller | None = None  # Its credential may be newer than its owner's.
         self._replies = 0
@@ -86,27 +119,53 @@ class BackendSession:
             self.fail("the gateway could not supervise it")
         finally:
             self.end("the gateway stopped it")
+            self.after = self.beside = []
             self.gone.set()
 
     async def _serve(self) -> None:
         await self.connection.prepare()
+        for other in self.after:
+            await other.make_way()
         await self.backend.starts.acquire_on_behalf_of(self)
+        await self._sessions.await_memory(self)
+        self.opening = True
         async with self.rpc.open():
             try:
-                await self._handshake()
+                await self._start()
                 await self.owner.keep_listed(self)
             except Refused as refusal:
-                if refusal.detail:
-                    self.fail(refusal.detail)
+                self.fail(refusal.detail or refusal.message)
             await trio.sleep_forever()  # Until `end`. A retired session still has calls open.
 
-    async def _handshake(self) -> None:
-        seconds = self.backend.limits.backend_start
-        self.info = await handshake(self.rpc, seconds, probe_first=self.backend.probe_first)
+    async def _start(self) -> None:
+        owner, seconds = self.owner, self.backend.limits.backend_start
+        first, pinned = owner.modern_first, self.backend.settings.protocol
+        self.info = await handshake(
+            self.rpc, seconds, owner.traits, modern_first=first, pinned=pinned
+        )
+        self.watcher.watch_lists(self.info.capabilities)
+        await owner.list_tools(self)
+        await trio.lowlevel.checkpoint_if_cancelled()
         self.ready, self.last_used = True, time.monotonic()
+        self.after = self.beside = []
         self._settle()
         version = MODERN if self.rpc.modern else self.info.protocol_version
-        log.info("%s: started (%s, MCP %s)", self.owner.label, self.connection.address, version)
+        log.info("%s: started (%s, MCP %s)", owner.label, self.connection.address, version)
+
+    def leaving(self) -> list["BackendSession"]:
+        """The backend's other sessions that ran during its start, and that will not run long."""
+        others = {*self.beside, *self._sessions.others(self)}
+        return [each for each in others if each.ended or each.retired or not each.owner.caller]
+
+    async def make_way(self) -> None:
+        """Wait a while until it has gone. The catalog's session is ended once it has its tools."""
+        with trio.move_on_after(LEAVE_SECONDS):
+            await self.settled.wait()
+            with trio.move_on_after(LINGER_SECONDS):
+                await self.gone.wait()
+            if not self.owner.caller:
+                self.end("a caller's child may have to be the only one")
+            await self.gone.wait()
 
     def tick(self, now: float) -> None:
         """Enforce deadlines, probe a quiet backend, and end a retired session that is idle."""
@@ -114,6 +173,7 @@ class BackendSession:
         missed_deadline = self.rpc.expire(now)
         if not self.ready or self.ended:
             return None
+        self.watcher.tick(now)
         if self.rpc.replies != self._replies or self.connection.is_behind:
             self._replies, self._last_heard = self.rpc.replies, now
             if self._probe:
@@ -134,10 +194,20 @@ class BackendSession:
 
     def _send_probe(self, due: float) -> None:
         try:
-            self._probe, self._probe_due = ping(self.rpc), due
+            self._probe = liveness_probe(self.rpc, self.info, self.owner.traits)
+            self._probe_due = due
         except Refused:
             if not self.busy:
                 self.fail("it stopped reading its input")
+
+    async def try_ping(self) -> None:
+        """Find out whether the backend answers `ping`. Some exit, so ask only one with no state."""
+        traits = self.owner.traits
+        if traits.answers_ping is None and not self.rpc.modern:
+            traits.answers_ping, self.may_exit = False, True
+            with suppress(Refused):
+                await self.rpc.request("ping", {}, PROBE_SECONDS).reply()
+                traits.answers_ping, self.may_exit = True, False
 
     def retire(self) -> None:
         """Take no more calls, and end when those in flight have."""
@@ -147,6 +217,13 @@ class BackendSession:
             self.end("it was replaced")
 
     def fail(self, why: str) -> None:
+        could_share = self.connection.address and not self.backend.settings.is_personal
+        if (
+            could_share
+            and not self.ready
+            and any(s.ready for s in self._sessions.others(self) if s.owner.caller and not s.ended)
+        ):
+            why += " while another copy ran; if it allows only one, set `shared: true`"
         message = f"Backend {self.backend.name} is not available: {why}. The call did not run."
         self.end(why, Refused(Reason.BACKEND_UNAVAILABLE, message, detail=why))
 
@@ -166,12 +243,13 @@ class BackendSession:
 
     def _settle(self) -> None:
         self.settled.set()
+        self.opening = False
         if self in self.backend.starts.statistics().borrowers:
             self.backend.starts.release_on_behalf_of(self)
 
 
 class SessionSet:
-    """Every session that is not yet gone, kept within `limits.children` and `total_children`."""
+    """Every session that is not yet gone, kept within the limits on children and on memory."""
 
     nursery: trio.Nursery  # Set by the supervisor when it starts to run.
 
@@ -182,20 +260,51 @@ class SessionSet:
     def __iter__(self) -> Iterator[BackendSession]:
         return iter(list(self._sessions))
 
-    def spawn(self, backend: BackendState, owner: SessionOwner) -> BackendSession:
-        """Start a session. At a cap, the longest idle one makes room; if none is idle, refuse."""
+    def others(self, session: BackendSession) -> list[BackendSession]:
+        """Those of the same backend."""
+        return [s for s in self._sessions if s.backend is session.backend and s is not session]
+
+    def spawn(
+        self, backend: BackendState, owner: SessionOwner, after: Sequence[BackendSession] = ()
+    ) -> BackendSession:
+        """Start a session, or refuse. At a cap, the longest idle makes room for an awaited one."""
         if self._cancelled:  # Or calls that are shielded would start one after another, for ever.
             raise Refused(Reason.BACKEND_UNAVAILABLE, "The gateway is stopping.")
         if backend.removed:
             raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend.name} was removed.")
         if caller := owner.caller:
             own = [s for s in self if s.owner.caller and s.owner.caller.name == caller.name]
-            _make_room(own, backend.limits.children, "Your identity")
-        _make_room(list(self), backend.limits.total_children, "The gateway")
-        session = BackendSession(backend, owner)
+            _make_room(own, backend.limits.children, owner, "Your identity")
+        if cap := backend.limits.total_children:
+            _make_room(list(self), cap, owner, "The gateway")
+        session = BackendSession(backend, owner, self, after)
         self._sessions.add(session)
         self.nursery.start_soon(self._run, session)
         return session
+
+    async def await_memory(self, session: BackendSession) -> None:
+        """Return when there is memory for a caller's session, or refuse. One may always run."""
+        if session.backend.limits.total_children or not session.owner.caller:
+            return
+        stopped = 0
+        while True:
+            opening = [each for each in self._sessions if each.opening]
+            running = [s for s in self._sessions if s.owner.caller and (s.ready or s.opening)]
+            if not running or (spare := spare_memory()) >= CHILD_MEMORY * (len(opening) + 1):
+                return
+            if not session.owner.is_awaited:
+                break
+            if opening and spare >= CHILD_MEMORY:  # They may need less than is kept for them.
+                with trio.move_on_after(LINGER_SECONDS):
+                    await opening[0].settled.wait()
+            elif stopped < MOST_STOPPED and (idlest := _idlest([s for s in running if s.ready])):
+                idlest.end("its memory was needed for another")
+                await idlest.gone.wait()
+                stopped += 1
+            else:
+                break
+        message = "The gateway has no memory for another backend process; try again soon."
+        raise Refused(Reason.OVERLOADED, message)
 
     async def _run(self, session: BackendSession) -> None:
         try:
@@ -207,10 +316,15 @@ class SessionSet:
             self._sessions.discard(session)
 
 
-def _make_room(sessions: list[BackendSession], cap: int, who: str) -> None:
+def _make_room(sessions: list[BackendSession], cap: int, owner: SessionOwner, who: str) -> None:
     if sum(not session.ended for session in sessions) >= cap:
-        idle = [session for session in sessions if session.owner.is_spare(session)]
-        if not idle:
+        if not (owner.is_awaited and (idlest := _idlest(sessions))):
             message = f"{who} already has {cap} busy backend processes; try again soon."
             raise Refused(Reason.OVERLOADED, message)
-        min(idle, key=lambda session: session.last_used).end("room was needed for another")
+        idlest.end("room was needed for another")
+
+
+def _idlest(sessions: list[BackendSession]) -> BackendSession | None:
+    """A caller's session that was started ahead, and is still unused, goes before any other."""
+    idle = (session for session in sessions if session.owner.is_spare(session))
+    return min(idle, key=lambda s: (s.rpc.served or not s.owner.caller, s.last_used), default=None)

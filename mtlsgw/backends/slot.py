@@ -9,9 +9,11 @@ import time
 from contextlib import suppress
 from functools import partial
 
+import msgspec
 import trio
 
 from mtlsgw.backends import lists
+from mtlsgw.backends.handshake import Traits
 from mtlsgw.backends.listeners import Listener, Subscription
 from mtlsgw.backends.session import BackendSession, SessionSet
 from mtlsgw.backends.state import BackendState, LastError, Relisting
@@ -31,6 +33,10 @@ STABLE_SECONDS = 30  # A session that lasts this long resets the back-off.
 RELIST_PAUSE = 0.1  # Bounds the work that a flood of list changes can cause.
 RELIST_WAIT = 1  # From the first change, so that a list that never settles holds up no call.
 CATALOG_LINGER = 1  # Some servers add tools just after the handshake.
+# Seconds that must pass, whatever `ttlMs` says, before a list is read again: for a client that asks
+# for it, with no client asking, and if a session must be started for that.
+SHORTEST_TTL, SHORTEST_POLL, SHORTEST_RESTART = 1, 60, 5
+RESTART_FOR_NO_TTL = 900
 MAX_SUBSCRIPTIONS = 4096  # Of an identity, over all its streams and sessions.
 
 
@@ -41,8 +47,10 @@ class Slot:
     and for a `shared` backend it also serves everyone's calls.
     """
 
-    def __init__(self, backend: BackendState, sessions: SessionSet, caller: Caller | None) -> None:
-        self.backend, self.caller = backend, caller
+    def __init__(
+        self, backend: BackendState, sessions: SessionSet, traits: Traits, caller: Caller | None
+    ) -> None:
+        self.backend, self.traits, self.caller = backend, traits, caller
         self.label = f"backend {backend.name}" + (f" for {caller.name}" if caller else "")
         self.session: BackendSession | None = None
         self.catalog: BackendCatalog | None = None  # None: the same as the common one.
@@ -52,43 +60,63 @@ class Slot:
         self._retry_at = 0.0
         self._waiters = 0
         self._subscribers: dict[str, set[Listener]] = {}  # By URI.
-        self._relisted: trio.Event | None = None  # While a list is known to be out of date.
-        self._stale: set[str] = set()  # The kinds of list to read again,
-        self._announce: set[str] = set()  # and those to announce then.
-        self._went_stale = trio.Event()
+        self._wants_modern, self._skips_probe = True, False
+        self._after: list[BackendSession] = []  # What the next session must wait for.
+        self._lists = {kind: lists.ListState() for kind in LIST_CHANGES.values()}
+        self._adopting = trio.Lock()
+        self._outdated = False  # Its session began before the common catalog's last change.
 
     # Starting and stopping sessions
 
-    async def ready_session(self) -> BackendSession:
-        """Wait for a session that takes calls, starting one if need be, or refuse."""
+    async def ready_session(self, modern: bool) -> BackendSession:
+        """Wait for a session that takes calls, or refuse. A new one starts in that version."""
         self._waiters += 1  # So that the slot is not forgotten meanwhile.
         try:
             while not (self.session and self.session.ready):
-                await self._await_start()
+                await self._await_start(modern)
             return self.session
         finally:
             self._waiters -= 1
 
-    async def _await_start(self) -> None:
+    async def _await_start(self, modern: bool) -> None:
         if self.session is None and (pause := self._retry_at - time.monotonic()) > 0:
             if pause > WORTH_WAITING and self._failure:
                 retry = {"retryAfter": round(pause, 1)}
                 raise Refused(self._failure.reason, self._failure.message, data=retry)
             return await trio.sleep(pause)
-        session = self.session = self.session or self._sessions.spawn(self.backend, self)
+        session = self.session or self._spawn(modern)
         await session.settled.wait()
         if (failure := session.failure) and not session.ready:
             raise Refused(failure.reason, failure.message, detail=failure.detail, data=failure.data)
+
+    def start_if_room(self, modern: bool | None = None, caller: Caller | None = None) -> None:
+        """Start a session with no wait, unless there is one, or back-off or a cap forbids it."""
+        if self.session is None and time.monotonic() >= self._retry_at:
+            with suppress(Refused):
+                session = self._spawn(self._wants_modern if modern is None else modern)
+                session.last_caller = caller
+
+    def _spawn(self, modern: bool) -> BackendSession:
+        self._wants_modern = modern or not self.caller
+        after, self._after = self._after, []
+        self.session = self._sessions.spawn(self.backend, self, after)
+        return self.session
 
     def detach(self, session: BackendSession) -> None:
         """Give this session no more calls."""
         if self.session is session:
             self.session = None
-            self._mark_listed()
+            for kind in self._lists:
+                self._mark_listed(kind)
+            if self._outdated and self.caller:
+                self.catalog, self._outdated = None, False
+                self.backend.services.views.clear(self.caller)
+                self.backend.announce(self.caller, {"tools"})
 
     def restart(self) -> None:
         """Retire the session, so that the next call starts a new one at once."""
         self.reset_backoff()
+        self._skips_probe = False
         if self.session:
             self.session.retire()
 
@@ -97,9 +125,17 @@ class Slot:
 
     def on_failure(self, session: BackendSession, failure: Refused) -> None:
         """Lengthen the back-off, and report the failure."""
-        if failure.reason is not Reason.BACKEND_UNAVAILABLE:
-            return  # Not the backend's fault: a missing login, for example.
         now, backend, why = time.monotonic(), self.backend, failure.detail or failure.message
+        if failure.reason is Reason.OVERLOADED:
+            self._retry_at = now + FIRST_BACKOFF
+        if failure.reason is not Reason.BACKEND_UNAVAILABLE or session.may_exit:
+            return  # Not the backend's fault: a missing login, for example.
+        launched_only = session.connection.address and not session.ready
+        if self.caller and launched_only and not session.after and (leaving := session.leaving()):
+            # Some servers allow only one copy of themselves, so try again when those have gone.
+            log.info("%s: %s, beside a child that is about to stop", self.label, why)
+            self._after, session.failure = leaving if self._waiters else [], None
+            return
         if session.rpc.served or (session.ready and now - session.started > STABLE_SECONDS):
             self.failures = 0
         pause = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(self.failures - 1, 16))
@@ -110,10 +146,12 @@ class Slot:
         log.warning("%s failed: %s", self.label, why)
         if self.failures == 1:
             backend.services.report("backend_failed", backend=backend.name, why=why)
-        if self.caller is None and session.connection.address and not session.ready:
+        if launched_only and self.traits.modern is None:
             # Some legacy servers die of a method that they do not know, so try both orders.
-            backend.probe_first = not backend.probe_first
+            self._skips_probe = not self._skips_probe
         if self.caller is None and self.failures > 1:
+            if launched_only and not backend.listed and backend.settings.is_personal:
+                self._leave_lists_to_callers()
             backend.first_listing.set()
         if self.caller and not session.ready:
             backend.start_failed = now
@@ -123,11 +161,12 @@ class Slot:
     def tick(self, now: float) -> None:
         """Start a session that is needed although no call waits, or end one that is idle."""
         if self.session is None:
-            in_doubt = self.caller is None and self.backend.in_doubt
-            if (self.needed or in_doubt) and now >= self._retry_at:
-                with suppress(Refused):
-                    self.session = self._sessions.spawn(self.backend, self)
+            if self.is_awaited:
+                self.start_if_room()
             return
+        for kind in ("tools", "prompts") if self.session.ready else ():
+            if now - self._lists[kind].read_at > max(self._lists[kind].ttl, SHORTEST_POLL):
+                self.relist(kind)
         idle = self.backend.limits.idle_child if self.caller else CATALOG_LINGER
         if now - self.session.last_used > idle and self.is_spare(self.session):
             self.session.end("it was idle" if self.caller else "its catalog is read")
@@ -136,13 +175,28 @@ class Slot:
     def needed(self) -> bool:
         """Whether a session must run even with no call open."""
         if self.caller is None:
-            return self.backend.settings.shared or not self.backend.listed
+            listed = self.backend.listed or self.traits.needs_caller
+            return self.backend.settings.shared or not listed
         return any(each.attached for group in self._subscribers.values() for each in group)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether anything waits for a session. If not, one is started only ahead of need."""
+        in_doubt = self.caller is None and self.backend.in_doubt and not self.traits.needs_caller
+        return bool(self._waiters) or in_doubt or self.needed
+
+    @property
+    def modern_first(self) -> bool:
+        return self._wants_modern and self.traits.modern is not False and not self._skips_probe
 
     def is_spare(self, session: BackendSession) -> bool:
         """Whether this is the slot's session, and ending it would interrupt nothing."""
-        in_use = session.busy or self._relisted is not None or self.needed
-        return session is self.session and not in_use
+        if not session.ready:
+            return session is self.session and bool(self.caller) and not self.is_awaited
+        reading = any(state.done is not None for state in self._lists.values())
+        return session is self.session and not (
+            session.busy or reading or self.needed or self._waiters
+        )
 
     @property
     def forgettable(self) -> bool:
@@ -156,54 +210,114 @@ class Slot:
         catalog = self.catalog or self.backend.catalog
         return catalog.advertised if catalog else AdvertisedLists()
 
-    async def keep_listed(self, session: BackendSession) -> None:
-        """For a new session: renew the subscriptions, then read the lists at each change."""
-        self._stale |= {"tools", "prompts"} if self.caller else set(LIST_CHANGES.values())
-        if self.caller is None and self.backend.in_doubt:
-            self.backend.start_succeeded = session.started
+    async def list_tools(self, session: BackendSession) -> None:
+        """Put a new session's own tools in force, or refuse."""
+        backend = self.backend
+        if self._skips_probe and self.traits.modern is None:
+            self.traits.modern = False
+        supplies_all = not self.caller or self.traits.needs_caller
+        side = ["prompts", "resources"] if supplies_all else ["prompts"]
+        fields = await self._fetch(session, "tools")
+        if supplies_all and not (self.catalog if self.caller else backend.listed):
+            with trio.move_on_after(RELIST_WAIT):  # A first catalog is whole, unless that is slow.
+                while side:
+                    fields |= await self._fetch(session, side[0])
+                    self._mark_listed_unless_stale(session, side.pop(0))
+        await self._put_in_force(session, fields, set())
+        self._mark_listed_unless_stale(session, "tools")
+        for kind in side:
+            self.relist(kind)
+        if self.caller is None and backend.in_doubt:
             self.reset_backoff()
-        if self.caller is None and self.backend.is_down:  # That explains the calls that failed.
-            self.backend.is_down = False
-            self.backend.health.reset()
-        for uri in list(self._subscribers):
-            with suppress(Refused):
-                await self._watch(session, uri)
-        while self.session is session:
-            kinds, announce = self._stale, self._announce
-            self._stale, self._announce, self._went_stale = set(), set(), trio.Event()
-            await self._read_lists(session, kinds, announce)
-            if not self._stale:
-                self._mark_listed()
-            await trio.sleep(RELIST_PAUSE)
-            await self._went_stale.wait()
+        if supplies_all and backend.is_down:  # That explains the calls that failed.
+            backend.is_down = False
+            backend.health.reset()
+        if supplies_all:
+            backend.start_succeeded = time.monotonic() if self.caller else session.started
+        no_tools = "tools" in session.info.capabilities and not fields["tools"]
+        if not self.caller and no_tools and backend.settings.is_personal:
+            self._leave_lists_to_callers()
+        if not self.caller and self.session is session:
+            backend.first_listing.set()
 
-    async def _read_lists(
-        self, session: BackendSession, kinds: set[str], announce: set[str]
+    def _leave_lists_to_callers(self) -> None:
+        log.info("%s lists nothing without a caller's values; each caller's child will", self.label)
+        self.traits.needs_caller = True
+        self.backend.announce(None, {"tools"})
+
+    async def keep_listed(self, session: BackendSession) -> None:
+        """For a ready session: renew the subscriptions, and read each list when it goes stale."""
+        async with trio.open_nursery() as readers:
+            for kind in self._lists:  # Each by itself, so that a slow list holds up no other.
+                readers.start_soon(self._follow, session, kind)
+            for uri in list(self._subscribers):
+                with suppress(Refused):
+                    await self._watch(session, uri)
+            if self.caller is None and not self.backend.settings.shared:
+                for done in [each.done for each in self._lists.values() if each.done is not None]:
+                    await done.wait()
+                await session.try_ping()
+
+    async def _follow(self, session: BackendSession, kind: str) -> None:
+        state = self._lists[kind]
+        first = state.stale.is_set()
+        while True:
+            await state.stale.wait()
+            if self.session is not session:
+                return
+            announce, state.announce = state.announce, False
+            try:
+                fields = await self._fetch(session, kind)
+                # Only resources that came late are announced. A client's request causes the rest.
+                if first and kind == "resources" and "resources" in fields:
+                    announce |= not same(self._advertised.resources, fields["resources"])
+                if not self.caller or kind == "resources":  # Else its caller did not ask for this.
+                    session.last_used = time.monotonic()
+                await self._put_in_force(session, fields, {kind} if announce else set())
+            except Refused as refusal:
+                log.warning("%s: keeping its last catalog: %s", self.label, refusal.detail)
+                if kind == "tools" and self.backend.name in self.backend.services.locked:
+                    session.retire()  # Its tools may no longer be the locked ones.
+            self._mark_listed_unless_stale(session, kind)
+            first = False
+            await trio.sleep(RELIST_PAUSE)
+
+    async def _fetch(self, session: BackendSession, kind: str) -> Json:
+        state, known, limits = self._lists[kind], self._advertised, self.backend.limits
+        state.stale, state.read_at = trio.Event(), time.monotonic()
+        fields, state.ttl = await lists.read_lists(session.rpc, session.info, known, kind, limits)
+        return fields
+
+    async def _put_in_force(
+        self, session: BackendSession, fields: Json, announce: set[str]
     ) -> None:
-        known, limits = self._advertised, self.backend.limits
-        try:
-            new = await lists.read_lists(session.rpc, session.info, known, kinds, limits)
-        except Refused as refusal:
-            if not self.caller and not self.backend.listed:
-                raise
-            log.warning("%s: keeping its last catalog: %s", self.label, refusal.detail)
-            return
-        if self.session is session:
-            catalog = self.backend.make_catalog(new)
-            await self.backend.services.history.observe(catalog, self.caller, session)
-        if self.session is session:
-            if not self.caller or "resources" in kinds:  # Else its caller did not ask for this.
-                session.last_used = time.monotonic()
-            await self._adopt(new, announce)
+        """Record and adopt the lists with these fields changed, unless the session is over."""
+        async with self._adopting:
+            new = msgspec.structs.replace(self._advertised, **fields)
+            history = self.backend.services.history
+            if self.session is session:
+                await history.observe(self.backend.make_catalog(new), self.caller, session)
+            if self.session is session:
+                await self._adopt(new, announce)
+
+    def keep_catalog(self) -> None:
+        """The common tools are about to change. A running session's have not."""
+        if self.caller and self.session and self.session.ready and not self.catalog:
+            self.catalog, self._outdated = self.backend.catalog, True
+            self.relist("tools")
 
     async def _adopt(self, new: AdvertisedLists, announce: set[str]) -> None:
         """Put newly read lists in force, and tell the audit log and the clients what changed."""
         old, backend, services = self._advertised, self.backend, self.backend.services
-        changed = not (self.catalog or backend.catalog) or not same(new, old)
+        common = None if self.caller and self.traits.needs_caller else backend.catalog
+        changed = not (self.catalog or common) or not same(new, old)
         if changed:
             if self.caller is None:
+                for session in () if same(old.tools, new.tools) else self._sessions:
+                    if session.backend is backend:
+                        session.owner.keep_catalog()
                 backend.catalog = backend.make_catalog(new)
-            elif backend.catalog and same(new, backend.catalog.advertised):
+            elif common and same(new, common.advertised):
                 self.catalog = None
             else:
                 self.catalog = backend.make_catalog(new)
@@ -224,21 +338,36 @@ class Slot:
                     await services.store.transact(
                         lambda records: lists.save(records, backend.name, backend.settings, new)
                     )
-            backend.first_listing.set()
 
     def relist(self, kind: str) -> trio.Event:
         """Have a list read again. The event is set when it has been, or cannot be."""
-        self._stale.add(kind)
-        self._went_stale.set()
-        if self._relisted is None:
-            self._relisted = trio.Event()
-        return self._relisted
+        state = self._lists[kind]
+        state.stale.set()
+        if state.done is None:
+            state.done = trio.Event()
+        return state.done
 
-    def _mark_listed(self) -> None:
-        if self._relisted is not None:
-            self._relisted.set()
-            self._relisted = None
-            self.backend.services.relisting.pop(self, None)
+    def refresh(self, kind: str) -> trio.Event | None:
+        """`relist` if its `ttlMs` has run out. With no session, start one and do not wait."""
+        state, now = self._lists[kind], time.monotonic()
+        if self.session is None:
+            if now - state.read_at > max(state.ttl or RESTART_FOR_NO_TTL, SHORTEST_RESTART):
+                state.read_at = now
+                self.start_if_room()
+            return None
+        if not self.session.ready or kind == "resources":  # Those are read for each request.
+            return None
+        return self.relist(kind) if now - state.read_at > max(state.ttl, SHORTEST_TTL) else None
+
+    def _mark_listed_unless_stale(self, session: BackendSession, kind: str) -> None:
+        if self.session is session and not self._lists[kind].stale.is_set():
+            self._mark_listed(kind)
+
+    def _mark_listed(self, kind: str) -> None:
+        if (done := self._lists[kind].done) is not None:
+            done.set()
+            self._lists[kind].done = None
+            self.backend.services.relisting.pop((self, kind), None)
 
     # Notifications that belong to no call
 
@@ -246,10 +375,10 @@ class Slot:
         if self.session is None:
             return
         if kind := LIST_CHANGES.get(method):
-            self._announce.add(kind)
+            self._lists[kind].announce = True
             done, due = self.relist(kind), trio.current_time() + RELIST_WAIT
             relisting = Relisting(self.backend, self.caller, done, due)
-            self.backend.services.relisting.setdefault(self, relisting)
+            self.backend.services.relisting.setdefault((self, kind), relisting)
         elif method == "notifications/resources/updated" and isinstance(params.get("uri"), str):
             # The update may name a part of what was subscribed to, in either form of its URI.
             for named in (params["uri"], qualified_uri(self.backend.name, params["uri"])):

@@ -42,7 +42,7 @@ class Services:
     report: Callable[..., None]  # Writes an event to the audit log.
     locked: Locked = field(default_factory=dict)
     listeners: Listeners = field(default_factory=Listeners)
-    relisting: dict[object, Relisting] = field(default_factory=dict)  # By slot.
+    relisting: dict[tuple[object, str], Relisting] = field(default_factory=dict)  # By slot, kind.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,6 @@ class BackendState:
         self.first_listing = trio.Event()  # Set once it has a catalog, or has failed to give one.
         self.removed = False  # It is no longer configured, so no session may start.
         self.starts = trio.CapacityLimiter(self.limits.starts)
-        self.probe_first = True  # Whether a handshake tries the modern protocol first.
         self.health = CallHealth()
         self.restarted = 0.0  # When an administrator last restarted it.
         self.is_down = False  # The base slot's last session did not start.

@@ -1,11 +1,13 @@
 """A backend that is a child process, with one JSON-RPC message a line on its stdin and stdout."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
+import msgspec
 import trio
 
 from mtlsgw.backends.connection import BackendConnection, Receiver
@@ -23,6 +25,9 @@ LONGEST_STDERR_LINE = 2**16
 EDGE = 128  # How much of each end of an oversized line is kept.
 LINES_PER_TURN = 256
 NO_ROOM = "what is free of limits.buffered or limits.total_buffered"
+CONTINUATION = re.compile(rb'[ \t]++(?!\{"jsonrpc")|\}\r?$')  # Of an indented object.
+LONGEST_REPAIRED = 2**20  # A message that is spread over lines, or lacks its line end.
+LINE_END_SECONDS = 0.05  # How long a whole message waits for its line end.
 LONGEST_JOINED_ON_LOOP = 2**23
 FLOOD_DEBT = -0.01  # Seconds. With less credit than this, reading waits for a turn.
 LONG_WAIT_SECONDS = 0.1  # For a child to read. The wall clock also counts a machine's sleep.
@@ -86,9 +91,8 @@ class StdioConnection(BackendConnection):
             receiver.on_diagnostic(b"(a very long line)")  # Its ends could hold part of a secret.
 
         limit = self._config.settings.limits.reply_size
-        stdout = LineReader(
-            process.stdout, limit, receiver.on_message, receiver.on_oversized, self.share
-        )
+        on_line = LineJoiner(receiver, min(limit, LONGEST_REPAIRED)).on_line
+        stdout = LineReader(process.stdout, limit, on_line, receiver.on_oversized, self.share)
         stderr = LineReader(
             process.stderr, LONGEST_STDERR_LINE, receiver.on_diagnostic, long_diagnostic, self.share
         )
@@ -155,6 +159,32 @@ def _describe_exit(code: int) -> str:
     return f"it was ended by signal {-code} ({signal.strsignal(-code)})"
 
 
+class LineJoiner:
+    """Passes on a child's lines, and joins those of an object that is indented over several."""
+
+    def __init__(self, receiver: Receiver, limit: int) -> None:
+        self._receiver, self._limit = receiver, limit
+        self._text: bytearray | None = None  # Of an object that is not yet closed.
+        self._oversized = False
+
+    def on_line(self, line: bytes) -> Awaitable[None] | None:
+        if len(line) < 3 and line.rstrip() == b"{":
+            self._text, self._oversized = bytearray(line), False
+        elif self._text is None or not CONTINUATION.match(line):
+            return self._receiver.on_message(line)
+        else:
+            self._text += b"\n" + line
+            if len(self._text) > self._limit:
+                del self._text[EDGE:-EDGE]
+                self._oversized = True
+            if line.startswith(b"}"):
+                text, self._text = bytes(self._text), None
+                if not self._oversized:
+                    return self._receiver.on_message(text)
+                self._receiver.on_oversized(text)
+        return None
+
+
 class LineReader:
     """Hands each line to `on_line`, and the two ends of one past `limit` to `on_oversized`.
 
@@ -215,6 +245,8 @@ class LineReader:
         self.ended.set()
 
     async def _read(self) -> bool:
+        if self._parts and self._parts[-1].endswith(b"}") and self._size <= LONGEST_REPAIRED:
+            await self._end_unfinished_line()
         await trio.lowlevel.wait_readable(self._descriptor)
         return await self._read_available()
 
@@ -236,6 +268,14 @@ class LineReader:
         if rest:
             self._keep(rest)
         return bool(chunk)
+
+    async def _end_unfinished_line(self) -> None:
+        """Some servers write no line end. End the line if it is whole JSON, and nothing follows."""
+        with trio.move_on_after(LINE_END_SECONDS):
+            return await trio.lowlevel.wait_readable(self._descriptor)
+        with suppress(ValueError, RecursionError):
+            msgspec.json.decode(b"".join(self._parts), type=msgspec.Raw)
+            await self._end_kept_line(b"")
 
     def _keep(self, part: bytes) -> None:
         self._parts.append(part)

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 
 import trio
 
 from mtlsgw.backends import lists
 from mtlsgw.backends.connection import BackendConnection
+from mtlsgw.backends.demand.starts import Demand
 from mtlsgw.backends.listeners import Listener
 from mtlsgw.backends.pool import Pool
 from mtlsgw.backends.rpc import Permit
@@ -18,10 +18,8 @@ from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.cache import ViewCache
 from mtlsgw.catalog.lock import Locked
-from mtlsgw.catalog.view import CallerView
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.grants import may_reach
-from mtlsgw.protocol.messages import Reply
+from mtlsgw.protocol.messages import Reply, Request
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.recorder import HistoryRecorder
 from mtlsgw.sandbox.launch import Launcher
@@ -29,6 +27,7 @@ from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
 
 TICK_SECONDS = 0.1  # One task looks at all deadlines, which costs less than a timer for each call.
+NOTE_SECONDS = 3600  # How often the use of a session is recorded.
 
 SavedLists = Mapping[str, AdvertisedLists | None]
 
@@ -48,7 +47,7 @@ class Supervisor:
         self._sessions = SessionSet()
         self._reconfigured = trio.Event()
         self.listeners = self._services.listeners
-        self.relisting = self._services.relisting
+        self.demand = Demand(self._services, self._sessions, lambda: self.pools)
 
     def _connect(self, backend: str, caller: Caller | None) -> BackendConnection:
         return StdioConnection(self._launcher, self._services.config, backend, caller)
@@ -64,35 +63,31 @@ class Supervisor:
 
     # For requests
 
-    async def await_relisting(self, caller: Caller) -> None:
-        """Wait a moment for any of the caller's lists that a backend has just changed."""
-        for backend, whose, done, due in list(self.relisting.values()):
-            theirs = whose is None or whose.key == caller.key
-            if theirs and not done.is_set() and may_reach(caller, backend.name, backend.settings):
-                with trio.move_on_at(due):
-                    await done.wait()
-
-    async def ready_session(self, backend: str, caller: Caller) -> BackendSession:
+    async def ready_session(self, backend: str, caller: Caller, request: Request) -> BackendSession:
         """The session that serves this caller. Waits only if it must be started first."""
-        slot = self._slot(backend, caller)
+        slot = self._pool(backend).slot(caller)
         session = slot.session
         if not (session and session.ready):
-            session = await slot.ready_session()
-        session.last_used, session.last_caller = time.monotonic(), caller
+            session = await slot.ready_session(request.headers is not None)
+        session.last_used = now = time.monotonic()
+        session.last_caller = caller
+        if now - session.noted > NOTE_SECONDS and slot.caller:
+            session.noted = now
+            self.demand.note_use(caller, backend)
         return session
 
     async def check_session(self, backend: str, caller: Caller) -> None:
         """Refuse as `ready_session` would before it starts anything, as for a missing login."""
-        await self._connect(backend, self._slot(backend, caller).caller).prepare()
+        await self._pool(backend).check(caller)
 
-    def _slot(self, backend: str, caller: Caller) -> Slot:
+    def _pool(self, backend: str) -> Pool:
         if (pool := self.pools.get(backend)) is None:
             raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend} was removed.")
-        return pool.slot(caller)
+        return pool
 
     async def subscribe(self, permit: Permit, session: BackendSession, listener: Listener) -> Reply:
         """Subscribe to each of the permit's URIs. If any fails, so does this, after the rest."""
-        slot = self._slot(session.backend.name, permit.caller)
+        slot = self._pool(session.backend.name).slot(permit.caller)
         outcome: Reply | Refused = Reply(result={})
         for uri in permit.params["uris"]:
             try:
@@ -104,32 +99,14 @@ class Supervisor:
             raise outcome
         return outcome
 
-    async def start_resource_backends(self, view: CallerView) -> None:
-        """Wait a while for the sessions that a list of the caller's resources needs."""
-
-        async def start(slot: Slot) -> None:
-            with suppress(Refused):  # Its last known list serves, and a read says what is wrong.
-                await slot.ready_session()
-
-        with trio.move_on_after(lists.SIDE_LIST_SECONDS):
-            async with trio.open_nursery() as tasks:
-                for slot in self._resource_slots(view):
-                    tasks.start_soon(start, slot)
-
     async def relist_resources(self, permit: Permit) -> None:
-        """Have those sessions list the caller's resources again. They may differ by identity."""
-        slots = self._resource_slots(self.views.of(permit.caller))
+        """Have the caller's running sessions list its resources again, and wait a while."""
+        pools = self.demand.resource_pools(self.views.of(permit.caller))
+        slots = [pool.slot(permit.caller) for pool in pools]
         relisted = [s.relist("resources") for s in slots if s.session and s.session.ready]
         with trio.move_on_after(lists.SIDE_LIST_SECONDS):
             for done in relisted:
                 await done.wait()
-
-    def _resource_slots(self, view: CallerView) -> list[Slot]:
-        return [
-            self._slot(catalog.backend, view.caller)
-            for catalog in view.resource_backends
-            if "resources" in catalog.advertised.capabilities
-        ]
 
     def holding_roots(self, caller: Caller) -> list[str]:
         """The backends that may hold this caller's roots. Modern ones ask anew for each call."""
@@ -209,6 +186,7 @@ class Supervisor:
         for pool in old.values():
             pool.backend.removed = True
             pool.retire_sessions()
+        self.demand.personal = [p for p in self.pools.values() if p.backend.settings.is_personal]
         self.views.clear()
         for pool in (*self.pools.values(), *old.values()) if rules_changed else ():
             pool.backend.announce(None, {"tools", "prompts"})
@@ -246,6 +224,7 @@ class Supervisor:
             self._reconfigured = trio.Event()
             for slot in [slot for pool in self.pools.values() for slot in pool.all_slots()]:
                 await self._retire_if_outdated(slot)
+            self.demand.list_for_listeners()
 
     async def _retire_if_outdated(self, slot: Slot) -> None:
         slot.reset_backoff()

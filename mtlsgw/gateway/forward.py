@@ -10,7 +10,8 @@ import time
 
 import msgspec
 
-from mtlsgw.backends.rpc import Call, NeverSent, Permit, ServerRequest
+from mtlsgw.backends.connection import NeverSent
+from mtlsgw.backends.rpc import Call, Permit, ServerRequest
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.controls.gate import Round, start_again
 from mtlsgw.gateway.context import RequestContext

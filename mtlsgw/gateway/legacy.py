@@ -192,7 +192,9 @@ class LegacyHandler:
         exchange.account.count_request()
         view = self._backends.views.of(exchange.caller)
         await exchange.account.share.pace(view.find_usable())
-        result = client_side.initialize_result(params, view.instructions())
+        self._backends.demand.connected(exchange.caller, modern=False)
+        instructions = await self._backends.demand.instructions(view)
+        result = client_side.initialize_result(params, instructions)
         sealed = self.sessions.begin(exchange.caller, params.get("capabilities"))
         await exchange.answer(200, response(id, Reply(result)), [(b"mcp-session-id", sealed)])
 

@@ -61,7 +61,7 @@ class LocalMethods:
                 return await _resource_list(context, "resources")
             case "server/discover":
                 await share.pace(view.find_usable())
-                return Reply(discover_result(view.instructions()))
+                return Reply(discover_result(await self._backends.demand.instructions(view)))
             case "completion/complete":
                 return Reply({"completion": {"values": []}})
             case "resources/unsubscribe":

@@ -9,8 +9,9 @@ from functools import partial
 
 from mtlsgw.audit.records import AuditEntry, cap, digest
 from mtlsgw.audit.writer import AuditLog
+from mtlsgw.backends.connection import TimedOut, Unanswered
 from mtlsgw.backends.health import Ending
-from mtlsgw.backends.rpc import Permit, TimedOut, Unanswered
+from mtlsgw.backends.rpc import Permit
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.gateway.context import RequestContext
 from mtlsgw.gateway.decide import Decision

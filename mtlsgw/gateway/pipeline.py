@@ -29,7 +29,8 @@ from functools import partial
 import trio
 
 from mtlsgw import offload
-from mtlsgw.backends.rpc import NeverSent, Permit
+from mtlsgw.backends.connection import NeverSent
+from mtlsgw.backends.rpc import Permit
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.view import CallerView
@@ -110,8 +111,8 @@ class Pipeline:
         await exchange.revalidate()
         while changes < MAX_CHANGES:
             # 2. Resolve, and 3. Decide.
-            if backends.relisting:
-                await backends.await_relisting(exchange.caller)
+            if listing := backends.demand.before(exchange.caller, context.request):
+                await listing
             view = context.view = backends.views.of(exchange.caller)
             decision = context.decision = await resolve_and_decide(view, context.request)
             if decision.refusal:
@@ -154,15 +155,15 @@ class Pipeline:
         self, context: RequestContext, decision: Decision
     ) -> BackendSession | None:
         """The session to send to. None for a local answer, a stored result or a parked call."""
-        replayed = context.call and context.call.state.replay
+        caller, replayed = context.exchange.caller, context.call and context.call.state.replay
         if decision.backend and not (replayed or (context.previous and context.previous.parked)):
-            ready = self._backends.ready_session(decision.backend, context.exchange.caller)
+            ready = self._backends.ready_session(decision.backend, caller, context.request)
             if context.call and context.call.state.execution:  # As in `_send_once`.
                 with context.exchange.shielded_from_client():
                     return await ready
             return await ready
         if context.request.method == "resources/list":
-            await self._backends.start_resource_backends(context.view)
+            await self._backends.demand.start_for_resources(context.view, context.request)
         return None
 
     async def _revalidate(

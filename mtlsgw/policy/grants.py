@@ -91,6 +91,18 @@ def may_reach(caller: Caller, backend: str, settings: Backend) -> bool:
     return all(allow.may_match(backend, prefixes, tags) for allow, _ in _selections(caller))
 
 
+def may_use(caller: Caller, backend: str, settings: Backend, aliases: Aliases) -> bool:
+    """`may_reach`, unless all the backend's tools are denied and nothing else of it is granted."""
+    if not may_reach(caller, backend, settings):
+        return False
+    grants = Grants(caller)
+    any_tool = Tool(backend, settings, {"name": "*", "inputSchema": {}}, aliases=aliases)
+    others = (
+        grants.cover(kind, backend, settings, aliases) for kind in (Kind.RESOURCES, Kind.PROMPTS)
+    )
+    return not grants.denial(any_tool) or any(others)
+
+
 def approves(
     approver: Caller,
     backend: str,

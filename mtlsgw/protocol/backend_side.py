@@ -9,6 +9,7 @@ backend's result (`as_reply`), so that neither can forge them.
 
 import codecs
 import re
+from collections.abc import Set
 from typing import Any
 
 import msgspec
@@ -89,8 +90,8 @@ def offered_capabilities(*, shared: bool, allow_roots: bool) -> Json:
     return {"sampling": {}, "elicitation": {"form": {}, "url": {}}, **roots}
 
 
-def initialize_params(capabilities: Json) -> Json:
-    return {"protocolVersion": LEGACY[0], "capabilities": capabilities, "clientInfo": GATEWAY_INFO}
+def initialize_params(capabilities: Json, version: str) -> Json:
+    return {"protocolVersion": version, "capabilities": capabilities, "clientInfo": GATEWAY_INFO}
 
 
 def list_change_filter(capabilities: Json) -> Json:
@@ -111,23 +112,28 @@ def has_feature(capabilities: Json, name: str, feature: str) -> bool:
 
 
 class Line(msgspec.Struct):
-    """One JSON-RPC message from a backend. The members of a result are not parsed."""
+    """One JSON-RPC message from a backend. The members of a result are not parsed.
 
-    id: int | str | None = None
+    The types allow for what hand-written servers send. `_tidied` brings that to the standard's.
+    """
+
+    id: int | float | str | None = None
     method: str | None = None
-    params: Json | None = None
+    params: Any = None
     result: dict[str, Raw] | None = None
-    error: Json | None = None
+    error: Any = None
+    jsonrpc: float | str | None = None
 
 
 class _UnparsedLine(msgspec.Struct):
     """A `Line` with all its parts left raw, so that their values can be counted first."""
 
-    id: int | str | None = None
+    id: int | float | str | None = None
     method: str | None = None
     params: Raw = Raw(b"null")
     result: dict[str, Raw] | None = None
     error: Raw = Raw(b"null")
+    jsonrpc: float | str | None = None
 
 
 class InputRequired(msgspec.Struct, rename="camel"):
@@ -139,12 +145,16 @@ class InputRequired(msgspec.Struct, rename="camel"):
 
 _decode_line = msgspec.json.Decoder(Line).decode
 _decode_unparsed = msgspec.json.Decoder(_UnparsedLine).decode
-_decode_object = msgspec.json.Decoder(Json | None).decode
 _decode_text = msgspec.json.Decoder(str).decode
 _decode_meta = msgspec.json.Decoder(dict[str, Raw] | None).decode
 # The id of a response, at the start or at the end of its text.
-ID_FIRST = re.compile(rb'\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18}),(?!\s*"method")')
-ID_LAST = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
+_ID, _VERSION = rb'"id":\s*"?(\d{1,18})(?:"|\.0)?', rb'"jsonrpc":\s*"2.0"'
+ID_FIRST = re.compile(
+    rb'\{\s*(?:%b,\s*%b,(?!\s*"method")|%b,\s*"(?:jsonrpc|result|error)"(?!:\s*"2.0",\s*"method"))'
+    % (_VERSION, _ID, _ID)
+)
+ID_LAST = re.compile(rb"%b(?:,\s*%b)?\s*\}\]?\s*$" % (_ID, _VERSION))
+BARE_ID = re.compile(rb"\s*\{\s*%b\s*\}\s*" % _ID)
 REPLY_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error)"')
 # An escaped backslash, a surrogate pair, or a lone surrogate. Only the last is captured.
 LONE_SURROGATE = re.compile(rb"\\(?:\\|u(?i:d[89ab]\w\w\\ud[c-f]\w\w|(d[89a-f][0-9a-f]{2})))")
@@ -156,23 +166,57 @@ def parse_intact_line(data: bytes) -> Line | None:
         line = _decode_bounded(data if data.isascii() else _as_utf8(data))
     except (ValueError, RecursionError):
         return None
-    return line if line.method is not None or line.id is not None else None
+    return _tidied(line, data)
 
 
 def parse_line(data: bytes) -> Line | None:
     """Parse one line of a backend's output. None if it is not a JSON-RPC message.
 
-    A response is also found after stray bytes, such as a print without a line end.
+    A response is also found after stray bytes, such as a print without a line end, and after
+    another message that lacks one.
     """
     try:
         line = _decode_repaired(data)
     except (ValueError, RecursionError):
         start = REPLY_START.search(data, 0, 4096)
-        if not start or start.start() == 0 or b'"jsonrpc"' not in data:
+        at = start and (start.start() or data.rfind(b'}{"', 0, 4096) + 1)
+        if not at or b'"jsonrpc"' not in data:
             return None
-        behind = parse_line(data[start.start() :])
+        behind = parse_line(data[at:])
         return behind if behind and behind.method is None else None
-    return line if line.method is not None or line.id is not None else None
+    return _tidied(line, data)
+
+
+def _tidied(line: Line, data: bytes) -> Line | None:
+    """The message as the standard would have it. None for other JSON, such as a log record."""
+    if (
+        line.result is not None
+        and line.error is None
+        and line.method is None
+        and type(line.id) is int
+    ):
+        return line
+    error = line.error
+    if not error or (isinstance(error, dict) and not any(error.values())):
+        line.error = None  # As Go and PHP write an error that is not there.
+    answers = line.result is not None or line.error is not None
+    if line.method is not None and not (answers and line.id is not None):
+        line.params = line.params if isinstance(line.params, dict) else None
+        return line
+    line.method = None  # Some servers repeat it in the response.
+    if line.id is None:
+        return line if line.jsonrpc and line.error else None
+    line.id = own_id(line.id)
+    return line if answers or line.jsonrpc or BARE_ID.fullmatch(data) else None
+
+
+def own_id(value: object) -> int:
+    """One of the gateway's ids, also if it came back as "7" or 7.0. Otherwise 0, which is none."""
+    if isinstance(value, str):
+        return int(value) if re.fullmatch(r"[1-9][0-9]{0,17}", value) else 0
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else 0
+    return value if type(value) is int else 0
 
 
 def _decode_repaired(data: bytes) -> Line:
@@ -203,22 +247,26 @@ def _decode_bounded(data: bytes) -> Line:
     raw = _decode_unparsed(data)
     if len(raw.result or ()) > MAX_VALUES:
         raise ValueError("its result has too many members")
-    params, error = (_decode_object(bounded(part)) for part in (raw.params, raw.error))
-    return Line(raw.id, raw.method, params, raw.result, error)
+    params, error = (msgspec.json.decode(bounded(part)) for part in (raw.params, raw.error))
+    return Line(raw.id, raw.method, params, raw.result, error, raw.jsonrpc)
 
 
 def answered_id(data: bytes) -> int | None:
     """The id of an unreadable or oversized response, if it stands at the start or the end."""
-    if not REPLY_START.match(data):
+    start = int(data.startswith(b"["))  # A batch of one.
+    if not REPLY_START.match(data, start):
         return None
-    match = ID_FIRST.match(data) or ID_LAST.search(data[-80:])
-    return int(match[1]) if match else None
+    match = ID_FIRST.match(data, start) or ID_LAST.search(data[-80:])
+    return int(match[match.lastindex or 0]) if match else None
 
 
 def as_reply(line: Line, size: int) -> Reply:
-    """Turn a backend's response into a Reply. Raises ValueError if it is malformed."""
-    if line.result is None:
-        error = line.error or {}
+    """Turn a backend's response into a Reply. Raises ValueError if it is malformed.
+
+    An error counts even beside a result, so that a failure is never reported as a success.
+    """
+    if line.result is None or line.error is not None:
+        error = line.error if isinstance(line.error, dict) else {}
         if not (type(error.get("code")) is int and isinstance(error.get("message"), str)):
             raise ValueError("it holds neither a result nor a well-formed error")
         return Reply(error=error, size=size)
@@ -231,6 +279,48 @@ def as_reply(line: Line, size: int) -> Reply:
         needs = msgspec.json.decode(bounded(encode(result)), type=InputRequired)
         result |= input_required(needs.input_requests or {}, needs.request_state)
     return Reply(result=result, size=size)
+
+
+def as_own_reply(line: Line, size: int) -> Reply:
+    """`as_reply` for the gateway's own requests, which need to know only whether they failed."""
+    try:
+        return as_reply(line, size)
+    except (ValueError, RecursionError) as error:
+        if line.result is None and line.error is None:
+            return Reply(result={})
+        return Reply(error={"code": INTERNAL_ERROR, "message": str(line.error or error)[:200]})
+
+
+class NamelessErrors:
+    """Works out which requests were answered by errors with no id, as JSON-RPC allows.
+
+    Each message sent has a number. Such an error may be for any open request, or for any message
+    after the last request that was answered: some servers answer notifications too. A request is
+    given up only once every other cause is ruled out.
+    """
+
+    MOST, MOST_CAUSES = 16, 4096
+
+    def __init__(self) -> None:
+        self.causes: list[set[int]] = []  # The possible ones, for each error.
+        self.last_answered = 0
+
+    def add(self, unanswered: Set[int], last_sent: int) -> None:
+        if last_sent - self.last_answered > self.MOST_CAUSES:
+            return
+        causes = {*unanswered, *range(self.last_answered + 1, last_sent + 1)}
+        self.causes = [*self.causes[1 - self.MOST :], causes]
+
+    def settle(self, answered: int, unanswered: Set[int]) -> set[int]:
+        """Rule out a request that has its own answer. Returns those now known to have failed."""
+        causes = [each - {answered} for each in self.causes]
+        certain = (each for each in causes if sum(other <= each for other in causes) >= len(each))
+        failed = set[int]().union(*certain)
+        self.causes = [
+            rest for each in causes if not (rest := each - failed).isdisjoint(unanswered)
+        ]
+        self.last_answered = max({self.last_answered, *failed})
+        return failed
 
 
 def _without_gateway_keys(meta: Raw) -> Json:

@@ -12,6 +12,7 @@ from mtlsgw.settings.templates import CREDENTIALS, SECRET_NAME, SECRET_SOURCES, 
 from mtlsgw.settings.units import GIB, MIB, Duration, Section, Size
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
+McpVersion = Literal["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
 
 
 class Sandbox(Section, frozen=True):
@@ -45,6 +46,7 @@ class Backend(Section, frozen=True):
     timeout: Duration | None = None  # None: limits.call.
     sandbox: Sandbox | Literal["off"] = Sandbox()
     allow_roots: bool = False
+    protocol: McpVersion | None = None  # None: its first caller's, if it speaks that.
     trust_annotations: bool = False
     max_access: tuple[AccessName, ...] | None = None
     tools: dict[str, ToolRule] = {}  # noqa: RUF012
@@ -83,6 +85,11 @@ class Backend(Section, frozen=True):
         """The names that its templates take from a source, such as "user-secret"."""
         found = (pair for _, text in self.templates() for pair in references(text))
         return sorted({name for origin, name in found if origin == source})
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether a child is given values of its caller's: attributes, claims or secrets."""
+        return any(self.uses(source) for source in (*CREDENTIALS, "user-secret"))
 
     def _check_template(self, where: str, text: str) -> None:
         if "\0" in text:

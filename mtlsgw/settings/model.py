@@ -55,7 +55,7 @@ class Limits(Section, frozen=True):
     # For the whole gateway
     total_connections: Count = 10_000
     total_buffered: Size = Size(GIB)
-    total_children: Count = 256
+    total_children: Count | None = None  # None: as many as there is memory for.
     starts: Count = 4
     # Timeouts
     handshake: Duration = Duration(10)

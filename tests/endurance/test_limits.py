@@ -272,11 +272,11 @@ def test_children(gateway, start):
 @slow
 @pytest.mark.timeout(600)
 def test_total_children(gateway, start):
-    start({"b": gateway.backend()})
+    start({"b": gateway.backend()}, total_children=300)
     eventually(lambda: "its catalog is read" in gateway.log)
-    for n in range(256):
+    for n in range(300):
         lines_of(gateway, f"person{n}")().post(body_of("sleep", SLEEP))
-    await_calls(gateway, 256)
+    await_calls(gateway, 300)
     assert gateway.client("latecomer").call("echo").reason == "overloaded"
 
 

@@ -21,6 +21,8 @@ LINES = [
     {"id": 1, "method": "elicitation/create", "params": {"mode": "url"}},
     {"id": "r", "method": "roots/list"},
     {"id": 2, "method": "ping"},
+    {"id": "3", "result": {}, "error": None},
+    {"id": None, "error": {"code": -32700, "message": "unreadable"}},
 ]
 SEEDS = [json.dumps({"jsonrpc": "2.0", **line}, ensure_ascii=False).encode() for line in LINES]
 SEEDS += [b"\n".join(SEEDS), b"ready> " + SEEDS[0], b'{"result":{"a":NaN},"jsonrpc":"2.0","id":3}']
@@ -60,11 +62,16 @@ def _check_item(item, id, line):
         _check_reply(item, id, line)
     elif isinstance(item, Refused):
         assert loads(encode(item.as_tool_result())) is not NOT_JSON
-        assert b"%d" % id in line
+        assert "names no request" in item.detail or b"%d" % id in line or _names(line, id)
     elif isinstance(item, ServerRequest):
         assert item.body["method"] == loads_repaired(line)["method"]
     elif item["method"] == "notifications/progress":
-        assert same(loads_repaired(line)["params"]["progressToken"], id)
+        assert loads_repaired(line)["params"]["progressToken"] in (id, str(id))
+
+
+def _names(line, id):
+    said = loads_repaired(line)
+    return isinstance(said, dict) and said.get("id") in (id, str(id))
 
 
 def _check_reply(reply, id, line):
@@ -72,7 +79,7 @@ def _check_reply(reply, id, line):
     said = next((m for at in starts if (m := loads_repaired(line[at:])) is not NOT_JSON), None)
     got = loads(encode(response(0, reply)))
     assert got is not NOT_JSON, "the client could not read it"
-    assert said and same(said["id"], id) and said.get("method") is None
+    assert said and said["id"] in (id, str(id)) and said["id"] is not True
     if reply.result is None:
         assert same(got["error"], said["error"]) and type(got["error"]["code"]) is int
     else:

@@ -1,0 +1,1 @@
+"""Which sessions to start before a call needs them, and how many the host has memory for."""
