@@ -40,12 +40,12 @@ async def backend_reports(runtime: Runtime) -> list[Json]:
     """Each backend's state, as `GET /api/v1/status` gives it."""
     history = runtime.supervisor.history.current
     return [
-        _report(pool, await _withheld_tools(pool, history))
+        _report(pool, history, await _withheld_tools(pool, history))
         for pool in list(runtime.supervisor.pools.values())
     ]
 
 
-def _report(pool: Pool, withheld: dict[str, str]) -> Json:
+def _report(pool: Pool, history: History, withheld: dict[str, str]) -> Json:
     backend, health, state, now = pool.backend, pool.backend.health, pool.state, time.monotonic()
     catalog = backend.catalog
     served = len(_served(catalog, withheld)) if catalog else None
