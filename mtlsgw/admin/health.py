@@ -40,9 +40,14 @@ async def backend_reports(runtime: Runtime) -> list[Json]:
     """Each backend's state, as `GET /api/v1/status` gives it."""
     history = runtime.supervisor.history.current
     return [
-        _report(pool, history, await _withheld_tools(pool, history))
-        for pool in list(runtime.supervisor.pools.values())
+        _report(pool, history, await _withheld_tools(pool, history)) | _package(runtime, name)
+        for name, pool in list(runtime.supervisor.pools.items())
     ]
+
+
+def _package(runtime: Runtime, backend: str) -> Json:
+    release = runtime.supervisor.package_of(backend)
+    return {"package": release and {"name": release.name, "version": release.version}}
 
 
 def _report(pool: Pool, history: History, withheld: dict[str, str]) -> Json:

@@ -14,7 +14,7 @@ from mtlsgw.backends.connection import BackendConnection, Receiver
 from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.parsing import is_reply
 from mtlsgw.identity.caller import Caller
-from mtlsgw.sandbox.launch import Launcher
+from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.sandbox.plan import LaunchPlan
 from mtlsgw.sandbox.process import Process
 from mtlsgw.settings.model import Config
@@ -41,7 +41,7 @@ class StdioConnection(BackendConnection):
     """Launches the backend in its sandbox, and pumps its pipes."""
 
     def __init__(
-        self, launcher: Launcher, config: Config, backend: str, caller: Caller | None
+        self, launcher: PackageLauncher, config: Config, backend: str, caller: Caller | None
     ) -> None:
         self._launcher, self._config = launcher, config
         self._backend, self._caller = backend, caller
@@ -57,7 +57,8 @@ class StdioConnection(BackendConnection):
         self.secrets = self._plan.secrets
 
     async def is_current(self, config: Config) -> bool:
-        return await self._launcher.plan(config, self._backend, self._caller) == self._plan
+        plan = await self._launcher.plan(config, self._backend, self._caller, wait=False)
+        return plan == self._plan
 
     @asynccontextmanager
     async def open(self, receiver: Receiver) -> AsyncIterator[None]:

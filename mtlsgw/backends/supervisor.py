@@ -13,21 +13,23 @@ from mtlsgw.backends.pool import Pool
 from mtlsgw.backends.rpc import Permit
 from mtlsgw.backends.session import BackendSession, SessionSet
 from mtlsgw.backends.slot import Slot
-from mtlsgw.backends.state import BackendState, Services
+from mtlsgw.backends.state import BackendState, Relisting, Services
 from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.cache import ViewCache
-from mtlsgw.catalog.lock import Locked
+from mtlsgw.catalog.lock import LockFile
 from mtlsgw.identity.caller import Caller
+from mtlsgw.packages.launcher import PackageLauncher
+from mtlsgw.packages.pins import Release
 from mtlsgw.protocol.messages import Reply, Request
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.recorder import HistoryRecorder
-from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
 
 TICK_SECONDS = 0.1  # One task looks at all deadlines, which costs less than a timer for each call.
 NOTE_SECONDS = 3600  # How often the use of a session is recorded.
+SWITCH_SECONDS = 10
 
 SavedLists = Mapping[str, AdvertisedLists | None]
 
@@ -36,7 +38,7 @@ class Supervisor:
     """Keeps a pool for each configured backend, and each caller's view of their catalogs."""
 
     def __init__(
-        self, config: Config, store: Store, launcher: Launcher, report: Callable[..., None]
+        self, config: Config, store: Store, launcher: PackageLauncher, report: Callable[..., None]
     ) -> None:
         self.pools: dict[str, Pool] = {}
         self.settings = config.settings
@@ -48,6 +50,9 @@ class Supervisor:
         self._reconfigured = trio.Event()
         self.listeners = self._services.listeners
         self.demand = Demand(self._services, self._sessions, lambda: self.pools)
+        launcher.on_use = lambda backend, release: report(
+            "package", backend=backend, name=release.name, version=release.version
+        )
 
     def _connect(self, backend: str, caller: Caller | None) -> BackendConnection:
         return StdioConnection(self._launcher, self._services.config, backend, caller)
@@ -125,6 +130,8 @@ class Supervisor:
             self._sessions.nursery.start_soon(self._retire_outdated)
             self._sessions.nursery.start_soon(self._launcher.monitor.run)
             self._sessions.nursery.start_soon(self.history.run)
+            follow = self._launcher.follow
+            self._sessions.nursery.start_soon(follow, lambda: self._services.config, self.restart)
             task_status.started()
             while True:
                 now = time.monotonic()
@@ -167,9 +174,9 @@ class Supervisor:
             lambda records: {name: lists.load(records, name, each) for name, each in new.items()}
         )
 
-    def configure(self, config: Config, locked: Locked, saved: SavedLists) -> None:
+    def configure(self, config: Config, lock: LockFile, saved: SavedLists) -> None:
         """Put a configuration in force, in one step."""
-        services, backends = self._services, config.settings.backends
+        services, backends, locked = self._services, config.settings.backends, lock.backends
         rules_changed = (backends, locked) != (self.settings.backends, services.locked)
         services.config, services.locked, self.settings = config, locked, config.settings
         self.history.configure(config.settings, locked)
@@ -190,11 +197,25 @@ class Supervisor:
         self.views.clear()
         for pool in (*self.pools.values(), *old.values()) if rules_changed else ():
             pool.backend.announce(None, {"tools", "prompts"})
+        for name in self._launcher.lock(lock, config):
+            self._switch_with_lock(self.pools[name])
         self._reconfigured.set()
 
+    def _switch_with_lock(self, pool: Pool) -> None:
+        """Requests wait for the new version's list, since the new lock withholds the old one's."""
+        self.restart(pool.backend.name)
+        done, due = pool.base.relist("tools"), trio.current_time() + SWITCH_SECONDS
+        self._services.relisting[pool.base, "tools"] = Relisting(pool.backend, None, done, due)
+
+    def package_of(self, backend: str) -> Release | None:
+        """The installed package that the backend runs, if it has one."""
+        return found.release if (found := self._launcher.in_use.get(backend)) else None
+
     def warnings(self) -> list[str]:
-        """Which children were stopped for what they took of the disk or of the task limit."""
-        return self._launcher.monitor.warnings()
+        """Which children were stopped for what they took, and which upgrades are not installed."""
+        errors = self._launcher.errors.items()
+        behind = [f"backend {name} cannot get its newest version: {why}" for name, why in errors]
+        return [*self._launcher.monitor.warnings(), *behind]
 
     def retire_blocked(self, is_blocked: Callable[[Caller], bool]) -> None:
         """Retire each session of one identity whose latest caller has since been blocked."""

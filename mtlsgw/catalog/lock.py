@@ -1,6 +1,7 @@
 """Reads, writes and compares the lock file, which holds the tool definitions that were reviewed.
 
-The gateway withholds any tool of a locked backend that is new or differs from the file.
+The gateway withholds any tool of a locked backend that is new or differs from the file. It
+also runs the version of the backend's package that the file names.
 """
 
 import difflib
@@ -15,7 +16,7 @@ from mtlsgw.protocol.messages import Json
 from mtlsgw.settings.model import Settings
 from pki.errors import UserError
 
-VERSION = 1
+VERSION = 2  # It adds `packages`. A file with none is written as version 1.
 Locked = dict[str, dict[str, Json]]  # By backend, then by the backend's own name for the tool.
 
 
@@ -23,7 +24,21 @@ class _Header(msgspec.Struct):
     version: int
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The version of a backend's package whose tools were reviewed."""
+
+    package: str  # As the command named it.
+    version: str
+
+
+class LockFile(msgspec.Struct, forbid_unknown_fields=True):
+    """The content of the lock file."""
+
+    backends: Locked = {}
+    packages: dict[str, LockedPackage] = {}  # By backend.
+
+
+class _File(LockFile, kw_only=True):
     version: int
     backends: Locked
 
@@ -42,22 +57,26 @@ class Difference(msgspec.Struct, frozen=True):
         return list(difflib.unified_diff(old, new, lineterm=""))[2:]
 
 
-def parse(content: bytes) -> Locked:
+def parse(content: bytes) -> LockFile:
     """Decode a lock file. Raises UserError if it is damaged or has another version."""
     try:
         text = content.decode("utf-8-sig")
-        if msgspec.json.decode(text, type=_Header).version != VERSION:
+        if msgspec.json.decode(text, type=_Header).version not in (1, VERSION):
             raise UserError("the lock file was written by a newer mtlsgw; upgrade this one")
-        return msgspec.json.decode(text, type=_File).backends
+        found = msgspec.json.decode(text, type=_File)
+        return LockFile(found.backends, found.packages)
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"the lock file is damaged ({error}); restore it, or delete it and run `mtlsgw lock`"
         ) from None
 
 
-def render(locked: Mapping[str, Mapping[str, Json]]) -> bytes:
+def render(lock: LockFile) -> bytes:
     """Encode a lock file."""
-    return f"{_text({'version': VERSION, 'backends': locked})}\n".encode()
+    content: Json = {"version": 1, "backends": lock.backends}
+    if lock.packages:
+        content |= {"version": VERSION, "packages": msgspec.to_builtins(lock.packages)}
+    return f"{_text(content)}\n".encode()
 
 
 def differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Difference]:
@@ -74,10 +93,10 @@ def differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Differ
     ]
 
 
-def read_lock(settings: Settings) -> Locked:
+def read_lock(settings: Settings) -> LockFile:
     """The content of the lock file. Without a file, nothing is locked."""
     if not settings.lock_file.exists():
-        return {}
+        return LockFile()
     try:
         return parse(settings.lock_file.read_bytes())
     except UserError as error:

@@ -5,13 +5,16 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mtlsgw.settings.stored_identities import identities_folder
 from pki.commands import together
 from pki.errors import UserError
+
+if TYPE_CHECKING:
+    from mtlsgw.catalog.lock import Difference
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -164,3 +167,13 @@ def echo_columns(rows: list[tuple[str, str]]) -> None:
     width = max((len(printable(left)) for left, _ in rows), default=0)
     for left, right in rows:
         click.echo(f"{click.style(printable(left).ljust(width), bold=True)}  {printable(right)}")
+
+
+def echo_differences(backend: str, found: "list[Difference]") -> None:
+    """Show how a backend's tools have changed, each as a diff."""
+    from pki.names import printable
+
+    for difference in found:
+        click.secho(f"{backend}/{printable(difference.tool)}: {difference.change}", bold=True)
+        for line in difference.lines():
+            click.secho(f"  {line}", fg={"+": "green", "-": "red"}.get(line[0]))

@@ -22,8 +22,8 @@ def command(file: Path, config: Path) -> None:
     It is safe to run while the gateway runs. Anyone with the file can read every stored secret,
     so protect it. The configuration is not in it. `mtlsgw restore` brings it back.
     """
+    from mtlsgw.backups.backup import exposure, write_backup
     from mtlsgw.config import load_config
-    from mtlsgw.daemon.backup import exposure, write_backup
     from mtlsgw.daemon.state import as_owner
     from pki.files import sync_folder
 

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mtlsgw.cli._shared import bare_config_option, echo_json, json_option
+from mtlsgw.cli._shared import bare_config_option, echo_differences, echo_json, json_option
 from pki.errors import UserError
 
 if TYPE_CHECKING:
-    from mtlsgw.catalog.lock import Difference, Locked
+    from mtlsgw.catalog.lock import Difference, Locked, LockFile
     from mtlsgw.settings.model import Config
-
-COLOURS = {"+": "green", "-": "red"}
 
 
 @click.command()
@@ -24,14 +22,14 @@ COLOURS = {"+": "green", "-": "red"}
 def command(
     backends: tuple[str, ...], check: bool, remove: bool, config: Path, as_json: bool
 ) -> None:
-    """Record the backends' tool definitions in a file to review.
+    """Record the backends' tool definitions and packages' versions in a file to review.
 
     From then on the gateway withholds each tool that is new or has changed, until it is locked
     again. Without BACKEND, all backends are locked, or all locked ones are checked.
     """
     from msgspec import to_builtins
 
-    from mtlsgw.catalog.lock import differences, read_lock, render
+    from mtlsgw.catalog.lock import LockFile, differences, read_lock, render
     from mtlsgw.config import load_config
     from pki.files import replace_file
 
@@ -39,20 +37,21 @@ def command(
         raise click.UsageError("--remove takes the names of backends, and no --check")
     loaded = load_config(config)
     path = loaded.settings.lock_file
-    old = {name: dict(tools) for name, tools in read_lock(loaded.settings).items()}
+    lock = read_lock(loaded.settings)
+    old, packages = lock.backends, lock.packages
     if remove:
         _require_known(backends, list(old), f"locked in {path}")
         new, changes = {name: tools for name, tools in old.items() if name not in backends}, {}
+        packages = {name: each for name, each in packages.items() if name in new}
     else:
-        advertised = _advertised(loaded, backends or _default_backends(loaded, old, check))
-        changes = {
-            name: differences(old.get(name, {}), tools) for name, tools in advertised.items()
-        }
-        new = old | advertised
+        found = _advertised(loaded, backends or _default_backends(loaded, old, check), lock)
+        changes = {n: differences(old.get(n, {}), tools) for n, tools in found.backends.items()}
+        new = old | found.backends
+        packages = {n: each for n, each in packages.items() if n not in changes} | found.packages
     for name in sorted(new.keys() - loaded.settings.backends.keys()):
         click.echo(f"Warning: {name!r} is locked, but is no backend; see --remove.", err=True)
     if not check:
-        replace_file(path, render(new))
+        replace_file(path, render(LockFile(new, packages)))
     if as_json:
         echo_json({"file": str(path), "written": not check, "backends": to_builtins(changes)})
     else:
@@ -76,37 +75,41 @@ def _require_known(names: tuple[str, ...], known: list[str], where: str) -> None
         raise UserError(f"{unknown[0]!r} is not {where}; there are: {', '.join(known) or 'none'}")
 
 
-def _advertised(config: "Config", names: tuple[str, ...]) -> "Locked":
-    """The tools of these backends, which are started to ask them."""
+def _advertised(config: "Config", names: tuple[str, ...], old: "LockFile") -> "LockFile":
+    """The tools and versions of these backends, which are started to ask them."""
     from contextlib import closing
 
     import trio
 
+    from mtlsgw.catalog.lock import LockedPackage, LockFile
     from mtlsgw.daemon.loading import list_backends, open_dry_store
     from mtlsgw.daemon.state import as_owner
+    from mtlsgw.packages.spec import recognise
 
-    async def ask() -> "Locked":
+    async def ask() -> LockFile:
+        lock = LockFile(packages=old.packages)  # Only `mtlsgw upgrade` changes a version.
         with closing(open_dry_store(config)) as store:
-            supervisor, failures = await list_backends(config, store, {}, fresh=True, only=names)
+            supervisor, failures = await list_backends(config, store, lock, fresh=True, only=names)
         if failures:
             causes = "".join(f"{b} did not list its tools: {why}\n" for b, why in failures.items())
             raise UserError(f"{causes}Nothing was written. Fix that, or name the other backends.")
-        return {catalog.backend: catalog.definitions for catalog in supervisor.catalogs()}
+        packages = {
+            name: LockedPackage(spec.text, release.version)
+            for name in names
+            if (release := supervisor.package_of(name))
+            if (spec := recognise(config.settings.backends[name]))
+        }
+        return LockFile({c.backend: c.definitions for c in supervisor.catalogs()}, packages)
 
     _require_known(names, list(config.settings.backends), f"a backend in {config.path}")
     return as_owner(config, lambda: trio.run(ask))
 
 
 def _echo_changes(changes: "dict[str, list[Difference]]", old: "Locked") -> None:
-    from pki.names import printable
-
     for backend, found in changes.items():
         if backend not in old:
             click.echo(f"{backend}: {len(found)} tools, not locked before")
             continue
         if not found:
             click.echo(f"{backend}: unchanged")
-        for difference in found:
-            click.secho(f"{backend}/{printable(difference.tool)}: {difference.change}", bold=True)
-            for line in difference.lines():
-                click.secho(f"  {line}", fg=COLOURS.get(line[0]))
+        echo_differences(backend, found)

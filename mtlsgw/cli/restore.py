@@ -22,8 +22,8 @@ def command(file: Path, yes: bool, config: Path) -> None:
     Stop the gateway first. The command checks the backup, shows its plan and asks. If it is
     interrupted, run it again.
     """
+    from mtlsgw.backups.restore import restore
     from mtlsgw.config import load_config
-    from mtlsgw.daemon.restore import restore
 
     def agree(plan: list[str]) -> None:
         click.echo("\n".join(map(printable, plan)))

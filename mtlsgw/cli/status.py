@@ -71,6 +71,8 @@ def _backends(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"{counted(backend['tools'] or 0, 'tool')}{withheld}, {backend['children']} running"
         )
         yield f"Backend {backend['name']}", f"{backend['state']}; {counts}"
+        if package := backend.get("package"):
+            yield "", f"runs {package['name']} {package['version']}"
         for each in backend.get("withheld_tools", ()):
             yield "", f"{each['tool']} is withheld: {each['why']}"
         if (recent := backend.get("recent")) and recent["last_error"]:

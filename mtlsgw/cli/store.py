@@ -23,8 +23,8 @@ def migrate(config: Path, as_json: bool) -> None:
 
     Stop the gateway first. Its audit log is copied to the database when it next starts.
     """
+    from mtlsgw.backups import backup
     from mtlsgw.config import load_config
-    from mtlsgw.daemon import backup
     from mtlsgw.protocol.refusals import Refused
 
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.lint import errors, problems
-from mtlsgw.catalog.lock import Locked
+from mtlsgw.catalog.lock import LockFile
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.config import load_config
 from mtlsgw.daemon.loading import (
@@ -23,6 +23,7 @@ from mtlsgw.daemon.loading import (
 )
 from mtlsgw.daemon.state import SERVICE_STATE, STORE, enter_state, store_has_gone_back
 from mtlsgw.identity.trust import Trust
+from mtlsgw.packages.spec import fetches_at_each_start
 from mtlsgw.policy.lint import delegate_warnings
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox.advice import check_backend
@@ -140,9 +141,15 @@ async def _check_backends(config: Config, store: Store, findings: Findings) -> S
         for problem in found:
             into = findings.errors if problem.fatal else findings.warnings
             into.append(f"backend {name}: {problem.text}")
+        if fetches_at_each_start(backend):
+            findings.warnings.append(
+                f"backend {name}: it fetches its package for each identity, so its version is not"
+                " pinned and the host's registry settings do not apply; write the command as"
+                " [npx, -y, PACKAGE, ...] or [uvx, PACKAGE, ...], or add `install: off`"
+            )
         if not any(problem.fatal for problem in found):
             startable[name] = backend
-    locked: Locked = {}
+    locked = LockFile()
     with findings.catching():
         locked = await load_lock(config.settings, store)
     supervisor, failures = await list_backends(config, store, locked, fresh=True, only=startable)

@@ -10,12 +10,12 @@ import trio
 
 from mtlsgw.backends.state import LastError
 from mtlsgw.backends.supervisor import Supervisor
-from mtlsgw.catalog.lock import Locked, read_lock
+from mtlsgw.catalog.lock import LockFile, read_lock
 from mtlsgw.config import load_config
 from mtlsgw.gateway.runtime import Snapshot
 from mtlsgw.identity.trust import Trust
+from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.policy.lint import check_rules, check_token_rules
-from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.secrets.storage import check_store_secrets, load_keys, open_store
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
@@ -50,7 +50,7 @@ def open_dry_store(config: Config) -> Store:
     return store
 
 
-async def load_lock(settings: Settings, store: Store) -> Locked:
+async def load_lock(settings: Settings, store: Store) -> LockFile:
     """The locked tools. Once a lock has been in force, a missing file is an error."""
     locked = await trio.to_thread.run_sync(read_lock, settings)
     was_locked = await store.transact(lambda records: typed.read(records, LOCK, "", bool, False))
@@ -62,9 +62,9 @@ async def load_lock(settings: Settings, store: Store) -> Locked:
     return locked
 
 
-async def remember_lock(store: Store, locked: Locked) -> None:
+async def remember_lock(store: Store, locked: LockFile) -> None:
     """For the daemon alone, when it is about to put this lock in force."""
-    await store.transact(lambda records: records.put(LOCK, "", bool(locked)), lock=LOCK)
+    await store.transact(lambda records: records.put(LOCK, "", bool(locked.backends)), lock=LOCK)
 
 
 async def build_snapshot(config: Config, store: Store, previous: Trust | None = None) -> Snapshot:
@@ -81,22 +81,25 @@ async def build_snapshot(config: Config, store: Store, previous: Trust | None = 
 async def list_backends(
     config: Config,
     store: Store,
-    locked: Locked,
+    locked: LockFile,
     *,
     fresh: bool,
     only: Collection[str] | None = None,
+    launcher: PackageLauncher | None = None,
 ) -> tuple[Supervisor, dict[str, str]]:
     """A stopped supervisor with the backends' catalogs, and why each other backend gave none.
 
     A backend is started to ask it, unless its saved lists can be used and `fresh` is false.
     """
-    supervisor = Supervisor(config, store, Launcher(store, load_keys(config)), _ignore)
+    launcher = launcher or PackageLauncher(store, load_keys(config))
+    supervisor = Supervisor(config, store, launcher, _ignore)
     saved = await supervisor.saved_lists(config)
     supervisor.configure(config, locked, {} if fresh else saved)
     pools = {k: pool for k, pool in supervisor.pools.items() if only is None or k in only}
     supervisor.pools = {k: pool for k, pool in pools.items() if pool.backend.catalog is None}
     async with trio.open_nursery() as tasks:
         await tasks.start(supervisor.run)
+        await launcher.await_installations(config, supervisor.pools)
         await supervisor.await_catalogs(config.settings.limits.backend_start + 1)
         await supervisor.stop()
         tasks.cancel_scope.cancel()

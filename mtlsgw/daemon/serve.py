@@ -22,8 +22,8 @@ from mtlsgw.daemon.loading import build_snapshot, load_lock, read_config, rememb
 from mtlsgw.gateway.app import App
 from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Reload, Runtime
+from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.secrets.storage import load_keys, open_store
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Address
@@ -52,7 +52,7 @@ async def serve(path: Path) -> None:
         with closing(open_store(config)) as store:
             snapshot, keys = await build_snapshot(config, store), load_keys(config)
             async with audit_log(config, store, keys) as audit:
-                supervisor = Supervisor(config, store, Launcher(store, keys), audit.event)
+                supervisor = Supervisor(config, store, PackageLauncher(store, keys), audit.event)
                 await Daemon(Runtime(snapshot, store, keys, audit, supervisor)).run(signals)
 
 

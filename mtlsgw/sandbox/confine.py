@@ -69,11 +69,20 @@ def exec_backend(spec: dict[str, Any]) -> str:
         limit, mark = spec["mark"]
         if sys.platform == "linux" and resource.getrlimit(limit)[1] == resource.RLIM_INFINITY:
             resource.setrlimit(limit, (mark, mark))
+        step, script = "prepare its package", dict[str, Any]()
+        if spec["setup"]:  # It is read now, since the sandbox may hide it.
+            with open(spec["setup"][0], "rb") as file:
+                exec(file.read(), script)
         step = f"enter the folder {spec['cwd']}"
         os.chdir(spec["cwd"])
         if spec["ruleset"] is not None:
             step = "set up the sandbox"
             confine(spec["ruleset"], spec["filter"])
+        if spec["setup"]:
+            step = "copy its package into its home"
+            script["run"](**spec["setup"][1])
+        if not spec["command"]:
+            os._exit(0)
         step = f"run {spec['command'][0]}"
         os.execve(spec["command"][0], spec["command"], spec["env"])
     except OSError as error:

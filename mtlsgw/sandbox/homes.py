@@ -1,9 +1,6 @@
 """Each child's own folders: a home that lasts, and a temporary folder that ends with it.
 
 Children write in these folders, even while we read them, so nothing here follows a link.
-
-A new home starts with the package caches of the backend's catalog child, to save downloads. They
-are copied and never hard-linked, so that one identity's write cannot reach another.
 """
 
 import fcntl
@@ -12,16 +9,14 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import stat
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from mtlsgw.identity.caller import Caller
-from mtlsgw.sandbox.measure import FILE_FLAGS, FOLDER_FLAGS, MAX_DEPTH, walk
+from mtlsgw.sandbox.measure import MAX_DEPTH, walk
 from mtlsgw.sandbox.process import kill_marked
 from pki.files import opened
 
@@ -29,19 +24,6 @@ log = logging.getLogger(__name__)
 
 # The folder names of the homes that belong to no caller: a shared child's and the catalog child's.
 SHARED, CATALOG = "shared", "catalogue"
-
-CACHES = (
-    ".npm/_cacache",
-    ".npm/_npx",
-    ".bun/install/cache",
-    ".cache/node/corepack",
-    ".cache/pip",
-    ".cache/pnpm",
-    ".cache/uv",
-    ".local/share/pnpm/store",
-    ".local/share/uv/python",
-)
-CACHE_DEPTH = 100
 
 
 # Homes.
@@ -59,29 +41,9 @@ def _label(name: str) -> str:
     return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
-def make_home(home: Path, seed: Path | None, scratch: Path) -> None:
-    """Create a home if it is missing, with a copy of the package caches in the home `seed`.
-
-    It is built in `scratch` and then renamed, so it appears whole or not at all.
-    """
-    if home.is_dir():
-        return
-    for folder in (home.parent.parent, home.parent):
+def make_home(home: Path) -> None:
+    for folder in (home.parent.parent, home.parent, home):
         folder.mkdir(mode=0o700, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=scratch))
-    try:
-        if seed is not None:
-            _copy_caches(seed, draft, home)
-    except OSError as error:
-        log.warning("%s starts without a package cache: %s", home, error)
-        remove_tree(draft)
-        draft.mkdir(mode=0o700)
-    try:
-        draft.rename(home)
-    except OSError:
-        remove_tree(draft)
-        if not home.is_dir():  # Otherwise another start made it first.
-            raise
 
 
 def homes_of(state_dir: Path, name: str) -> list[Path]:
@@ -169,52 +131,3 @@ def _scratch_root(state_dir: Path, lock: int) -> Iterator[Path]:
     with opened(root) as descriptor:
         fcntl.flock(descriptor, lock)
         yield root
-
-
-# Copying package caches. Each step starts from an open folder, so a child cannot swap in a link.
-
-
-def _copy_caches(source: Path, draft: Path, home: Path) -> None:
-    """Copy from the home `source` into `draft`, which is about to become `home`."""
-    for cache in CACHES:
-        with ExitStack() as stack:
-            try:
-                folder = stack.enter_context(opened(source, FOLDER_FLAGS))
-                for name in cache.split("/"):
-                    folder = stack.enter_context(opened(name, FOLDER_FLAGS, folder))
-            except OSError:
-                continue  # There is no such cache, or a link stands in its place.
-            _copy_folder(folder, draft / cache, (source, home), CACHE_DEPTH)
-
-
-def _copy_folder(folder: int, target: Path, move: tuple[Path, Path], depth: int) -> None:
-    if depth == 0:
-        raise OSError(f"the cache is over {CACHE_DEPTH} folders deep")
-    target.mkdir(mode=0o700, parents=True)
-    for name in os.listdir(folder):
-        with suppress(FileNotFoundError):  # Removed meanwhile.
-            mode = os.lstat(name, dir_fd=folder).st_mode
-            if stat.S_ISLNK(mode):
-                (target / name).symlink_to(_relocated(os.readlink(name, dir_fd=folder), *move))
-            elif stat.S_ISDIR(mode):
-                with opened(name, FOLDER_FLAGS, folder) as inner:
-                    _copy_folder(inner, target / name, move, depth - 1)
-            elif stat.S_ISREG(mode):
-                with opened(name, FILE_FLAGS, folder) as file:
-                    _copy_file(file, target / name)
-
-
-def _relocated(link: str, source: Path, home: Path) -> Path | str:
-    """Redirect a link that points into the source home to the same place in the new one."""
-    return home / Path(link).relative_to(source) if Path(link).is_relative_to(source) else link
-
-
-def _copy_file(file: int, target: Path) -> None:
-    found = os.fstat(file)
-    if not stat.S_ISREG(found.st_mode):
-        return
-    with open(file, "rb", closefd=False) as reader, open(target, "xb") as writer:
-        shutil.copyfileobj(reader, writer, 2**20)
-    os.chmod(target, found.st_mode & 0o755)
-    # Python's bytecode cache checks mtimes.
-    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))

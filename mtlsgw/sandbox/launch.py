@@ -33,8 +33,9 @@ class Launcher:
         self._store, self._keys = store, keys
         self._fingerprint = UNSEEN
         self._cleared = False
+        self.trial_home: Path | None = None  # If set, every child gets this home.
         self.monitor = UsageMonitor()  # Whoever launches children runs it.
-        # Its own threads, so that copying caches holds up nothing else.
+        # Its own threads, so that many starts at once hold up nothing else.
         self._threads = trio.CapacityLimiter(8)
 
     async def plan(self, config: Config, backend: str, caller: Caller | None) -> LaunchPlan:
@@ -42,18 +43,18 @@ class Launcher:
         secrets = Secrets(config, self._store, self._keys)
         if self._fingerprint is UNSEEN:
             self._fingerprint = await secrets.fingerprint()
-        with _unavailable(backend):
+        with unavailable(backend):
             values = await _gather(secrets, config, backend, caller)
             watched = await secrets.files()
             return await trio.to_thread.run_sync(
-                lambda: Planner(config, backend, caller, values).plan(watched)
+                lambda: Planner(config, backend, caller, values, self.trial_home).plan(watched)
             )
 
     @asynccontextmanager
     async def launch(self, plan: LaunchPlan) -> AsyncIterator[Process]:
         """Leaving the block ends the child and all that it started."""
         async with AsyncExitStack() as stack:
-            with _unavailable(plan.backend), ExitStack() as rules:
+            with unavailable(plan.backend), ExitStack() as rules:
                 await self.monitor.admit(plan)
                 scratch = await self._make_scratch(plan, stack)
                 spec = await trio.to_thread.run_sync(
@@ -90,17 +91,24 @@ class Launcher:
 
 
 def _prepare(plan: LaunchPlan, scratch: homes.Scratch, cleanup: ExitStack) -> SpawnSpec:
+    installed = plan.installed
+    program = Path(installed.launcher if installed else plan.command[0])
     if plan.access:
-        require_enforceable(plan.access, plan.command[0])
-    homes.make_home(plan.home, plan.seed, scratch.path)
+        require_enforceable(plan.access, str(program))
+    homes.make_home(plan.home)
     env = {"TMPDIR": str(scratch.path), **dict(plan.env)}
-    spec = SpawnSpec(command=plan.command, env=env, cwd=str(plan.cwd), mark=scratch.mark)
+    setup = installed.setup if installed else None
+    spec = SpawnSpec(
+        command=plan.command, env=env, cwd=str(plan.cwd), mark=scratch.mark, setup=setup
+    )
     if plan.access is None:
         return spec
     rules = Rules(plan.access)
     cleanup.callback(rules.ruleset.close)
-    rules.fill(Path(plan.command[0]), env, (plan.home, scratch.path))
-    if paths.is_ours(Path(plan.command[0])) and not rules.can_list(paths.SOURCE_ROOT):
+    rules.fill(program, env, (plan.home, scratch.path))
+    if installed:
+        rules.allow_installation(installed.folder)
+    elif paths.is_ours(program) and not rules.can_list(paths.SOURCE_ROOT):
         env = env | {"PYTHONPATH": _link_own_packages(scratch.path, env.get("PYTHONPATH"))}
     code = system_call_filter(plan.access)
     return replace(spec, env=env, ruleset=rules.ruleset.descriptor, filter=code)
@@ -133,7 +141,7 @@ async def _gather(
 
 
 @contextmanager
-def _unavailable(backend: str) -> Iterator[None]:
+def unavailable(backend: str) -> Iterator[None]:
     """Turn an error into a refusal. Its cause names paths and secrets, so it is only a detail."""
     try:
         yield

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -25,6 +26,14 @@ PLACEHOLDER = "_catalogue"
 SecretValues = Mapping[tuple[str, str], str]  # Secrets, by source and name.
 
 
+class InstalledProgram(NamedTuple):
+    """What a child needs to run a package that the gateway has installed."""
+
+    folder: Path  # It may read this.
+    launcher: str  # The program of the command as it is written. It leads to the interpreter.
+    setup: tuple[str, Mapping[str, object]]  # See `SpawnSpec`.
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchPlan:
     """All that is needed to start one child. Equal plans start equivalent children."""
@@ -38,8 +47,8 @@ class LaunchPlan:
     owner: str | None  # The identity whose home it is.
     home: Path
     home_size: int | None  # None: no bound.
-    seed: Path | None  # The home whose package caches a new one starts with.
     access: SandboxAccess | None  # None: `sandbox: off`.
+    installed: InstalledProgram | None = None
 
 
 class Planner:
@@ -49,7 +58,12 @@ class Planner:
     """
 
     def __init__(
-        self, config: Config, backend: str, caller: Caller | None, held: SecretValues
+        self,
+        config: Config,
+        backend: str,
+        caller: Caller | None,
+        held: SecretValues,
+        home: Path | None = None,
     ) -> None:
         self.config, self.backend, self.caller, self.held = config, backend, caller, held
         self.settings = config.settings.backends[backend]
@@ -57,8 +71,7 @@ class Planner:
         unowned = homes.SHARED if self.settings.shared else homes.CATALOG
         whose = unowned if caller is None or self.settings.shared else caller
         self.owner = None if isinstance(whose, str) else whose.owner
-        self.home = homes.home_of(self.state_dir, backend, whose)
-        self.seed = None if whose is unowned else self.home.with_name(homes.CATALOG)
+        self.home = home or homes.home_of(self.state_dir, backend, whose)
 
     def plan(self, watched: Sequence[Path] = ()) -> LaunchPlan:
         """Raises UserError for bad settings, and Refused if the caller's values are unusable.
@@ -76,7 +89,6 @@ class Planner:
             owner=self.owner,
             home=self.home,
             home_size=box.home_size if isinstance(box, Sandbox) else None,
-            seed=self.seed,
             access=self.access(box, watched) if isinstance(box, Sandbox) else None,
         )
 

@@ -150,10 +150,12 @@ def survey() -> dict[int, Usage]:
 class SpawnSpec:
     """What confine.py is to do."""
 
-    command: Sequence[str]
+    command: Sequence[str]  # Empty: only run `setup`.
     env: Mapping[str, str] = field(repr=False)
     cwd: str
     mark: int
+    # A script, and arguments for its function `run`, which is called first, inside the sandbox.
+    setup: tuple[str, Mapping[str, object]] | None = None
     ruleset: int | None = None
     filter: bytes = b""
 

@@ -4,7 +4,7 @@ A child may read what the gateway's user can, and write only its home, its tempo
 harmless devices and `sandbox.write`. Two kinds of path are left out of that:
 
 - Protected paths, such as keys and the state. No setting can allow anything in them. The only
-  exceptions are the child's own home and temporary folder.
+  exceptions are the child's own home and temporary folder, and the installation of its package.
 - Hidden paths, such as the configuration's folder. A path further inside can be allowed, by
   `sandbox` or because the program needs it.
 
@@ -145,6 +145,10 @@ class Rules:
             self._allow(path, kernel.RESOLVE_UNIX)
         for path in own:
             self._add(path, kernel.WRITE)
+
+    def allow_installation(self, folder: Path) -> None:
+        """Let the child read its package, although that lies in the state folder."""
+        self._add(folder, kernel.READ)
 
     def can_list(self, folder: Path) -> bool:
         """Whether a folder is neither denied, nor inside or above something that is."""

@@ -38,6 +38,7 @@ class Backend(Section, frozen=True):
 
     command: tuple[str, ...] = ()
     bridge: Path | None = None  # Loading replaces it with a command; see mtlsgw.bridge.backend.
+    install: Literal["once", "off"] = "once"  # For a command that begins with npx or uvx.
     shared: bool = False
     prefix: str = ""
     env: dict[str, str] = {}  # noqa: RUF012

@@ -15,8 +15,8 @@ from io import BytesIO
 
 import pytest
 
+from mtlsgw.backups import archive, restore
 from mtlsgw.config import load_config
-from mtlsgw.daemon import archive, restore
 from mtlsgw.protocol.messages import IDEMPOTENCY_KEY as KEY
 from mtlsgw.secrets.storage import open_store
 from pki.errors import UserError

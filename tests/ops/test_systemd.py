@@ -20,7 +20,6 @@ pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 
 CONFIG = "/etc/mtlsgw/gateway.yaml"
 REGISTRY_PORT = 4873
-NPX = f'#!/bin/sh\nnpm_config_registry=http://127.0.0.1:{REGISTRY_PORT} exec /usr/bin/npx "$@"\n'
 DOCS = """\
   docs:
     command:
@@ -63,7 +62,10 @@ def supply(machine, dist):
     for folder in (dist, TOOLS / "wheels", TOOLS / "npm", Path(__file__).with_name("registry.py")):
         machine.copy(folder, "/opt")
     machine.write("/etc/pip.conf", "[install]\nno-index=1\nfind-links=/opt/wheels\ncompile=0\n")
-    machine.write("/usr/local/bin/npx", NPX)
+    registry = f"Environment=npm_config_registry=http://127.0.0.1:{REGISTRY_PORT}"
+    machine.run("mkdir -p /etc/systemd/system/mtlsgw.service.d")
+    machine.write("/etc/systemd/system/mtlsgw.service.d/npm.conf", f"[Service]\n{registry}\n")
+    machine.environment["npm_config_registry"] = f"http://127.0.0.1:{REGISTRY_PORT}"
     machine.write("/root/passphrase", "correct horse battery staple\n")
     machine.environment |= {
         "SOURCE": f"/opt/dist/{next(dist.glob('*.whl')).name}",
@@ -73,7 +75,7 @@ def supply(machine, dist):
         "MTLSGW_IDENTITY": "admin",
     }
     machine.run(f"""
-        chmod -R a+rX /opt && chmod 755 /usr/local/bin/npx
+        chmod -R a+rX /opt
         systemd-run --unit=registry /usr/bin/python3 /opt/registry.py /opt/npm {REGISTRY_PORT}
         python3 -m venv laptop && laptop/bin/pip install --quiet "$SOURCE"
     """)

@@ -34,7 +34,7 @@ def test_differences():
 
 def test_the_file_hides_no_character_and_survives_an_editor():
     locked = {"b": {"t": {"name": "t", "description": "a\u202e\U000e0041", "n": [2**70, 1.0]}}}
-    content = lock.render(locked)
+    content = lock.render(lock.LockFile(locked))
     assert content.isascii()
     assert lock.render(lock.parse(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n"))) == content
 
@@ -45,7 +45,7 @@ def test_the_file_hides_no_character_and_survives_an_editor():
         (b"", "damaged"),
         (b"\xff", "damaged"),
         (b'{"version": 1}', "damaged"),
-        (b'{"version": 2}', "newer"),
+        (b'{"version": 3}', "newer"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_an_error(content, words):

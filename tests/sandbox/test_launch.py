@@ -85,22 +85,6 @@ async def test_a_program_that_cannot_run_is_explained(site):
     assert "Permission denied" in caught.value.detail and "plain" not in caught.value.message
 
 
-async def test_a_new_home_gets_package_caches_and_nothing_else(site):
-    site.configure()
-    plan = await site.plan()
-    package = put(plan.seed / ".npm" / "_npx" / "package")
-    put(plan.seed / "data")
-    package.with_name("inner").symlink_to(package)
-    package.with_name("planted").symlink_to(site.key)
-    (plan.seed / ".cache").symlink_to(put(site.root / "elsewhere" / "uv" / "x").parents[1])
-    os.mkfifo(package.with_name("pipe"))
-    async with site.launch():
-        copy = plan.home / ".npm" / "_npx" / "package"
-    assert os.listdir(plan.home) == [".npm"]
-    assert copy.read_text() == "text" and not copy.samefile(package)
-    assert copy.with_name("inner").resolve() == copy and copy.with_name("planted").is_symlink()
-
-
 async def test_a_leavers_homes_go_and_no_others(site):
     site.configure()
     plans = [await site.plan("al"), await site.plan("al", tenant="x"), await site.plan("al-x")]

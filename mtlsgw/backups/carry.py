@@ -20,10 +20,10 @@ from mtlsgw.audit.format import Segment, audit_folder, hash_of, key_path
 from mtlsgw.audit.query import Filter
 from mtlsgw.audit.reader import Reader, lines_in
 from mtlsgw.audit.verify import verify
+from mtlsgw.backups.backup import APPROVAL_KINDS
+from mtlsgw.backups.integrity import is_sound
 from mtlsgw.controls import idempotency
 from mtlsgw.controls.records import EncryptedRecords
-from mtlsgw.daemon.backup import APPROVAL_KINDS
-from mtlsgw.daemon.integrity import is_sound
 from mtlsgw.daemon.rollback import Evidence, read_evidence
 from mtlsgw.identity import blocks, crl_store, restored
 from mtlsgw.protocol.refusals import Refused

@@ -27,9 +27,10 @@ from mtlsgw.audit.format import audit_folder, key_path
 from mtlsgw.audit.reader import Reader
 from mtlsgw.audit.shipping import Chain, read_chains
 from mtlsgw.audit.writer import AuditLog, sole_writer
+from mtlsgw.backups import carry, integrity
+from mtlsgw.backups.archive import CHUNK, HOMES, Manifest, unpack, unusable
 from mtlsgw.controls.records import EncryptedRecords
-from mtlsgw.daemon import carry, integrity, rollback
-from mtlsgw.daemon.archive import CHUNK, HOMES, Manifest, unpack, unusable
+from mtlsgw.daemon import rollback
 from mtlsgw.daemon.state import STORE, SWAP, become_owner, only_restore
 from mtlsgw.identity import blocks, restored
 from mtlsgw.protocol.refusals import Refused

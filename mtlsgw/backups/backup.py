@@ -12,8 +12,8 @@ from typing import IO, Any
 
 from mtlsgw.audit.format import CURRENT, Segment, audit_folder, rotated_files
 from mtlsgw.audit.writer import sole_writer
+from mtlsgw.backups.archive import HomePacker, add_digest, add_manifest
 from mtlsgw.controls import approvals
-from mtlsgw.daemon.archive import HomePacker, add_digest, add_manifest
 from mtlsgw.daemon.state import STORE, store_has_gone_back
 from mtlsgw.sandbox.paths import hidden_paths, protected_paths
 from mtlsgw.secrets.storage import (

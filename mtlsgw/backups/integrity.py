@@ -11,7 +11,7 @@ from pathlib import Path
 from mtlsgw.audit.format import audit_folder, key_path, read_private_key
 from mtlsgw.audit.reader import Reader
 from mtlsgw.audit.verify import verify
-from mtlsgw.daemon.archive import unusable
+from mtlsgw.backups.archive import unusable
 from mtlsgw.daemon.state import STORE, require_known_formats
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.secrets import broker

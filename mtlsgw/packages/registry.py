@@ -1,0 +1,115 @@
+"""Gathering the host's registry settings for an installer, which has a home of its own.
+
+Without them, a private package's name would be asked of the public registry. Each installer gets
+only the logins of its own registries.
+"""
+
+import configparser
+import netrc
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mtlsgw.packages.spec import PackageSpec
+from pki.errors import UserError
+
+NPM_LOGIN = re.compile(r"_auth|_password|keyfile|\botp\b|://[^/\s]*@", re.IGNORECASE)
+# uv's variables that name the host's own folders, or that have nothing to do with installing.
+UV_OWN = re.compile(r"UV_(\w*_DIR|LINK_MODE|ENV_FILE|NO_CACHE|PUBLISH_\w+)")
+# pip's settings, and their names and separators in uv, which does not read pip's.
+PIP_TO_UV = {
+    "index-url": ("UV_DEFAULT_INDEX", " "),
+    "extra-index-url": ("UV_EXTRA_INDEX_URL", " "),
+    "find-links": ("UV_FIND_LINKS", ","),
+    "trusted-host": ("UV_INSECURE_HOST", " "),
+}
+
+
+class RegistrySettings(NamedTuple):
+    """Variables for an installer, and files for its home."""
+
+    env: dict[str, str]
+    files: dict[str, str]
+
+
+def registry_settings(spec: PackageSpec, own: Mapping[str, str]) -> RegistrySettings:
+    """The host's settings. Those in `own`, the backend's environment, go before them."""
+    variables = {**os.environ, **own}
+    return _for_npm(variables) if spec.installer == "npm" else _for_uv(variables, spec)
+
+
+def without_logins(settings: RegistrySettings) -> RegistrySettings:
+    """npm's settings, for running the packages' own install scripts."""
+    lines = settings.files[".npmrc"].splitlines(keepends=True)
+    env = {k: v for k, v in settings.env.items() if k.lower().startswith("npm_config_")}
+    return RegistrySettings(
+        {name: value for name, value in env.items() if not NPM_LOGIN.search(f"{name}={value}")},
+        {".npmrc": "".join(line for line in lines if not NPM_LOGIN.search(line))},
+    )
+
+
+def _for_npm(variables: Mapping[str, str]) -> RegistrySettings:
+    env = {k: v for k, v in variables.items() if k.lower().startswith("npm_config_")}
+    named = [env.pop(name) for name in list(env) if name.lower() == "npm_config_userconfig"]
+    npmrc = _read(named[-1] if named else "~/.npmrc")
+    used = re.findall(r"\$\{(\w+)\??\}", npmrc)  # As in `_authToken=${NPM_TOKEN}`.
+    env |= {name: os.environ[name] for name in used if name in os.environ}
+    return RegistrySettings(env, {".npmrc": npmrc})
+
+
+def _for_uv(variables: Mapping[str, str], spec: PackageSpec) -> RegistrySettings:
+    env = {k: v for k, v in variables.items() if k.startswith("UV_") and not UV_OWN.fullmatch(k)}
+    folder = variables.get("XDG_CONFIG_HOME", "~/.config")
+    toml = _read(env.pop("UV_CONFIG_FILE", f"{folder}/uv/uv.toml"))
+    stated = [toml, _read("/etc/uv/uv.toml"), *env, *spec.options]
+    if not any("index" in text.lower() for text in stated):
+        env = _from_pip(variables, folder) | env
+    mentioned = " ".join([*stated, *env.values(), *spec.packages])
+    return RegistrySettings(env, {".config/uv/uv.toml": toml, ".netrc": _logins_for(mentioned)})
+
+
+def _from_pip(variables: Mapping[str, str], folder: str) -> dict[str, str]:
+    files = ["/etc/pip.conf", "~/.pip/pip.conf", f"{folder}/pip/pip.conf"]
+    parser, env = configparser.RawConfigParser(), {}
+    for file in filter(None, [*files, variables.get("PIP_CONFIG_FILE")]):
+        try:
+            parser.read_string(_read(file))
+        except configparser.Error:  # Its message may quote a password.
+            raise UserError(f"cannot understand {file}; correct it") from None
+    for option, (name, separator) in PIP_TO_UV.items():
+        spellings = option, option.replace("-", "_")
+        found = [parser.get(s, o, fallback="") for s in ("install", "global") for o in spellings]
+        if value := next(filter(None, [variables.get(f"PIP_{spellings[1].upper()}"), *found]), ""):
+            env[name] = separator.join(value.split())
+    return env
+
+
+def _logins_for(settings: str) -> str:
+    """The entries of ~/.netrc for the hosts of the URLs in `settings`."""
+    hosts = set(re.findall(r"://(?:[^/@\s]*@)?([\w.-]+)", settings))
+    with suppress(FileNotFoundError):
+        try:
+            entries = netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))).hosts
+        except netrc.NetrcParseError as error:
+            raise UserError(f"cannot understand line {error.lineno} of {error.filename}") from None
+        return "".join(
+            f"machine {host} login {_quoted(login)} password {_quoted(password)}\n"
+            for host, (login, _, password) in entries.items()
+            if host in hosts
+        )
+    return ""
+
+
+def _quoted(word: str) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
+
+
+def _read(path: str) -> str:
+    """A file's text, or none if it is missing. One that cannot be read is an error."""
+    try:
+        return Path(path).expanduser().read_text("utf-8-sig", "replace")
+    except FileNotFoundError:
+        return ""
