@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
+from mtlsgw.bridge.quoting import Quoting
 from mtlsgw.policy.values import keys, strings
 from mtlsgw.settings.documents import read_scalar
 from mtlsgw.settings.rules import AccessName
@@ -47,6 +48,7 @@ class Parameter(Section, frozen=True):
     enum: tuple[str, ...] | None = None
     items: TypeName | None = None
     slashes: Literal["refuse", "keep", "escape"] = "refuse"  # For a / in a URL's path.
+    quoting: Quoting = "auto"  # For a value within a query or other text.
 
     def __post_init__(self) -> None:
         schema = self.schema()

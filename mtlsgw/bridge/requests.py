@@ -1,28 +1,33 @@
 """Building the HTTP request for a call from its arguments.
 
 Each value is escaped for its place (path, query, header or body) or else refused, so that it cannot
-change anything around it. Values are filled in once, and never read as templates.
+change anything around it. Within other text it first passes `quoting`, since the API may parse that
+text as a query. Values are filled in once, and never read as templates.
 """
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_plus
 
 import httpx2
 import msgspec
 
 from mtlsgw.bridge.backend import variable
 from mtlsgw.bridge.model import FORM, JSON, ToolRoute
-from mtlsgw.settings.templates import PLACEHOLDER, SECRET_SOURCES, expand, references
+from mtlsgw.bridge.quoting import Quoting, as_text, embedded
+from mtlsgw.settings.templates import PLACEHOLDER, SECRET_SOURCES, references
 
 MAX_URL_LENGTH = 16_384
 MAX_HEADER_LENGTH = 65_536
+SEGMENT_END = "\0"  # Neither a URL in a bridge file nor an escaped value can hold it.
 DEFAULT_HEADERS = {
     "Accept": f"{JSON}, */*;q=0.8",
     "Accept-Encoding": "gzip",
     "User-Agent": "mtlsgw-bridge",
 }
+
+Escape = Callable[[str, str, str], str]  # Of a value, with its placeholder's source and name.
 
 
 class CallFailed(Exception):
@@ -61,18 +66,37 @@ class RequestBuilder:
             raise CallFailed(f"Nothing was sent, since the bridge lacks its {source} {name}.")
         return found
 
-    def _fill(self, text: str, escape: Callable[[Any], str]) -> str:
-        return expand(text, lambda source, name: escape(self._value(source, name)))
+    def _fill(self, text: str, escape: Escape, read: Callable[[str], str] = str) -> str:
+        """Fill in a text. `read` decodes the template's own parts, as the API will."""
+
+        def filled(place: re.Match[str]) -> str:
+            source, name = place[1], place[2] or ""
+            before, after = read(text[: place.start()]), read(text[place.end() :])
+            try:
+                value = embedded(self._value(source, name), before, after, self._quoting(place))
+            except ValueError as error:
+                raise CallFailed(f"{name or source} {error}") from None
+            return escape(value, source, name)
+
+        return PLACEHOLDER.sub(filled, text)
+
+    def _quoting(self, place: re.Match[str]) -> Quoting:
+        if not place[2]:
+            parameter = self._parameters[place[1]]
+            # The operator wrote each of an enum's values, perhaps as a part of the query.
+            is_own = parameter.enum and parameter.quoting == "auto"
+            return "keep" if is_own else parameter.quoting
+        return "keep" if place[1] == "secret" else "auto"
 
     def _typed(self, text: str) -> Any:
         """Fill in a text. If it is exactly one placeholder, the value keeps its JSON type."""
         if alone := PLACEHOLDER.fullmatch(text):
             return self._value(alone[1], alone[2] or "")
-        return self._fill(text, as_text)
+        return self._fill(text, lambda value, *_: value)
 
     def _url(self) -> httpx2.URL:
         parts = self._endpoint.parts
-        path = "/".join(map(self._segment, parts.path.split("/")))
+        path = "/".join(self._segments(parts.path))
         query = "&".join(self._query())
         if len(path) + len(query) > MAX_URL_LENGTH:
             raise CallFailed(f"The arguments make a URL of more than {MAX_URL_LENGTH} characters.")
@@ -81,24 +105,26 @@ class RequestBuilder:
         except (httpx2.InvalidURL, UnicodeError):
             raise CallFailed("Nothing was sent: the URL in the bridge file is not valid.") from None
 
-    def _segment(self, text: str) -> str:
-        filled = expand(text, self._in_path)
-        if names := [name or source for source, name in references(text)]:
-            check_segments(filled, " or ".join(names))
-        return filled
+    def _segments(self, path: str) -> Iterator[str]:
+        """A quoted string can span segments, so the path is filled in whole, and then split."""
+        filled = self._fill(path.replace("/", SEGMENT_END), self._in_path, _read_path)
+        for text, segment in zip(path.split("/"), filled.split(SEGMENT_END), strict=True):
+            if names := [name or source for source, name in references(text)]:
+                check_segments(segment, " or ".join(names))
+            yield segment
 
-    def _in_path(self, source: str, name: str) -> str:
+    def _in_path(self, value: str, source: str, name: str) -> str:
         outside = "escape" if source in SECRET_SOURCES else "refuse"
         slashes = outside if name else self._parameters[source].slashes
-        return for_path(self._value(source, name), name or source, slashes)
+        return for_path(value, name or source, slashes)
 
     def _query(self) -> Iterator[str]:
         for pair in filter(None, self._endpoint.parts.query.split("&")):
-            key, _, text = pair.partition("=")
+            key, equals, text = pair.partition("=")
             if PLACEHOLDER.fullmatch(text):
                 yield from _pairs(key, self._typed(text))
             else:
-                yield self._fill(pair, for_query)
+                yield key + equals + self._fill(text, lambda v, *_: for_query(v), unquote_plus)
         for name, key in self._endpoint.query_params.items():
             yield from _pairs(for_query(key), self._value(name, ""))
 
@@ -113,12 +139,12 @@ class RequestBuilder:
             yield name, value
 
     def _header(self, text: str, alone: bool) -> str:
-        def escaped(source: str, name: str) -> str:
+        def escaped(value: str, source: str, name: str) -> str:
             # The operator's own secret may be a list, such as of cookies.
             whole = alone or (source == "secret" and bool(name))
-            return for_header(self._value(source, name), name or source, whole)
+            return for_header(value, name or source, whole)
 
-        return expand(text, escaped)
+        return self._fill(text.strip(), escaped)
 
     def _body(self) -> bytes | None:
         body = self._json(self._endpoint.body_template)
@@ -140,18 +166,16 @@ class RequestBuilder:
         return not alone or self._typed(template) is not None
 
 
+def _read_path(part: str) -> str:
+    return unquote(part.replace(SEGMENT_END, "/"))
+
+
 def _pairs(key: str, value: Any) -> list[str]:
     items = value if isinstance(value, list) else [] if value is None else [value]
     return [f"{key}={for_query(item)}" for item in items]
 
 
 # Escaping a value for its place
-
-
-def as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def for_query(value: Any) -> str:
