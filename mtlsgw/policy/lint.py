@@ -13,8 +13,9 @@ from jsonschema_rs import ValidationError
 
 from mtlsgw.policy.access import consequence
 from mtlsgw.policy.arguments import Condition, referenced
+from mtlsgw.policy.formats.patterns import compile_pattern
 from mtlsgw.policy.read_back import check_placeholders
-from mtlsgw.policy.redact import Redactor, compile_pattern, redactions
+from mtlsgw.policy.redact import Redactor, redactions
 from mtlsgw.policy.schema import first_line
 from mtlsgw.policy.tool import conflict_among, entries_for, entry_source
 from mtlsgw.policy.values import copied, keys, quoted, strings

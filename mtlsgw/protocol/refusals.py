@@ -85,6 +85,7 @@ class Reason(enum.StrEnum):
     BACKEND_UNAVAILABLE = "backend_unavailable", 200, NOT_NOW
     OUTCOME_UNKNOWN = "outcome_unknown", 200, NOT_NOW
     REPLY_TOO_LARGE = "reply_too_large", 200, NOT_NOW
+    REDACTION_FAILED = "redaction_failed", 200, NOT_NOW
     AUDIT_UNAVAILABLE = "audit_unavailable", 200, NOT_NOW
     STORE_UNAVAILABLE = "store_unavailable", 200, NOT_NOW
 
