@@ -33,6 +33,7 @@ from mtlsgw.protocol.messages import Json, Request, count_values, encode, parse_
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.secrets.storage import load_keys
 from mtlsgw.settings.model import Config
+from mtlsgw.shares import loop_shares
 from mtlsgw.store.store import Store
 from pki.errors import UserError
 from pki.identity_folder import CERT_FILE
@@ -110,12 +111,14 @@ async def _run(
     body, limits = encode(message), config.settings.limits
     list(count_values(body, limits.values))
     parse_body(body, limits.nesting)
+    loop_shares().limits = limits
     request = Request(0, "tools/call", params, {}, {}, None)
     controls = Controls(store, load_keys(config), lambda: trust, lambda *_: None)
     decision, outcome = await dry_run(view, request, backends, controls)
     if (tool := decision.tool) and tool in view.usable:
-        links = await symlinks.resolve(tool.paths(caller, arguments))
-        answer.facts += about_call(caller, tool, arguments, links)
+        judged = decision.arguments or arguments
+        links = await symlinks.resolve(tool.paths(caller, judged))
+        answer.facts += about_call(caller, tool, judged, links)
     if decision.checked:
         answer.facts += about_checked_call(arguments, decision.checked)
     if decision.refusal:

@@ -208,3 +208,15 @@ def test_text_carries_nothing_past_the_limits(gateway):
     call = {"jsonrpc": "2.0", "method": "tools/call", "params": params}
     alice.post([call | {"id": id} for id in (101, 102)])
     assert len(sent(gateway)) == before + 1
+
+
+def test_explain_shows_the_repair(gateway):
+    case = {"access": "write", "cases": [{"when": {"n": {"const": 1}}, "access": "read"}]}
+    served = backend(gateway, [definition("t", n=INTEGER, a=LIST)], tools={"t": case})
+    alice = gateway.start(backends={"b": served}, limits={"nesting": 8}).client("alice")
+    shown = json.loads(gateway.run("explain", alice.identity, "t", '{"n": "1"}', "--json").stdout)
+    facts = {fact["about"]: fact["text"] for fact in shown["facts"]}
+    assert (shown["arguments"], facts["repaired"]) == ({"n": 1}, '{"n":1}')
+    assert "cases[0]" in facts["case"]
+    deep = json.dumps({"a": "[" * 6 + "]" * 6})
+    assert "too_deep" in gateway.run("explain", alice.identity, "t", deep).stdout
