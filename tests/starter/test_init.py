@@ -68,7 +68,7 @@ def test_the_next_commands_work(adopt, gateway):
     assert gateway.run("status", "--identity", "admin").returncode == 0
 
 
-@pytest.mark.parametrize(("share", "secret"), [(["--share"], "notes.api_token")])
+@pytest.mark.parametrize(("share", "secret"), [([], "api_token"), (["--share"], "notes.api_token")])
 def test_an_imported_server_gets_its_token_and_its_folder(share, secret, adopt, gateway, tmp_path):
     program, *arguments = gateway.backend()["command"]
     env = {"API_TOKEN": TOKEN, "RECORD": str(gateway.records / "b")}
