@@ -21,11 +21,12 @@ line's length, whatever secret a user chooses.
 """
 
 import base64
+import io
 import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -59,7 +60,8 @@ LABEL = re.compile(
               ) \Z"""
 )
 LABEL_ROOM = 128  # How far before a secret its label may start.
-NUMBER = re.compile(r"-?\d[\d.eE+-]*")
+NUMBER = re.compile(rb"-?\d[\d.eE+-]*")
+PIECE = 2**18  # Bytes of a long text that are decoded at a time. Decoding multiplies its size.
 
 STEP = 2**16  # Bytes per search. The library lists every match, so it gets a piece at a time.
 
@@ -93,7 +95,7 @@ class Form(NamedTuple):
 
 
 Span = tuple[int, int, str]  # Start, end and replacement.
-Rewriter = Callable[[str, list[Form]], str]
+Finder = Callable[[bytes, slice, list[Form]], Iterator[Span]]  # Its spans are of bytes, in order.
 
 
 class Scrubber:
@@ -141,8 +143,9 @@ class Scrubber:
         if is_json(line):
             has_short = any(len(form.text) < MIN_LENGTH for form in forms)
             parts = _json_parts(line, regions, ANY_UNQUOTED if has_short else UNQUOTED)
-            return _rewrite(line, parts, forms)
-        return _rewrite(line, ((region, _in_text) for region in regions), forms)
+        else:
+            parts = ((region, _in_text) for region in regions)
+        return _replace(line, _in_parts(line, parts, forms))
 
 
 class Matcher:
@@ -233,10 +236,10 @@ def _regions(line: bytes, markers: list[re.Pattern[bytes]], block: int) -> list[
 
 def _json_parts(
     line: bytes, regions: list[slice], unquoted: re.Pattern[bytes]
-) -> Iterator[tuple[slice, Rewriter]]:
+) -> Iterator[tuple[slice, Finder]]:
     """Cut the regions at JSON's quotes, so that no match spans two values.
 
-    Each part comes with the rewriter for it: one for a string, and one for the text between
+    Each part comes with the finder for it: one for a string, and one for the text between
     strings.
     """
     masked = line.replace(b"\\\\", b"__").replace(b'\\"', b"__")  # Same length, no escaped quotes.
@@ -251,48 +254,79 @@ def _json_parts(
 # Finding and replacing.
 
 
-def _rewrite(line: bytes, parts: Iterable[tuple[slice, Rewriter]], forms: list[Form]) -> bytes:
-    pieces, done = [], 0
+def _replace(line: bytes, spans: Iterable[Span]) -> bytes:
+    """Replace the spans. Of overlapping ones, the first's replacement stands for all."""
+    result, view, done = io.BytesIO(), memoryview(line), 0
+    for start, end, new in spans:
+        if start >= done:
+            result.writelines((view[done:start], new.encode()))
+        done = max(done, end)
+    if not done:
+        return line
+    result.write(view[done:])
+    return result.getvalue()
+
+
+def _in_parts(
+    line: bytes, parts: Iterable[tuple[slice, Finder]], forms: list[Form]
+) -> Iterator[Span]:
     if_labelled = [form._replace(needs_label=False) for form in forms]
     any_needs_label = if_labelled != forms
-    for part, rewriter in parts:
+    for part, finder in parts:
         # The label of a JSON value is its key, which lies before the part.
         key = line[max(part.start - LABEL_ROOM, 0) : part.start] if any_needs_label else b""
         is_labelled = key and LABEL.search(key.decode(errors="replace"))
-        text = line[part].decode(errors="surrogateescape")
-        text = rewriter(text, if_labelled if is_labelled else forms)
-        pieces += [line[done : part.start], text.encode(errors="surrogateescape")]
-        done = part.stop
-    return b"".join([*pieces, line[done:]])
+        yield from finder(line, part, if_labelled if is_labelled else forms)
 
 
-def _in_text(text: str, forms: list[Form]) -> str:
-    return _replace(text, _find(text, forms, LAYERS))
+def _in_text(line: bytes, part: slice, forms: list[Form]) -> Iterator[Span]:
+    return _in_pieces(line, part, forms, _find)
 
 
-def _in_string(text: str, forms: list[Form]) -> str:
-    """Scrub the decoded value of a JSON string, so that the n of a \\n never starts a match."""
-    return _replace(text, _find_under(JSON, text, forms, LAYERS))
+def _in_string(line: bytes, part: slice, forms: list[Form]) -> Iterator[Span]:
+    """Search the decoded value of a JSON string, so that the n of a \\n never starts a match."""
+    return _in_pieces(line, part, forms, partial(_find_under, JSON))
 
 
-def _in_numbers(text: str, forms: list[Form]) -> str:
-    """Scrub the numbers between JSON strings. One that holds a secret becomes a string."""
-
-    def scrub(number: re.Match[str]) -> str:
-        scrubbed = _in_text(number[0], forms)
-        return scrubbed if scrubbed == number[0] else f'"{scrubbed}"'
-
-    return NUMBER.sub(scrub, text)
+def _in_numbers(line: bytes, part: slice, forms: list[Form]) -> Iterator[Span]:
+    """Search the numbers between JSON strings. One that holds a secret becomes a string."""
+    for found in NUMBER.finditer(line, part.start, part.stop):
+        number = found[0]
+        if (scrubbed := _replace(number, _in_text(number, slice(0, len(number)), forms))) != number:
+            yield *found.span(), f'"{scrubbed.decode()}"'
 
 
-def _replace(text: str, spans: Iterable[Span]) -> str:
-    """Replace the spans. Of overlapping ones, the first's replacement stands for all."""
-    pieces, done = [], 0
-    for start, end, new in sorted(spans, key=lambda span: (span[0], -span[1])):
-        if start >= done:
-            pieces += [text[done:start], new]
-        done = max(done, end)
-    return "".join([*pieces, text[done:]])
+def _in_pieces(
+    line: bytes,
+    part: slice,
+    forms: list[Form],
+    find: Callable[[str, list[Form], Sequence[Layer]], Iterator[Span]],
+) -> Iterator[Span]:
+    """Decode and search a part, a piece at a time. A match belongs to the piece where it starts.
+
+    Each piece is read with margins that can hold any secret and its label.
+    """
+    left, stop, margin = part.start, min(part.stop, len(line)), 0
+    if stop - left > PIECE:
+        margin = GROWTH * (LABEL_ROOM + max((len(form.text) for form in forms), default=0))
+    for start in range(left, stop, step := PIECE + margin):
+        left = _between_escapes(line, left, start - margin) if start > left else left
+        text = line[left : min(start + step + margin, stop)].decode(errors="surrogateescape")
+        position, offset = 0, left
+        for first, last, new in sorted(find(text, forms, LAYERS), key=lambda s: (s[0], -s[1])):
+            position, offset = first, offset + _size(text[position:first])
+            if start <= offset < start + step:
+                yield offset, offset + _size(text[first:last]), new
+
+
+def _between_escapes(line: bytes, known: int, wanted: int) -> int:
+    """A position near `wanted` that splits no escaped backslash. `known` is an earlier one."""
+    before = line[known:wanted]
+    return wanted - (len(before) - len(before.rstrip(b"\\"))) % (1 << LAYERS.count(JSON))
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogateescape"))
 
 
 def _find(text: str, forms: list[Form], layers: Sequence[Layer]) -> Iterator[Span]:

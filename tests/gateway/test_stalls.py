@@ -18,6 +18,7 @@ from mtlsgw.offload import bound_arguments
 from pki.grant import Role
 from tests.gateway.helpers import in_flight
 from tests.policy.parts import backend, definition
+from tests.sandbox.site import PROBE
 from tests.support.gateway import LEGACY, MODERN, eventually, free_port
 
 MIB = 2**20
@@ -264,3 +265,17 @@ def test_large_arguments_are_bound_to_their_round_by_a_digest():
     assert bound_arguments(one) == bound_arguments(json.loads(json.dumps(one))) != one
     assert bound_arguments(one) != bound_arguments(other)
     assert bound_arguments({"a": 1}) == {"a": 1}
+
+
+def test_the_longest_reply_is_scrubbed_within_the_default_limits(gateway):
+    """Decoded whole, its one emoji would make each character take four bytes."""
+    secret, row = "postgres://app:S3cr-et_9x@db/customers", "a row of customers, " * 20 + "\n"
+    gateway.configure(backends={"b": {"command": PROBE, "env": {"URL": "{{secret:url}}"}}})
+    gateway.run("secrets", "set", "url", input=secret)
+    gateway.run("secrets", "grant", "url", "b")
+    alice, count = gateway.start().client("alice", http2=False), 63 * MIB // (len(row) + 2)
+    alice.http.timeout = 120
+    answer = alice.call("run", code=f"result = {row!r} * {count} + '😀' + os.environ['URL']")
+    assert answer.reason is None
+    is_right = answer.json == row * count + "😀[redacted]"
+    assert is_right  # A failure would take long to show.

@@ -80,7 +80,9 @@ def test_a_long_message_keeps_all_but_its_secrets(secret, bits):
 
 def test_only_the_surroundings_of_a_secret_are_decoded(monkeypatch):
     decoded, real = [], scrubbing._in_string
-    monkeypatch.setattr(scrubbing, "_in_string", lambda *a: decoded.append(len(a[0])) or real(*a))
+    monkeypatch.setattr(
+        scrubbing, "_in_string", lambda *a: decoded.append(len(a[0][a[1]])) or real(*a)
+    )
     rows = [{"name": "a row like any other\n"}] * 20_000
     line = json.dumps([rows, "a-secret-value", "x" * 10**6 + "%41", rows]).encode()
     assert Scrubber(["a-secret-value"])(line) == line.replace(
@@ -149,3 +151,16 @@ def test_a_short_secret_leaves_json_valid():
 @pytest.mark.parametrize("secret", ["hunter2", "sWordFish", "kqzxwvbn", "abcdefghijklmnop"])
 def test_any_other_secret_is_replaced_everywhere(secret):
     assert through(Scrubber([secret]), f"x{secret}_search") == f"x{REPLACEMENT}_search"
+
+
+@pytest.mark.parametrize("filler", ["😀", "\\", "a\n"])
+def test_a_secret_is_replaced_wherever_a_long_text_is_cut(monkeypatch, filler):
+    secret = 'z0t-"é"/this'
+    scrub = Scrubber([secret, "hunter"])
+    said = [*(encode(secret) for encode in ENCODINGS), "password=hunter"] * 100
+    text = "".join(f"{filler * (n % 97)}{each} hunter " for n, each in enumerate(said))
+    line, results = json.dumps(text, ensure_ascii=False).encode(), set()
+    for size in (len(line), 1, 2, 1001):
+        monkeypatch.setattr(scrubbing, "PIECE", size)
+        results.add(json.loads(scrub(line)))
+    assert [result.count(REPLACEMENT) for result in results] == [len(said)]
