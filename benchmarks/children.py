@@ -2,14 +2,15 @@
 
 usage: python -m benchmarks.children
 
-It needs root, and 5 GB free in the temporary folder. Each load gets a gateway with default
-settings, on an ext4 image or in a cgroup of its own. The bystander's calls are plain, then keyed.
+It needs root, and 8 GB free in the temporary folder. Each load gets a gateway with default
+settings: on that folder's own disk, on an ext4 image, or in a cgroup of its own. The bystander's
+calls are plain, then keyed.
 """
 
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 
 from benchmarks.bystander import HEADING, beside
@@ -21,7 +22,7 @@ from tests.support.gateway import Gateway
 SECONDS = 10  # The load's caller tries again for so long.
 EXT4 = partial(small_disk, inodes=200_000, ext4=True)
 LOADS = {
-    "A child writes past `home_size`": (partial(EXT4, megabytes=6000), writing("'big'", 6000)),
+    "A child writes past `home_size`": (nullcontext, writing("'big'", 6000)),
     "A child fills a disk of 2 GB": (partial(EXT4, megabytes=2000), writing("'big'", 2000)),
     "A child uses up the inodes": (partial(EXT4, megabytes=2000), making_files("'.'", 200_000)),
     "A child forks up to a limit of 2,000": (partial(task_limit, count=2000), forking(cap=2100)),
