@@ -2,7 +2,7 @@
 
 The gateway runs this module as a program, because a walk in one of its own threads would compete
 with the event loop for the GIL. Like confine.py, it imports only the standard library. It reads the
-arguments of `measure` from its input, and prints the result.
+arguments of `measure` from its input, and writes the result, both with `marshal`.
 
 The child may change its folders during the walk, so no link is followed.
 """
@@ -12,7 +12,7 @@ import marshal
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 # For opening what a child may have replaced with a link or a pipe.
@@ -25,6 +25,7 @@ ENTRY_BYTES = 4096  # The least that a file counts for, so that a bound on bytes
 
 Entry = tuple[int, str, os.stat_result, int]  # Its open folder, name, status and depth.
 File = tuple[tuple[int, int], int, float]  # Its device and inode, size, and time of last change.
+Sizes = dict[str, tuple[int, int]]  # By folder: of all its files, and of those that have changed.
 
 
 def walk(name: str, mode: int, parent: int | None = None, depth: int = 1) -> Iterator[Entry]:
@@ -63,45 +64,52 @@ def _entries(folder: int, mode: int, depth: int) -> Iterator[Entry]:
 
 def measure(
     private: list[str],
-    personal: list[str],
-    common: list[str],
-    written: int,
-    pids: list[int],
-    since: float,
-    enough: int,
-) -> int:
-    """The bytes of a child's files that have changed since a Unix time. It stops at `enough`.
+    pids: Sequence[int] = (),
+    personal: Sequence[str] = (),
+    common: Sequence[str] = (),
+    written: int = 0,
+    since: float = 0,
+    enough: float = float("inf"),
+    inodes: bool = False,
+) -> Sizes | None:
+    """The room that a child's files take, and those that have changed since a Unix time.
 
-    - `private` are its home and its temporary folder. They count, and so do the deleted files that
-      its processes keep. If it hides a part of them, the result is `enough`.
-    - `personal` are other folders that only its identity writes. They count too.
-    - Others may write in `common` folders, and to the files that it has open. Those count only up
-      to the bytes that it has `written`.
+    - `private` are its home and its temporary folder. The deleted files that its processes keep
+      count as the home's. If it hides a part of them, the result is None.
+    - `personal` are other folders that only its identity writes.
+    - Others may write in `common` folders, and to the files that it has open.
 
-    What lies on another disk than its home does not count.
+    It stops once the changed files of the first two kinds reach `enough`, and those of the last
+    the bytes that it has `written`. With `inodes`, each file counts as ENTRY_BYTES. What lies on
+    another disk than its home does not count.
     """
     device, seen = os.stat(os.path.dirname(private[0])).st_dev, set()
+    sizes: Sizes = {}
 
-    def total(groups: Iterable[Iterable[File]], most: int) -> int:
-        size = 0
-        for group in groups:
-            for inode, each, changed in group if size < most else ():
-                if changed >= since and inode not in seen:
+    def add(groups: Iterable[tuple[str, Iterable[File]]], left: float) -> None:
+        for folder, files in groups if left > 0 else ():
+            for inode, size, time in files:
+                if inode not in seen:
                     seen.add(inode)
-                    if (size := size + max(each, ENTRY_BYTES)) >= most:
-                        return most
-        return size
+                    size = ENTRY_BYTES if inodes else max(size, ENTRY_BYTES)
+                    new = int(min(size, left)) if time >= since else 0
+                    total, changed = sizes.get(folder, (0, 0))
+                    sizes[folder] = total + size, changed + new
+                    if (left := left - new) <= 0:
+                        return
 
-    held = [found for pid in pids for found in _open_files(pid) if found.st_dev == device]
-    deleted = [_as_file(found) for found in held if not found.st_nlink]
+    held = [each for pid in pids for each in _open_files(pid) if each[1].st_dev == device]
+    deleted = [_as_file(found) for _, found in held if not found.st_nlink]
     mapped = (file for pid in pids for file in _deleted_mappings(pid) if file[0][0] == device)
+    own: list[tuple[str, Iterable[File]]] = [(private[0], deleted), (private[0], mapped)]
+    own += [(folder, _private_files(folder)) for folder in private]
     try:
-        own = [deleted, mapped, *map(_private_files, private), _files_in(personal, device)]
-        size = total(own, enough)
+        add([*own, *((folder, _files_in(folder, device)) for folder in personal)], enough)
     except PermissionError:
-        return enough
-    others = [map(_as_file, held), _files_in(common, device)]
-    return size + total(others, min(written, enough - size))
+        return None
+    opened = [(os.path.dirname(path), [_as_file(found)]) for path, found in held]
+    add([*opened, *((folder, _files_in(folder, device)) for folder in common)], written)
+    return sizes
 
 
 def _as_file(found: os.stat_result) -> File:
@@ -115,20 +123,19 @@ def _private_files(folder: str) -> Iterator[File]:
         yield _as_file(found)
 
 
-def _files_in(paths: list[str], device: int) -> Iterator[File]:
-    for path in paths:
-        with suppress(FileNotFoundError):
-            if (top := os.lstat(path)).st_dev == device:
-                yield _as_file(top)
-                yield from (_as_file(found) for _, _, found, _ in walk(path, 0))
+def _files_in(path: str, device: int) -> Iterator[File]:
+    with suppress(FileNotFoundError):
+        if (top := os.lstat(path)).st_dev == device:
+            yield _as_file(top)
+            yield from (_as_file(found) for _, _, found, _ in walk(path, 0))
 
 
-def _open_files(pid: int) -> Iterator[os.stat_result]:
+def _open_files(pid: int) -> Iterator[tuple[str, os.stat_result]]:
     with suppress(OSError):  # It has ended.
         for number in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
-                if stat.S_ISREG((found := os.stat(f"/proc/{pid}/fd/{number}")).st_mode):
-                    yield found
+                if stat.S_ISREG((found := os.stat(link := f"/proc/{pid}/fd/{number}")).st_mode):
+                    yield os.readlink(link), found
 
 
 def _deleted_mappings(pid: int) -> Iterator[File]:
@@ -143,4 +150,4 @@ def _deleted_mappings(pid: int) -> Iterator[File]:
 
 
 if __name__ == "__main__":
-    print(measure(**marshal.load(sys.stdin.buffer)))
+    marshal.dump(measure(**marshal.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -127,7 +127,8 @@ class Usage:
     pids: list[int] = field(default_factory=list)
     tasks: int = 0  # Processes and threads.
     cpu: int = 0  # Clock ticks.
-    written: int = 0  # Bytes, to any disk.
+    written: int = 0  # Bytes, to any disk. Some file systems, such as tmpfs, count none.
+    output: int = 0  # Bytes, to any file, pipe or socket.
 
 
 def survey() -> dict[int, Usage]:
@@ -143,6 +144,7 @@ def survey() -> dict[int, Usage]:
                 usage.tasks += int(fields[17])
                 counters = Path(f"/proc/{pid}/io").read_bytes().split()
                 usage.written += int(counters[counters.index(b"write_bytes:") + 1])
+                usage.output += int(counters[counters.index(b"wchar:") + 1])
     return found
 
 

@@ -3,8 +3,8 @@
 Nothing lasting is deleted. A child is stopped by one of three rules:
 
 1. Its home and temporary files pass `sandbox.home_size`. No child starts in a home of that size.
-2. The disk is about to fill, with bytes or with inodes, and its files are the cause. Its identity
-   then starts no child until half of that room is free again.
+2. The disk is about to fill, with bytes or with inodes, and its files' growth is the cause (see
+   `disk`). Its identity then starts no child until half of that room is free again.
 3. No process or thread can be started, and its identity has most of the children's.
 
 Walking a home is costly, and asking the disk for its free room is not. So a running child is
@@ -15,41 +15,45 @@ could otherwise fill the disk first.
 
 import _thread
 import logging
-import marshal
-import math
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.ratelimit import FixedWindow
-from mtlsgw.sandbox import measure
+from mtlsgw.sandbox.disk import (
+    HURRIED_POLL_SECONDS,
+    LEAST_FALL,
+    LEAST_PART,
+    LOW_ROOM,
+    POLL_SECONDS,
+    Baselines,
+    Child,
+    Fall,
+    Gauge,
+    Inquiry,
+    room,
+    size_of,
+    written,
+)
 from mtlsgw.sandbox.homes import Scratch
-from mtlsgw.sandbox.paths import real
 from mtlsgw.sandbox.plan import LaunchPlan
-from mtlsgw.sandbox.process import Process, Usage, kill_marked, signal_group, signal_marked, survey
+from mtlsgw.sandbox.process import Usage, kill_marked, signal_group, signal_marked, survey
 from mtlsgw.settings.units import MIB
+from pki.names import printable
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.1
-HURRIED_POLL_SECONDS = 0.02  # While the disk has less than four times LOW_ROOM.
 ASSUMED_RATE = MIB  # Of growth, each second, because a deletion elsewhere can hide the real one.
-LEAST_STEP = 1 / 32  # Of a child's bound: the growth between two measurements, however close it is.
-
-LOW_ROOM = 256 * MIB
-LOOK_AHEAD_SECONDS = 0.5  # Several times what it takes to find and pause a writer.
-LEAST_FALL = 16 * MIB  # Any child might have written as much, so a smaller fall shows no cause.
+SURVEY_STEP = 1 / 64  # Of the free room: the growth after which write counters are read again.
 SAMPLE_SECONDS = 0.03  # For seeing which children are busy.
 MAX_PAUSE_SECONDS = 5
 
@@ -62,70 +66,15 @@ REAPING_SECONDS = 5  # A killed process counts until process 1 has waited for it
 _errors = FixedWindow(1, 60)
 
 
-@dataclass(eq=False)
-class Child:
-    """A child from just before its start until all its processes have ended."""
+class Bar(NamedTuple):
+    """Why an identity may start no child."""
 
     plan: LaunchPlan
-    scratch: Scratch
-    process: Process | None = None
-    usage: Usage = field(default_factory=Usage)  # At the last survey.
-    # At its last measurement: its size, and the CPU that it had used.
-    size: int = 0
-    cpu: int = 0
-    due: float = math.inf  # The disk's growth at which it could be past its bound.
+    fall: Fall
+    warning: str
 
-    def schedule(self, growth: float) -> None:
-        """Set `due`, given that `size` was right when the disk had grown by `growth`."""
-        if bound := self.plan.home_size:
-            self.due = growth + max(bound - self.size, bound * LEAST_STEP)
-
-    async def signal(self, number: int) -> None:
-        with _retried_later(), trio.CancelScope(shield=True):
-            if self.process and self.process.child.returncode is None:
-                signal_group(self.process.pid, number)
-            await trio.to_thread.run_sync(signal_marked, self.scratch.mark, number)
-
-
-class Room(NamedTuple):
-    """What is free on a disk. An inode counts as `measure.ENTRY_BYTES`."""
-
-    bytes: float
-    inodes: float
-
-
-class Fall(NamedTuple):
-    """A loss of room that threatens to fill the disk."""
-
-    kind: int  # An index into Room.
-    since: float  # A Unix time.
-    before: float
-    size: float
-
-
-class Gauge:
-    """Follows one kind of room, and reports when it is about to run out. It does no I/O."""
-
-    def __init__(self, kind: int, free: float, now: float) -> None:
-        self._kind = kind
-        self.free, self._time = free, now
-        self._before, self._since = free, now  # Where a fall would begin.
-
-    def update(self, free: float, now: float) -> tuple[float, Fall | None]:
-        """Return how much was used since the last update, and a Fall if there is one.
-
-        It is a Fall when the room has halved and is, or soon will be, below LOW_ROOM. So a disk
-        that is low to begin with can still be used.
-        """
-        used = self.free - free if self.free > free else 0
-        expected = free - LOOK_AHEAD_SECONDS * used / max(now - self._time, HURRIED_POLL_SECONDS)
-        self.free, self._time, fall = free, now, None
-        if expected < LOW_ROOM and self._before - free >= max(self._before / 2, LEAST_FALL):
-            # A file's time comes from a coarser clock, which may be a little behind.
-            fall = Fall(self._kind, self._since - POLL_SECONDS, self._before, self._before - free)
-        if fall or free >= self._before or expected >= 2 * LOW_ROOM:
-            self._before, self._since = free, now
-        return used, fall
+    def holds(self) -> bool:
+        return room(self.plan)[self.fall.kind] < self.fall.before - self.fall.size / 2
 
 
 class UsageMonitor:
@@ -135,7 +84,12 @@ class UsageMonitor:
         self._children: set[Child] = set()
         self._growth = 0.0  # Of the disk, in all. Deletions do not lower it.
         self._gauges: list[Gauge] = []
-        self._barred: dict[str | Path, Fall] = {}  # By `_holder`.
+        self._baselines = Baselines()
+        # Each child's usage at the last survey, and at the last before the room began to fall.
+        self._surveyed: dict[Child, Usage] = {}
+        self._before_fall: dict[Child, Usage] = {}
+        self._growth_at_survey = 0.0
+        self._barred: dict[str | Path, Bar] = {}  # By `_holder`.
         self._stopped: dict[Path, str] = {}  # By home, until a child starts there again.
         self._task_warning: str | None = None
         self._freeing_tasks = trio.Lock()
@@ -144,6 +98,7 @@ class UsageMonitor:
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._repeat, self._enforce_bounds, POLL_SECONDS)
+            tasks.start_soon(self._repeat, self._prepare_for_fall, POLL_SECONDS)
             tasks.start_soon(self._repeat, self._free_tasks, TASK_POLL_SECONDS)
             while True:
                 low = self._children and self._gauges[0].free < 4 * LOW_ROOM
@@ -154,15 +109,16 @@ class UsageMonitor:
                         await self._watch_disk(tasks)
 
     def warnings(self) -> list[str]:
+        self._barred = {holder: bar for holder, bar in self._barred.items() if bar.holds()}
         stopped = [text for home, text in self._stopped.items() if home.exists()]
-        return [*stopped, *filter(None, [self._task_warning])]
+        barred = [bar.warning for bar in self._barred.values()]
+        return [*stopped, *barred, *filter(None, [self._task_warning])]
 
     async def admit(self, plan: LaunchPlan) -> None:
         """Before a child's folders are made: free tasks for it, and refuse it under rule 2."""
         await self._free_tasks(TASKS_FOR_A_START)
-        fall = self._barred.get(_holder(plan))
-        if fall and _room(plan)[fall.kind] < fall.before - fall.size / 2:
-            raise self._refusal(plan, _filled_disk(plan), "free some space")
+        if (bar := self._barred.get(_holder(plan))) and bar.holds():
+            raise _refusal(plan, _filled_disk(plan), "free some space")
         self._barred.pop(_holder(plan), None)
 
     @asynccontextmanager
@@ -170,9 +126,10 @@ class UsageMonitor:
         """Watch a child that is about to start, or refuse it under rule 1."""
         child = Child(plan, scratch)
         if plan.home_size and await trio.to_thread.run_sync(_has_files, plan.home):
-            child.size = await _measure([plan.home], [], plan.home_size)
+            child.size = await size_of([plan.home], [], plan.home_size)
             if child.size >= plan.home_size:
-                raise self._refusal(plan, _too_large(plan), "raise that, or clear out the home")
+                self._note(plan, _too_large(plan))
+                raise _refusal(plan, _too_large(plan), "raise that, or clear out the home")
         self._stopped.pop(plan.home, None)
         if not self._children:  # The disk was not watched, so what the gauges hold is old.
             self._reset_gauges(plan)
@@ -206,9 +163,10 @@ class UsageMonitor:
             child.cpu, bound = child.usage.cpu, child.plan.home_size
             assert bound
             folders = [child.plan.home, child.scratch.path]
-            child.size = await _measure(folders, child.usage.pids, bound)
+            child.size = await size_of(folders, child.usage.pids, bound)
             child.schedule(growth)
             if child.size >= bound:
+                self._note(child.plan, _too_large(child.plan))
                 await self._stop(child, _too_large(child.plan))
         await trio.sleep(trio.current_time() - started)  # So this takes half a core at most.
 
@@ -216,65 +174,80 @@ class UsageMonitor:
 
     async def _watch_disk(self, tasks: trio.Nursery) -> None:
         children, now = list(self._children), time.time()
-        rooms = zip(self._gauges, _room(children[0].plan), strict=True)
+        rooms = zip(self._gauges, room(children[0].plan), strict=True)
         updates = [gauge.update(free, now) for gauge, free in rooms]
         self._growth += sum(used for used, _ in updates)
         for fall in filter(None, (fall for _, fall in updates)):
-            if await self._inquire_of_busy(children, fall):
+            inquiry = Inquiry(fall, self._before_fall, self._baselines)
+            if await self._inquire_of_busy(children, inquiry):
                 return self._reset_gauges(children[0].plan)
             self._slow_inquiry.cancel()
             self._slow_inquiry = trio.CancelScope()
-            tasks.start_soon(self._inquire_of_all, children, fall, self._slow_inquiry)
+            tasks.start_soon(self._inquire_of_rest, children, inquiry, self._slow_inquiry)
+        if self._gauges[0].since == now:
+            self._before_fall = self._surveyed
 
     def _reset_gauges(self, plan: LaunchPlan) -> None:
-        self._gauges = [Gauge(kind, free, time.time()) for kind, free in enumerate(_room(plan))]
+        self._gauges = [Gauge(kind, free, time.time()) for kind, free in enumerate(room(plan))]
+        self._before_fall, self._baselines = self._surveyed, Baselines()
 
-    async def _inquire_of_busy(self, children: list[Child], fall: Fall) -> bool:
+    async def _prepare_for_fall(self) -> None:
+        """Keep the write counters recent, and take a baseline that a fall under way lacks."""
+        step = max(LEAST_FALL, self._gauges[0].free * SURVEY_STEP)
+        if self._growth > self._growth_at_survey + step:
+            await self._survey()
+        for gauge in [each for each in self._gauges if each.is_falling]:
+            if lacking := [c for c in self._children if not self._baselines.of(c, gauge)]:
+                child = max(lacking, key=lambda each: written(each, self._before_fall))
+                await self._baselines.take(child, gauge)
+
+    async def _inquire_of_busy(self, children: list[Child], inquiry: Inquiry) -> bool:
         """Pause and measure the children that are busiest now. Returns whether any was stopped."""
         await self._survey()
         before = {child: child.usage for child in children}
         await trio.sleep(SAMPLE_SECONDS)
         await self._survey()
         by_cpu = _foremost({c: c.usage.cpu - before[c].cpu for c in children})
-        by_writes = _foremost({c: c.usage.written - before[c].written for c in children})
-        busy = {*by_cpu, *by_writes}
-        sizes: dict[Child, int] = {}
+        busy = {*by_cpu, *_foremost({c: written(c, before) for c in children})}
 
         async def pause_and_measure(child: Child) -> None:
-            # No counter shows who made an empty file in a common folder. It is likely the busiest.
-            written = fall.size if fall.kind and child in by_cpu[:1] else child.usage.written
             with _retried_later(), trio.move_on_after(MAX_PAUSE_SECONDS):
-                await child.signal(signal.SIGSTOP)
-                sizes[child] = await _measure_part(child, fall, written)
-            if sizes.get(child, 0) < LEAST_FALL / 4:  # It need not wait for the others.
-                await child.signal(signal.SIGCONT)
+                await _signal(child, signal.SIGSTOP)
+                await inquiry.add(child, is_busiest=child in by_cpu[:1])
+                if inquiry.parts[child].size >= LEAST_PART:
+                    return
+            await _signal(child, signal.SIGCONT)  # It need not wait for the others.
 
         try:
             async with trio.open_nursery() as measuring:
                 for child in busy:
                     measuring.start_soon(pause_and_measure, child)
-            return await self._stop_causes(sizes, fall)
+            return await self._stop_causes(inquiry)
         finally:
             for child in busy:
-                await child.signal(signal.SIGCONT)
+                await _signal(child, signal.SIGCONT)
 
-    async def _inquire_of_all(
-        self, children: list[Child], fall: Fall, scope: trio.CancelScope
+    async def _inquire_of_rest(
+        self, children: list[Child], inquiry: Inquiry, scope: trio.CancelScope
     ) -> None:
         """Look for a slow writer, or one that has finished. Nobody is paused for that."""
-        sizes: dict[Child, int] = {}
+        rest = [child for child in children if child not in inquiry.parts]
         with scope:
-            for child in sorted(children, key=lambda each: each.usage.written, reverse=True):
+            for child in sorted(rest, key=lambda each: -written(each, inquiry.before)):
                 with _retried_later():
-                    sizes[child] = await _measure_part(child, fall, child.usage.written)
-                if await self._stop_causes(sizes, fall):
+                    await inquiry.add(child)
+                if await self._stop_causes(inquiry):
                     return
 
-    async def _stop_causes(self, sizes: dict[Child, int], fall: Fall) -> bool:
-        """If these children made half of the fall, stop those that made the most of it."""
-        causes = _foremost(sizes) if sum(sizes.values()) >= fall.size / 2 else []
+    async def _stop_causes(self, inquiry: Inquiry) -> bool:
+        """If the children so far made half of the fall, stop those that made the most of it."""
+        sizes = {child: part.size for child, part in inquiry.parts.items()}
+        causes = _foremost(sizes) if sum(sizes.values()) >= inquiry.fall.size / 2 else []
+        for child in reversed(causes):  # So that an identity's warning is of its largest.
+            plan, folders = child.plan, ", ".join(_foremost(inquiry.parts[child].folders))
+            warning = f"{_was_stopped(plan, _filled_disk(plan))}; they were in {printable(folders)}"
+            self._barred[_holder(plan)] = Bar(plan, inquiry.fall, warning)
         for child in causes:
-            self._barred[_holder(child.plan)] = fall
             await self._stop(child, _filled_disk(child.plan))
         return bool(causes)
 
@@ -294,6 +267,7 @@ class UsageMonitor:
             if count >= MANY_TASKS and count > held.total() / 2:
                 own = {c: c.usage.tasks for c in self._children if _holder(c.plan) == holder}
                 for child in _foremost(own):
+                    self._note(child.plan, _too_many_tasks(child))
                     await self._stop(child, _too_many_tasks(child))
                 with trio.move_on_after(REAPING_SECONDS):
                     while not _can_start(TASKS_FOR_A_START):
@@ -309,9 +283,10 @@ class UsageMonitor:
         found = await trio.to_thread.run_sync(survey)
         for child in self._children:
             child.usage = found.get(child.scratch.mark, Usage())
+        self._surveyed = {child: child.usage for child in self._children}
+        self._growth_at_survey = self._growth
 
     async def _stop(self, child: Child, why: str) -> None:
-        self._note(child.plan, why)
         if child in self._children and child.process:
             child.process.killed_because = f"it was stopped because {why}"
             with _retried_later(), trio.move_on_after(KILL_SECONDS):
@@ -319,15 +294,25 @@ class UsageMonitor:
                 await trio.to_thread.run_sync(kill_marked, mark, abandon_on_cancel=True)
             child.process.child.kill()  # On a system that has no marks.
 
-    def _refusal(self, plan: LaunchPlan, why: str, remedy: str) -> Refused:
-        self._note(plan, why)
-        message = f"The backend {plan.backend} cannot start: {why}. Its operator can {remedy}."
-        return Refused(Reason.BACKEND_UNAVAILABLE, message, detail=why)
-
     def _note(self, plan: LaunchPlan, why: str) -> None:
-        whose = f" for {plan.owner}" if plan.owner else ""
-        text = f"backend {plan.backend}{whose} was stopped because {why}; its home is {plan.home}"
-        self._stopped[plan.home] = text
+        self._stopped[plan.home] = f"{_was_stopped(plan, why)}; its home is {plan.home}"
+
+
+async def _signal(child: Child, number: int) -> None:
+    with _retried_later(), trio.CancelScope(shield=True):
+        if child.process and child.process.child.returncode is None:
+            signal_group(child.process.pid, number)
+        await trio.to_thread.run_sync(signal_marked, child.scratch.mark, number)
+
+
+def _refusal(plan: LaunchPlan, why: str, remedy: str) -> Refused:
+    message = f"The backend {plan.backend} cannot start: {why}. Its operator can {remedy}."
+    return Refused(Reason.BACKEND_UNAVAILABLE, message, detail=why)
+
+
+def _was_stopped(plan: LaunchPlan, why: str) -> str:
+    whose = f" for {plan.owner}" if plan.owner else ""
+    return f"backend {plan.backend}{whose} was stopped because {why}"
 
 
 def _too_large(plan: LaunchPlan) -> str:
@@ -348,16 +333,10 @@ def _holder(plan: LaunchPlan) -> str | Path:
     return plan.owner or plan.home
 
 
-def _foremost(amounts: dict[Child, int]) -> list[Child]:
-    """The children that have over a quarter of the largest amount, largest first."""
+def _foremost(amounts: Mapping[T, float]) -> list[T]:
+    """Those that have over a quarter of the largest amount, largest first."""
     least = max([0, *amounts.values()]) / 4
-    return [child for child, amount in Counter(amounts).most_common() if amount > least]
-
-
-def _room(plan: LaunchPlan) -> Room:
-    disk = os.statvfs(plan.state_dir)
-    inodes = disk.f_favail * measure.ENTRY_BYTES if disk.f_files else math.inf
-    return Room(disk.f_bavail * disk.f_frsize, inodes)
+    return sorted((each for each in amounts if amounts[each] > least), key=lambda e: -amounts[e])
 
 
 def _can_start(count: int) -> bool:
@@ -381,39 +360,6 @@ def _has_files(home: Path) -> bool:
             return any(entries)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
-
-
-async def _measure_part(child: Child, fall: Fall, written: float) -> int:
-    """A child's part in a fall: the size of its files that have changed since that began."""
-    access = child.plan.access
-    granted = {path: str(real(path)) for path in access.write} if access else {}
-    return await _measure(
-        [child.plan.home, child.scratch.path],
-        child.usage.pids,
-        fall.size,
-        personal=[text for path, text in granted.items() if access and path in access.create],
-        common=list(granted.values()),
-        written=int(written),
-        since=fall.since,
-    )
-
-
-async def _measure(private: list[Path], pids: list[int], enough: float, **more: object) -> int:
-    """Run `measure.measure` in a process of its own. Raises OSError if that fails."""
-    nothing_more = {"personal": [], "common": [], "written": 0, "since": 0}
-    asked = {"private": list(map(str, private)), "pids": pids, "enough": int(enough)}
-    done = await trio.run_process(
-        [sys.executable, "-I", "-S", measure.__file__],
-        stdin=marshal.dumps(nothing_more | asked | more),
-        capture_stdout=True,
-        stderr=subprocess.STDOUT,
-        check=False,
-        env={},
-    )
-    if done.returncode:
-        why = done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
-        raise OSError(f"cannot measure {private[0]}: {why or f'status {done.returncode}'}")
-    return int(done.stdout)
 
 
 @contextmanager

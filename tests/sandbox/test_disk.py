@@ -16,6 +16,7 @@ from tests.support.gateway import eventually
 
 MIB = 2**20
 IN_TMPDIR = "os.environ['TMPDIR'] + '/big'"
+PID = "result = os.getpid()"
 KEYS = itertools.count()
 EXT4 = pytest.param(True, marks=pytest.mark.outside, id="ext4")
 TMPFS = pytest.param(False, id="tmpfs")
@@ -176,6 +177,50 @@ def test_no_child_is_blamed_for_what_another_program_wrote(gateway, start):
     assert (
         bob.call("run", code="import time; time.sleep(1); result = os.getpid()").json == bobs_child
     )
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["open('db', 'ab').write(b'x')", "open('db', 'r+b').write(bytes(20 * 2**20))"],
+    ids=["appended", "rewritten"],
+)
+def test_a_large_file_that_changes_but_does_not_grow_is_no_cause(gateway, start, change):
+    disk, bob = start(megabytes=400), gateway.client("bob")
+    bob.call("run", code="open('db', 'wb').write(bytes(100 * 2**20))")
+    gateway.stop()
+    bob, code = gateway.start().client("bob"), f"{change}; import time; time.sleep(0.1); {PID}"
+    bobs_child = bob.call("run", code=code).json
+    with disk.seen(disk.folder / "other").open("wb", buffering=0) as other:
+        while disk.room.f_bavail * disk.room.f_frsize > 50 * MIB:
+            other.write(bytes(8 * MIB))
+            assert bob.call("run", code=code).json == bobs_child
+    assert bob.call("run", code=f"import time; time.sleep(1); {PID}").json == bobs_child
+
+
+def test_growth_that_no_counter_shows_is_found_too(gateway, start):
+    start()
+    code = """
+import mmap, time
+with open("big", "w+b") as file:
+    file.truncate(400 * 2**20)
+    mapped = mmap.mmap(file.fileno(), 0)
+for _ in range(390):
+    mapped.write(bytes(2**20))
+    time.sleep(0.02)
+"""
+    assert "nearly filled the disk" in gateway.client("alice").call("run", code=code).text
+
+
+def test_status_names_the_folder_that_grew_for_as_long_as_it_matters(gateway, start, admin):
+    own = gateway.folder / "disk" / "own"
+    disk = start({"write": [f"{own}/{{{{cert:name}}}}"]})
+    stopped = gateway.client("alice").call("run", code=writing(f"'{own}/alice/big'", 400, 0.01))
+    assert "nearly filled the disk" in stopped.text and str(own) not in stopped.text
+    admin("block", "alice")
+    admin("forget", "alice")
+    assert f"they were in {own}/alice\n" in admin("status")
+    shutil.rmtree(disk.seen(own))
+    assert "was stopped" not in str(json.loads(admin("status", "--json"))["warnings"])
 
 
 def test_a_first_start_on_a_full_disk_says_so(gateway, start):

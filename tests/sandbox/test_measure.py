@@ -9,9 +9,9 @@ import trio
 
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox import usage
+from mtlsgw.sandbox.disk import LOW_ROOM, POLL_SECONDS, Gauge
 from mtlsgw.sandbox.homes import remove_tree
 from mtlsgw.sandbox.measure import ENTRY_BYTES, MAX_DEPTH, measure
-from mtlsgw.sandbox.usage import LOW_ROOM, POLL_SECONDS, Gauge
 from pki.errors import UserError
 from tests.sandbox.site import DENIED, put
 
@@ -19,8 +19,8 @@ MIB, ENOUGH = 2**20, 2**40
 
 
 def size(home, **more):
-    nothing = {"personal": [], "common": [], "written": 0, "pids": [], "since": 0}
-    return measure([str(home)], **nothing | {"enough": ENOUGH} | more)
+    sizes = measure([str(home)], **more)
+    return None if sizes is None else sum(changed for _, changed in sizes.values())
 
 
 def nest(top, depth):
@@ -38,7 +38,7 @@ def test_each_file_counts_once_by_its_blocks_and_no_link_is_followed(tmp_path):
     os.truncate(put(home / "sparse", ""), 2**30)
     (home / "link").symlink_to(elsewhere.parent)
     assert size(home) == MIB + 2 * ENTRY_BYTES
-    assert size(home, enough=1000) == 1000
+    assert size(home, enough=1000) == 1000 and size(home, inodes=True) == 3 * ENTRY_BYTES
     assert size(home, since=(home / "link").lstat().st_ctime + 1) == 0
 
 
@@ -54,7 +54,7 @@ def test_nothing_hides_in_a_locked_or_a_deep_folder_and_both_can_be_removed(tmp_
     put(home / "locked" / "file", "x" * MIB).parent.chmod(0o100)
     assert size(home) == MIB + ENTRY_BYTES and (home / "locked").stat().st_mode & 0o700 == 0o500
     nest(home, 10 * MAX_DEPTH)
-    assert size(home) == ENOUGH
+    assert size(home) is None
     remove_tree(home)
     assert not home.exists()
 
@@ -105,8 +105,8 @@ async def test_a_home_is_measured_again_only_after_its_child_was_active(site, mo
         measured[private[0].name.partition("-")[0]] += 1
         return await original(private, *rest)
 
-    measured, original = Counter(), usage._measure
-    monkeypatch.setattr(usage, "_measure", counted)
+    measured, original = Counter(), usage.size_of
+    monkeypatch.setattr(usage, "size_of", counted)
     monkeypatch.setattr(usage, "ASSUMED_RATE", ENOUGH)  # So every home is always due.
     site.configure()
     async with trio.open_nursery() as tasks, site.probe("idle") as idle, site.probe("busy") as busy:
