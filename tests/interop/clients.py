@@ -15,7 +15,7 @@ import trio
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.interop.servers import NODE, NPM
+from tests.interop.servers import NODE, NPM, TOOLS
 from tests.support.gateway import LEGACY, MODERN, tls_context
 
 ANSWERS = {
@@ -85,8 +85,23 @@ def _as_json(model):
 def typescript(package, route, script):
     # Node looks for packages from the script's own folder, so the script comes in as text.
     source = Path(__file__).with_name("client.mjs").read_text()
-    job = json.dumps({"package": package, "route": route, "script": script, "replies": ANSWERS})
-    command = [NODE, "--input-type=module", "--eval", source]
+    return _run([NODE, "--input-type=module", "--eval", source], route, script, package=package)
+
+
+def go(route, script):
+    return _run([TOOLS / "interop-go/client"], route, script)
+
+
+def java(route, script):
+    folder = TOOLS / "interop-java"
+    options = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]
+    return _run(
+        [folder / "java", *options, "-cp", f"{folder}:{folder}/lib/*", "Client"], route, script
+    )
+
+
+def _run(command, route, script, **more):
+    job = json.dumps({"route": route, "script": script, "replies": ANSWERS, **more})
     done = subprocess.run(command, input=job.encode(), stdout=subprocess.PIPE, cwd=NPM, check=True)
     return json.loads(done.stdout)
 
@@ -97,4 +112,6 @@ CLIENTS = {
     "python-legacy": (partial(python, "legacy"), LEGACY),
     "typescript-modern": (partial(typescript, "client"), MODERN),
     "typescript-legacy": (partial(typescript, "sdk"), LEGACY),
+    "go": (go, MODERN),
+    "java": (java, LEGACY),
 }

@@ -1,10 +1,14 @@
-"""The conformance suite's fixture: `legacy` or `modern` on stdio, or `http FD` with no gateway."""
+"""The conformance suite's fixture.
+
+Its argument is `legacy`, `modern` or `high-level` on stdio, or `http FD` with no gateway.
+"""
 
 import sys
 import warnings
 
 import anyio
 import catalog
+import high_level
 import uvicorn
 from asking import MODERN, Call, Unanswered
 from mcp import MCPError
@@ -96,6 +100,8 @@ async def serve_stdio(server):
 
 
 warnings.simplefilter("ignore", MCPDeprecationWarning)  # The suite tests what is deprecated too.
+if MODE == "high-level":
+    high_level.install()
 if MODE == "http":
     uvicorn.run(make_server().streamable_http_app(), fd=int(sys.argv[2]), log_level="warning")
 else:
