@@ -22,9 +22,9 @@ class Subscription(NamedTuple):
 class Listener(Mailbox[Json]):
     """The queue of notifications for one `subscriptions/listen` request or one legacy session."""
 
-    def __init__(self, caller: Caller, wanted: set[str]) -> None:
+    def __init__(self, caller: Caller, wanted: set[str], *, modern: bool = True) -> None:
         super().__init__()
-        self.caller = caller
+        self.caller, self.modern = caller, modern
         self.wanted = wanted  # The list-changed methods.
         self.log_level: str | None = None
         self.attached = False  # A stream is open to the client.

@@ -6,6 +6,7 @@ its open ones have. For a stdio backend, a session is one child process.
 """
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -91,17 +92,23 @@ class BackendSession:
         self.opening = False  # It has its turn to start, and is not yet ready.
         self.may_exit = False  # An exit now would be the gateway's doing, and no failure.
         self.failure: Refused | None = None
-        self.noted = float("-inf")  # When its use was last recorded.
+        self.noted = -math.inf  # When its use was last recorded.
         self.started = self.last_used = self._last_heard = time.monotonic()
         self.last_caller: Caller | None = None  # Its credential may be newer than its owner's.
         self._replies = 0
         self._probe: Call | None = None
         self._probe_due = 0.0
+        self._list_seconds = 0.0  # A probe may be a `tools/list`, and then takes as long.
         self._scope = trio.CancelScope()
 
     @property
     def takes_calls(self) -> bool:
         return self.ready and not (self.ended or self.retired)
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it is a caller's, and no call has asked for it yet."""
+        return bool(self.owner.caller) and self.noted == -math.inf
 
     @property
     def busy(self) -> bool:
@@ -144,7 +151,9 @@ class BackendSession:
             self.rpc, seconds, owner.traits, modern_first=first, pinned=pinned
         )
         self.watcher.watch_lists(self.info.capabilities)
+        began = time.monotonic()
         await owner.list_tools(self)
+        self._list_seconds = time.monotonic() - began
         await trio.lowlevel.checkpoint_if_cancelled()
         self.ready, self.last_used = True, time.monotonic()
         self.after = self.beside = []
@@ -185,10 +194,10 @@ class BackendSession:
             return self.end("it was replaced")
         if self._probe is None:
             if missed_deadline or now - self._last_heard > quiet:
-                self._send_probe(now + quiet / 3)
+                self._send_probe(now + quiet / 3 + self._list_seconds)
         # A server that does one thing at a time answers only after the calls before the probe.
         elif next(iter(calls), self._probe.id) < self._probe.id:
-            self._probe_due = now + quiet / 3
+            self._probe_due = now + quiet / 3 + self._list_seconds
         elif now > self._probe_due:
             self.fail("it stopped answering")
 
@@ -289,7 +298,8 @@ class SessionSet:
         stopped = 0
         while True:
             opening = [each for each in self._sessions if each.opening]
-            running = [s for s in self._sessions if s.owner.caller and (s.ready or s.opening)]
+            live = (s for s in self._sessions if s.owner.caller and not s.ended)
+            running = [each for each in live if each.ready or each.opening]
             if not running or (spare := spare_memory()) >= CHILD_MEMORY * (len(opening) + 1):
                 return
             if not session.owner.is_awaited:
@@ -327,4 +337,4 @@ def _make_room(sessions: list[BackendSession], cap: int, owner: SessionOwner, wh
 def _idlest(sessions: list[BackendSession]) -> BackendSession | None:
     """A caller's session that was started ahead, and is still unused, goes before any other."""
     idle = (session for session in sessions if session.owner.is_spare(session))
-    return min(idle, key=lambda s: (s.rpc.served or not s.owner.caller, s.last_used), default=None)
+    return min(idle, key=lambda s: (not s.is_unused, s.last_used), default=None)

@@ -62,7 +62,7 @@ class SessionState:
     """A session's log level, subscriptions and stream. Only a session that uses them has one."""
 
     def __init__(self, caller: Caller) -> None:
-        self.listener = Listener(caller, set(LIST_CHANGES))
+        self.listener = Listener(caller, set(LIST_CHANGES), modern=False)
         self.listener.log_level = "debug"
         self.stream: HttpExchange | None = None
         self.stream_ended = trio.Event()

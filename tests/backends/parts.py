@@ -23,6 +23,11 @@ def started(gateway, name, since=0):
     return sorted(re.findall(rf"backend (\S+) for {name}: started", gateway.log[since:]))
 
 
+def log_in(client):
+    body = {"backend": "b", "secrets": {"token": "a-token-of-her-own"}}
+    assert client.http.post("/api/v1/login", json=body).status_code == 200
+
+
 def backend_status(gateway):
     admin = gateway.client("admin", **ADMIN)
     return admin.http.get("/api/v1/status").json()["backends"][0]

@@ -3,15 +3,10 @@
 import pytest
 
 from pki.grant import Kind, Selector
-from tests.backends.parts import backend_status, handwritten, set_habits, started
+from tests.backends.parts import backend_status, handwritten, log_in, set_habits, started
 from tests.support.gateway import LEGACY, MODERN, PATIENCE, eventually
 
 TOKEN = {"TOKEN": "{{user-secret:token}}"}
-
-
-def log_in(client):
-    body = {"backend": "b", "secrets": {"token": "a-token-of-her-own"}}
-    assert client.http.post("/api/v1/login", json=body).status_code == 200
 
 
 def test_no_first_call_reaches_a_tool_that_changed_under_the_lock(gateway):

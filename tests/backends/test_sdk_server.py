@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.backends.parts import HERE, backend_status
+from tests.backends.parts import HERE, backend_status, log_in
 from tests.support.gateway import LEGACY, META, MODERN, PATIENCE, Gateway, eventually
 
 COMMAND = [sys.executable, str(HERE / "sdk_server.py")]
@@ -29,6 +29,17 @@ def test_a_child_starts_in_its_callers_version(site):
     alice.on_request = lambda _: {"result": {"action": "accept", "content": {"name": "Ada"}}}
     assert (alice.call("greet").text, alice.call("version").text) == ("Hello, Ada", LEGACY)
     assert site.client("bob").call("version").text == MODERN
+
+
+def test_a_child_that_starts_at_a_login_has_its_listeners_version(gateway):
+    env = {"TOKEN": "{{user-secret:token}}"}
+    command = ["sh", "-c", 'test "$TOKEN" != _catalogue && exec "$0" "$@"', *COMMAND]
+    gateway.start(backends={"b": {"command": command, "env": env, "sandbox": "off"}})
+    alice = gateway.client("alice", LEGACY)
+    with alice.listening() as notifications:
+        log_in(alice)
+        assert "tools/list_changed" in notifications.get(timeout=PATIENCE)["method"]
+    assert alice.call("version").text == LEGACY
 
 
 def test_protocol_pins_a_version(site):

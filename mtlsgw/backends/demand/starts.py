@@ -93,13 +93,14 @@ class Demand:
 
     async def _find_subject(self, caller: Caller, request: Request) -> None:
         """List the backends that may have what a request names. Refuse as one of them does."""
+        if not any(p.lacks_lists(caller) for p in self.personal) or self._knows(caller, request):
+            return
         name, pools = request.subject or "", self._unlisted(caller)
         if request.method != "resources/read":
             pools = [pool for pool in pools if name.startswith(pool.backend.settings.prefix)]
-        if pools and not self._knows(caller, request):
-            refusals = await _in_parallel(pools, caller, request.headers is not None)
-            if refusals and not self._knows(caller, request):
-                raise refusals[0]
+        refusals = await _in_parallel(pools, caller, request.headers is not None)
+        if refusals and not self._knows(caller, request):
+            raise refusals[0]
 
     def _knows(self, caller: Caller, request: Request) -> bool:
         view = self._services.views.of(caller)
@@ -115,7 +116,8 @@ class Demand:
         notes = []
         for pool in self._unlisted(view.caller):
             try:
-                await pool.check(view.caller)
+                with trio.move_on_after(RELIST_WAIT):
+                    await pool.check(view.caller)
             except Refused as refusal:
                 if refusal.reason is Reason.LOGIN_REQUIRED:
                     notes.append(
@@ -128,7 +130,7 @@ class Demand:
         callers = {each.caller.key: each for each in self._services.listeners if each.attached}
         for listener in callers.values():
             for pool in self._unlisted(listener.caller):
-                pool.slot(listener.caller).start_if_room()
+                pool.slot(listener.caller).start_if_room(listener.modern, listener.caller)
 
     # Resources
 
