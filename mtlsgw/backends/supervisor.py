@@ -147,6 +147,19 @@ class Supervisor:
             for pool in self.pools.values():
                 await pool.backend.first_listing.wait()
 
+    async def list_once(self, backends: Collection[str]) -> None:
+        """In place of `run`: keep only these backends, ask those with no catalog, and stop."""
+        config = self._services.config
+        kept = {name: pool for name, pool in self.pools.items() if name in backends}
+        self.pools = {name: pool for name, pool in kept.items() if pool.backend.catalog is None}
+        async with trio.open_nursery() as tasks:
+            await tasks.start(self.run)
+            await self._launcher.await_installations(config, self.pools)
+            await self.await_catalogs(config.settings.limits.backend_start + 1)
+            await self.stop()
+            tasks.cancel_scope.cancel()
+        self.pools = kept
+
     async def stop(self) -> None:
         """End every session, and start no more."""
         for pool in self.pools.values():

@@ -153,6 +153,11 @@ async def _check_backends(config: Config, store: Store, findings: Findings) -> S
     with findings.catching():
         locked = await load_lock(config.settings, store)
     supervisor, failures = await list_backends(config, store, locked, fresh=True, only=startable)
-    findings.errors += [f"backend {name} does not start: {why}" for name, why in failures.items()]
+    for name, why in failures.items():
+        if supervisor.pools[name].traits.needs_caller:
+            unchecked = "does not start without a caller's own values, so its tools are unchecked"
+            findings.warnings.append(f"backend {name} {unchecked}: {why}")
+        else:
+            findings.errors.append(f"backend {name} does not start: {why}")
     findings.backends = {c.backend: len(c.advertised.tools) for c in supervisor.catalogs()}
     return supervisor

@@ -95,16 +95,8 @@ async def list_backends(
     supervisor = Supervisor(config, store, launcher, _ignore)
     saved = await supervisor.saved_lists(config)
     supervisor.configure(config, locked, {} if fresh else saved)
-    pools = {k: pool for k, pool in supervisor.pools.items() if only is None or k in only}
-    supervisor.pools = {k: pool for k, pool in pools.items() if pool.backend.catalog is None}
-    async with trio.open_nursery() as tasks:
-        await tasks.start(supervisor.run)
-        await launcher.await_installations(config, supervisor.pools)
-        await supervisor.await_catalogs(config.settings.limits.backend_start + 1)
-        await supervisor.stop()
-        tasks.cancel_scope.cancel()
-    supervisor.pools = pools
-    backends = (pool.backend for pool in pools.values())
+    await supervisor.list_once(config.settings.backends if only is None else only)
+    backends = (pool.backend for pool in supervisor.pools.values())
     return supervisor, {each.name: _why(each.last_error) for each in backends if not each.catalog}
 
 

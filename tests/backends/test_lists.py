@@ -57,6 +57,12 @@ def test_a_callers_child_is_not_started_to_list_what_it_may_not_use(gateway):
     assert started(gateway, "(?:bob|carol)") == []
 
 
+def test_check_only_warns_of_a_server_that_needs_a_login(gateway):
+    gateway.configure(backends={"b": handwritten(gateway, "checks-token", env=TOKEN)})
+    checked = gateway.run("check")
+    assert checked.returncode == 0 and "its tools are unchecked" in checked.stdout + checked.stderr
+
+
 def test_tools_do_not_wait_for_resources(gateway):
     set_habits(gateway, "slow-resources")
     gateway.start(backends={"b": handwritten(gateway)})
