@@ -110,7 +110,8 @@ def test_a_large_result_is_redacted_in_a_worker(gateway, version):
 def test_a_result_that_takes_too_much_memory_to_redact_is_withheld(gateway):
     backends = {"b": gateway.backend(tools={"echo": {"redact": ["ssn"]}})}
     alice = gateway.start(backends=backends, limits={"buffered": "16MiB"}).client("alice")
-    assert alice.call("echo", text="[" + "0," * 3 * MIB + "0]").reason == "reply_too_large"
+    wide_row = '[["ssn"],[' + "0," * 3 * MIB + "0]]"  # A row's cells are read all at once.
+    assert alice.call("echo", text=wide_row).reason == "reply_too_large"
     assert alice.call("echo", text="ssn: 1\n" * 20_000).text == "ssn: [redacted]\n" * 20_000
 
 
