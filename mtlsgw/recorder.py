@@ -7,7 +7,7 @@ store is away, the change holds in memory and is stored later.
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -55,6 +55,7 @@ class HistoryRecorder:
     ) -> None:
         self.current = History(settings)
         self._store, self._on_change = store, on_change
+        self._stored: Mapping[str, BackendRecord] = {}  # As the store last had them.
         self._unsaved: list[Change] = []
         self._saved_lists: dict[str, Json] = {}  # Of backends that have no record yet.
         self._first_lists: dict[str, tuple[object, float]] = {}  # Their source, and when.
@@ -152,11 +153,12 @@ class HistoryRecorder:
             changes, denies, before = list(self._unsaved), dict(self._unsaved_denies), self.current
 
             def work(records: Transaction) -> History:
-                history = stored = History(before.settings, read_records(records), before.locked)
+                stored = read_records(records)  # If it has gone back, what it lost is put back.
+                history = History(before.settings, {**self._stored, **stored}, before.locked)
                 for change in (*changes, *extra):
                     history = change(history)
                 for backend, record in history.records.items():
-                    if record != stored.records.get(backend):
+                    if record != stored.get(backend):
                         records.put(KIND, backend, msgspec.to_builtins(record))
                 _write_denies(records, denies)
                 return history
@@ -167,6 +169,7 @@ class HistoryRecorder:
                 later = self._unsaved[len(changes) :]
             else:
                 later = self._unsaved = self._unsaved[len(changes) :]
+                self._stored = saved.records
             for name, each in denies.items():
                 if self._unsaved_denies[name] == each:
                     del self._unsaved_denies[name]

@@ -40,9 +40,9 @@ def new_tools_of(pool: Pool, history: History) -> Iterator[Json]:
     backend = pool.backend
     new = dict(history.of(backend.name).new)
     for slot in pool.all_slots():
-        if its := slot.catalog or backend.catalog:
+        if its := slot.catalog if slot.caller else backend.catalog:
             for name in its.definitions.keys() - history.of(backend.name).accepted:
-                identity = slot.caller.name if slot.caller and slot.catalog else None
+                identity = slot.caller.name if slot.caller else None
                 new.setdefault(name, NewTool(description_of(its.definitions[name]), identity))
     catalog = backend.make_catalog(AdvertisedLists())
     for name, tool in sorted(new.items()):

@@ -224,6 +224,14 @@ def test_renaming_a_backend_lifts_no_deny(gateway, site, change):
     eventually(lambda: site.person("free").tools()[:1] == ["f_read" if change else "read"])
 
 
+def test_a_store_that_loses_the_history_accepts_nothing_by_that(gateway, site):
+    gateway.start(backends={"b": site.backend("b", "read", tools={"read": UNDER})})
+    site.upgrade("b", "read", "more")
+    site.forget_history()
+    assert gateway.reload()
+    assert site.person("alice").tools() == ["read"]
+
+
 def test_a_history_from_a_newer_version_stops_the_start(gateway, site):
     gateway.start(backends={"b": site.backend("b", "read")}).stop()
     site.edit_store(lambda records: records.put(recorder.KIND, "b", {"format": 2}))
