@@ -10,6 +10,7 @@ a result that names a field whose values cannot be located is refused.
 Long JSON is decoded a piece at a time, since all of it at once can take forty times its size.
 """
 
+import base64
 import heapq
 import re
 import time
@@ -38,6 +39,8 @@ from mtlsgw.settings.rules import Redact, ToolRule
 RESULT_KEYS_KEPT = {"resultType", "isError", "requestState", "code"}
 RESULT_KEYS_KEPT |= {"progressToken", "progress", "total", "level", "ttlMs", "cacheScope"}
 BLOCK_KEYS_KEPT = {"type", "mimeType", "data", "blob", "annotations", "size", "role"}
+BLOCK_KEYS = {"text", "resource", "content", "uri", "uriTemplate", "name", "title", "description"}
+TEXT_TYPE = re.compile(r"(?i)^text/|[/+-](?:json|jsonl|ndjson|xml|yaml|csv|toml)\s*(?:;|$)")
 BLOCK_LISTS = {"content", "contents", "messages"}  # Of a tool, a resource and a prompt.
 # After `field:` or `field=` in text that is not JSON: a quoted value, or the rest of the line.
 # After an opening bracket it is the rest of the text, since no pattern can find the closing one.
@@ -157,12 +160,24 @@ class Redactor:
             block = msgspec.json.decode(block, type=dict if len(block) <= PIECE else dict[str, Raw])
         if not isinstance(block, dict):
             return self.value(block)
-        return {
+        done = {
             key: value if key in BLOCK_KEYS_KEPT else self._inner(key, value)
             for key, value in block.items()
         }
+        if "blob" in done and TEXT_TYPE.search(str(_parsed(done.get("mimeType")))):
+            done["blob"] = self._blob(str(_parsed(done["blob"])))
+        return done
+
+    def _blob(self, blob: str) -> str:
+        """Redact a resource that is text by its type, but was sent in base64."""
+        self._step(self._seconds_per_byte * len(blob))
+        text = base64.b64decode(blob).decode(errors="replace")
+        cleaned = self.value(text)
+        return blob if cleaned == text else base64.b64encode(cleaned.encode()).decode()
 
     def _inner(self, key: str, value: Any) -> Any:
+        if key not in BLOCK_KEYS and key.casefold() in self._fields:
+            return BLANK
         return self._block(value) if key in ("resource", "content") else self.value(value)
 
     def audited(self, values: Json) -> Json:
@@ -300,6 +315,10 @@ class Redactor:
             found.extend(span)
             self._step()
         return found
+
+
+def _parsed(value: Any) -> Any:
+    return msgspec.json.decode(value) if isinstance(value, Raw) else value
 
 
 def _labelled_spans(pattern: Any, data: Bytes) -> Iterator[Span]:

@@ -1,9 +1,14 @@
 """Rules reach a backend's hints, prompts and resources, and every resource is reachable."""
 
+import base64
 import json
 
 import pytest
+from msgspec import Raw
 
+from mtlsgw.policy.redact import Redactor
+from mtlsgw.protocol.messages import encode
+from mtlsgw.settings.rules import Redact
 from pki.grant import Role
 from tests.policy.parts import backend, definition, grant, issue
 from tests.support.gateway import LEGACY, MODERN, eventually
@@ -69,6 +74,15 @@ def test_redactions_cover_resources_and_prompts(gateway):
     assert alice.request("resources/list").result["resources"][0]["name"] == "ssn=[redacted]"
     [message] = prompt(alice, ssn="1").result["messages"]
     assert (message["role"], message["content"]["text"]) == ("user", '{"ssn":"[redacted]"}')
+
+
+@pytest.mark.parametrize("padding", [0, 2**17])
+def test_a_resource_of_text_is_redacted_in_base64_too(padding):
+    blob = base64.b64encode(b'{"ssn": 7}' + b" " * padding).decode()
+    contents = Raw(encode([{"mimeType": "application/json", "blob": blob, "ssn": 7}]))
+    redacted = Redactor([Redact(("ssn",))]).consume({"contents": contents})
+    [done] = json.loads(encode(redacted))["contents"]
+    assert (base64.b64decode(done["blob"]), done["ssn"]) == (b'{"ssn":"[redacted]"}', "[redacted]")
 
 
 def test_a_prompt_takes_the_rules_of_its_namesake_tool(gateway):
