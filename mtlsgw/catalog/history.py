@@ -57,6 +57,7 @@ class BackendRecord(msgspec.Struct, frozen=True):
     # By its own names: the common list, and what only identities' own children have listed.
     common: frozenset[str] = frozenset()
     personal: frozenset[str] = frozenset()
+    removed: frozenset[str] = frozenset()  # From the common list. An old child may still list them.
     prompts: frozenset[str] = frozenset()
     schemes: frozenset[str] = frozenset()  # Of its resources.
     accepted: frozenset[str] = frozenset()
@@ -150,9 +151,13 @@ class History:
         if first and not record.predecessors:
             record = replace(record, accepted=_grown(record.accepted, tools))
         if identity is None:
-            record = replace(record, common=tools, personal=record.personal - tools)
+            removed = _grown(record.removed, record.common) - tools
+            record = replace(
+                record, common=tools, personal=record.personal - tools, removed=removed
+            )
         else:
-            record = replace(record, personal=_grown(record.personal, tools - record.common))
+            own = tools - record.common - record.removed
+            record = replace(record, personal=_grown(record.personal, own))
         prompts = _grown(record.prompts if identity else frozenset(), catalog.prompts)
         schemes = _grown(record.schemes, catalog.uris.schemes, MAX_SCHEMES)
         new = _new_tools(record, catalog, identity)
@@ -229,6 +234,8 @@ class History:
         catalog = BackendCatalog(backend, settings, AdvertisedLists(), self.locked.get(backend))
         accepted = _grown(record.accepted, filter(catalog.reviewed, record.offered))
         program = program_digest(settings)
+        if not record.common and record.programs[-1:] not in ((), (program,)):
+            record = replace(record, personal=frozenset())  # Those were the old program's.
         tools, prompts = self.with_record(backend, record)._claims(backend, settings, record)
         record = replace(
             record,

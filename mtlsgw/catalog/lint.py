@@ -41,12 +41,14 @@ def problems(merged: MergedCatalog) -> list[str]:
 
 def errors(merged: MergedCatalog) -> list[str]:
     """Those of `problems` that fail `check`: entries with an exact name that match no tool."""
-    return [
-        f"{entry_source(backend, key)} {NO_MATCH}"
-        for backend, catalog in merged.backends.items()
-        for name, key in catalog.named.items()
-        if name not in catalog.definitions and name not in merged.history.of(backend).personal
-    ]
+    found = []
+    for backend, settings in merged.settings.backends.items():
+        catalog, record = merged.backends.get(backend), merged.history.of(backend)
+        offered = record.personal.union(catalog.definitions if catalog else record.common)
+        for key, name, _ in settings.entries() if catalog or offered else ():
+            if "*" not in name and name not in offered:
+                found.append(f"{entry_source(backend, key)} {NO_MATCH}")
+    return found
 
 
 def kept_names(merged: MergedCatalog) -> Iterator[str]:
@@ -91,7 +93,7 @@ def _matches_under(merged: MergedCatalog, deny: Selector, backend: str, name: st
         return glob_matches(pattern, name)
     offered, prefix = merged.history.of(backend).offered, merged.settings.backends[backend].prefix
     if slash:
-        unknown = backend not in merged.history.records
+        unknown = not offered and backend not in merged.backends
         matches = unknown or any(glob_matches(tool, own_name) for own_name in offered)
         return matches and glob_matches(pattern, name)
     aliases = merged.aliases[backend]

@@ -8,9 +8,13 @@ from pathlib import Path
 import pytest
 
 from mtlsgw import recorder
+from mtlsgw.catalog import lint
+from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.history import History
+from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.store.store import Store
 from pki.grant import Role
-from tests.policy.parts import definition, grant, issue
+from tests.policy.parts import definition, grant, issue, settings
 from tests.support.gateway import eventually
 
 UNDER = {"arguments": {"path": {"under": "/srv/open"}}}
@@ -152,6 +156,19 @@ def test_a_renamed_tool_does_not_escape_its_hold(gateway, site):
     assert gateway.reload(backends={"db": site.backend("db", "remove", tools={"remove": {}})})
     assert site.person("alice").call("remove").reason is None
     assert site.warnings() == ""
+
+
+def test_a_child_from_before_an_upgrade_does_not_hide_an_entry_that_has_lapsed():
+    loaded = settings({"db": {"tools": {"drop": {"approval": "always"}}}})
+    old, new = (
+        BackendCatalog("db", loaded.backends["db"], AdvertisedLists(tools=[definition(name)]))
+        for name in ("drop", "remove")
+    )
+    history = History(loaded).listed(old).listed(new).listed(old, "alice")
+    [error] = lint.errors(MergedCatalog(loaded, [new], history))
+    assert "tools.drop matches no tool" in error
+    # The same, for a backend that only people's own children can list.
+    assert lint.errors(MergedCatalog(loaded, [], History(loaded).listed(new, "alice"))) == [error]
 
 
 def test_without_rules_only_those_with_a_deny_on_the_backend_wait(gateway, site):
