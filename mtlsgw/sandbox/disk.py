@@ -5,6 +5,7 @@ when the room begins to fall, and their growth counts from that baseline. For th
 and for folders in which others write too, the bytes that the child has written are the bound.
 """
 
+import ctypes
 import marshal
 import math
 import os
@@ -41,6 +42,8 @@ class Child:
     scratch: Scratch
     process: Process | None = None
     usage: Usage = field(default_factory=Usage)  # At the last survey.
+    flushed: int = 0  # What it had written when the disk was last flushed for it.
+    pauses: int = 0  # It is paused until all of these have ended.
     # At its last measurement: its size, and the CPU that it had used.
     size: int = 0
     cpu: int = 0
@@ -175,6 +178,15 @@ def room(plan: LaunchPlan) -> Room:
     disk = os.statvfs(plan.state_dir)
     inodes = disk.f_favail * measure.ENTRY_BYTES if disk.f_files else math.inf
     return Room(disk.f_bavail * disk.f_frsize, inodes)
+
+
+def flush(plan: LaunchPlan) -> None:
+    """Wait until all that has been written to the state's disk is on it. Linux only."""
+    folder = os.open(plan.state_dir, os.O_RDONLY)
+    try:
+        ctypes.CDLL(None).syncfs(folder)  # Whoever wrote is told of an error at its own sync.
+    finally:
+        os.close(folder)
 
 
 async def size_of(private: list[Path], pids: list[int], enough: int) -> int:

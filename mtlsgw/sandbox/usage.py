@@ -11,6 +11,9 @@ Walking a home is costly, and asking the disk for its free room is not. So a run
 measured only once the whole disk has grown by enough to have taken it past its bound, and only if
 it has used the CPU meanwhile. A busy child is paused while it is measured for rule 2, since it
 could otherwise fill the disk first.
+
+A heavy writer is also held to the disk's own speed. The store's commits wait for a flush of the
+disk, which takes seconds behind gigabytes that are not yet written out.
 """
 
 import _thread
@@ -20,7 +23,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -39,6 +42,7 @@ from mtlsgw.sandbox.disk import (
     Fall,
     Gauge,
     Inquiry,
+    flush,
     room,
     size_of,
     written,
@@ -56,6 +60,7 @@ ASSUMED_RATE = MIB  # Of growth, each second, because a deletion elsewhere can h
 SURVEY_STEP = 1 / 64  # Of the free room: the growth after which write counters are read again.
 SAMPLE_SECONDS = 0.03  # For seeing which children are busy.
 MAX_PAUSE_SECONDS = 5
+MOST_UNFLUSHED = 128 * MIB  # For each child.
 
 TASK_POLL_SECONDS = 1
 TASKS_FOR_A_START = 24  # About what `npx` and its server need.
@@ -88,7 +93,8 @@ class UsageMonitor:
         # Each child's usage at the last survey, and at the last before the room began to fall.
         self._surveyed: dict[Child, Usage] = {}
         self._before_fall: dict[Child, Usage] = {}
-        self._growth_at_survey = 0.0
+        self._growth_at_survey = self._growth_at_pacing = 0.0
+        self._flushing = trio.CapacityLimiter(1)
         self._barred: dict[str | Path, Bar] = {}  # By `_holder`.
         self._stopped: dict[Path, str] = {}  # By home, until a child starts there again.
         self._task_warning: str | None = None
@@ -99,6 +105,7 @@ class UsageMonitor:
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._repeat, self._enforce_bounds, POLL_SECONDS)
             tasks.start_soon(self._repeat, self._prepare_for_fall, POLL_SECONDS)
+            tasks.start_soon(self._repeat, self._pace_writers, POLL_SECONDS)
             tasks.start_soon(self._repeat, self._free_tasks, TASK_POLL_SECONDS)
             while True:
                 low = self._children and self._gauges[0].free < 4 * LOW_ROOM
@@ -146,6 +153,23 @@ class UsageMonitor:
             if self._children:
                 with _retried_later():
                     await step()
+
+    async def _pace_writers(self) -> None:
+        """Pause the children that have written much, until that is on the disk."""
+        if self._growth < self._growth_at_pacing + MOST_UNFLUSHED / 2:
+            return
+        self._growth_at_pacing = self._growth
+        await self._survey()
+        heavy = [c for c in self._children if c.usage.written - c.flushed >= MOST_UNFLUSHED]
+        async with AsyncExitStack() as pauses:
+            for child in heavy:
+                child.flushed = child.usage.written
+                await pauses.enter_async_context(_paused(child))
+            if heavy:
+                with trio.move_on_after(MAX_PAUSE_SECONDS):
+                    await trio.to_thread.run_sync(
+                        flush, heavy[0].plan, abandon_on_cancel=True, limiter=self._flushing
+                    )
 
     # Rule 1
 
@@ -209,23 +233,23 @@ class UsageMonitor:
         await self._survey()
         by_cpu = _foremost({c: c.usage.cpu - before[c].cpu for c in children})
         busy = {*by_cpu, *_foremost({c: written(c, before) for c in children})}
+        busy |= {child for child in children if child.pauses}  # As a heavy writer.
 
         async def pause_and_measure(child: Child) -> None:
             with _retried_later(), trio.move_on_after(MAX_PAUSE_SECONDS):
-                await _signal(child, signal.SIGSTOP)
-                await inquiry.add(child, is_busiest=child in by_cpu[:1])
-                if inquiry.parts[child].size >= LEAST_PART:
-                    return
-            await _signal(child, signal.SIGCONT)  # It need not wait for the others.
+                async with AsyncExitStack() as pause:
+                    await pause.enter_async_context(_paused(child))
+                    await inquiry.add(child, is_busiest=child in by_cpu[:1])
+                    if inquiry.parts[child].size >= LEAST_PART:  # Else it need not wait.
+                        suspects.push_async_exit(pause.pop_all())
 
-        try:
+        async with AsyncExitStack() as suspects:
             async with trio.open_nursery() as measuring:
                 for child in busy:
                     measuring.start_soon(pause_and_measure, child)
-            return await self._stop_causes(inquiry)
-        finally:
-            for child in busy:
-                await _signal(child, signal.SIGCONT)
+            if await self._stop_causes(inquiry):
+                return True
+        return False
 
     async def _inquire_of_rest(
         self, children: list[Child], inquiry: Inquiry, scope: trio.CancelScope
@@ -296,6 +320,18 @@ class UsageMonitor:
 
     def _note(self, plan: LaunchPlan, why: str) -> None:
         self._stopped[plan.home] = f"{_was_stopped(plan, why)}; its home is {plan.home}"
+
+
+@asynccontextmanager
+async def _paused(child: Child) -> AsyncIterator[None]:
+    child.pauses += 1
+    try:
+        await _signal(child, signal.SIGSTOP)
+        yield
+    finally:
+        child.pauses -= 1
+        if not child.pauses:
+            await _signal(child, signal.SIGCONT)
 
 
 async def _signal(child: Child, number: int) -> None:

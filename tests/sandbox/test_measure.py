@@ -4,6 +4,7 @@ import os
 import random
 from collections import Counter
 
+import psutil
 import pytest
 import trio
 
@@ -117,6 +118,29 @@ async def test_a_home_is_measured_again_only_after_its_child_was_active(site, mo
             await trio.sleep(3 * POLL_SECONDS)
         tasks.cancel_scope.cancel()
     assert measured["idle"] == 1
+
+
+async def test_a_heavy_writer_is_paused_while_the_disk_is_flushed(site, tmp_path, monkeypatch):
+    if not os.major(tmp_path.stat().st_dev):
+        pytest.skip("the temporary folder is not on a block device")
+
+    def watched(plan):
+        original(plan)
+        states.append((writer.status(), other.status()))
+
+    states, original = [], usage.flush
+    monkeypatch.setattr(usage, "flush", watched)
+    monkeypatch.setattr(usage, "MOST_UNFLUSHED", MIB)
+    site.configure()
+    async with trio.open_nursery() as tasks, site.probe("a") as write, site.probe("b") as rest:
+        writer, other = [psutil.Process(await run("result = os.getpid()")) for run in (write, rest)]
+        await write(f"open('big', 'wb').write(bytes({4 * MIB}))")
+        tasks.start_soon(site.launcher.monitor.run)
+        while not states:
+            await trio.sleep(POLL_SECONDS)
+        assert await write("pass") == "ok"
+        tasks.cancel_scope.cancel()
+    assert states == [("stopped", "sleeping")]
 
 
 @pytest.mark.parametrize("seed", range(50))
