@@ -237,7 +237,8 @@ def _upgraded(saved_lists: dict[str, Json], history: History) -> History:
         record = BackendRecord(
             backend, programs=(str(saved.get("program")),), common=tools, accepted=tools | personal
         )
-        history = history.with_record(backend, record)
+        if record.accepted:  # Else nothing was served, so it starts like any new backend.
+            history = history.with_record(backend, record)
         if settings := configured.get(backend):
             locked = history.locked.get(backend)
             history = history.listed(BackendCatalog(backend, settings, lists, locked))

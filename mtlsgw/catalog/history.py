@@ -60,6 +60,7 @@ class BackendRecord(msgspec.Struct, frozen=True):
     removed: frozenset[str] = frozenset()  # From the common list. An old child may still list them.
     prompts: frozenset[str] = frozenset()
     schemes: frozenset[str] = frozenset()  # Of its resources.
+    awaits_caller: bool = False  # It lists no tools without a caller's values, and had none yet.
     accepted: frozenset[str] = frozenset()
     new: dict[str, NewTool] = {}
 
@@ -148,8 +149,10 @@ class History:
         """After a backend has listed. With `first`, this still counts as its first list."""
         backend, tools = catalog.backend, _grown(frozenset(), catalog.definitions)
         record = self.records.get(backend) or self._first_record(catalog)
-        if first and not record.predecessors:
-            record = replace(record, accepted=_grown(record.accepted, tools))
+        if record.awaits_caller or (first and not record.predecessors):
+            accepted = _grown(record.accepted, tools)
+            awaits = record.awaits_caller and not tools
+            record = replace(record, accepted=accepted, awaits_caller=awaits)
         if identity is None:
             removed = _grown(record.removed, record.common) - tools
             record = replace(
@@ -219,7 +222,9 @@ class History:
             elif old.command == command or 0 < len(old.common) <= 2 * len(old.common & tools):
                 replaced[name] = old
         if not replaced:
-            return BackendRecord(lineage, accepted=_grown(frozenset(), tools))
+            awaits = not tools and catalog.settings.is_personal
+            accepted = _grown(frozenset(), tools)
+            return BackendRecord(lineage, accepted=accepted, awaits_caller=awaits)
         olds = replaced.values()
         return BackendRecord(
             lineage,

@@ -45,7 +45,8 @@ def errors(merged: MergedCatalog) -> list[str]:
     for backend, settings in merged.settings.backends.items():
         catalog, record = merged.backends.get(backend), merged.history.of(backend)
         offered = record.personal.union(catalog.definitions if catalog else record.common)
-        for key, name, _ in settings.entries() if catalog or offered else ():
+        is_known = offered or (catalog and not settings.is_personal)
+        for key, name, _ in settings.entries() if is_known else ():
             if "*" not in name and name not in offered:
                 found.append(f"{entry_source(backend, key)} {NO_MATCH}")
     return found

@@ -203,6 +203,17 @@ def test_a_tool_that_only_one_persons_child_lists_waits_too(gateway, site):
     assert gateway.run("check").returncode == 0
 
 
+def test_the_first_list_of_a_backend_that_needs_a_caller_is_a_callers(gateway, site):
+    files = site.backend("_catalogue", tools={"read": UNDER})
+    files["command"][-1] = files["command"][-1].replace("_catalogue", "{{cert:name}}")
+    site.offer("alice", "read", "list")
+    site.offer("bob", "read", "list", "more")
+    gateway.start(backends={"files": files})
+    assert gateway.run("check").returncode == 0
+    for name in ("alice", "bob"):
+        assert eventually(site.person(name).tools) == ["read", "list"]
+
+
 def test_all_that_0_1_0_served_is_still_served_and_no_more(gateway, site):
     gateway.start(backends={"b": gateway.backend()})
     site.person("alice").call("add_tool", name="old")
