@@ -124,7 +124,7 @@ class Baselines(dict[tuple[Path, int], Baseline]):
         return sizes
 
 
-class Part(NamedTuple):
+class FallPart(NamedTuple):
     """How much of a fall a child may have caused, in all and by folder."""
 
     size: float
@@ -136,7 +136,7 @@ class Inquiry:
 
     def __init__(self, fall: Fall, before: dict[Child, Usage], baselines: Baselines) -> None:
         self.fall, self.before = fall, before
-        self.parts: dict[Child, Part] = {}
+        self.parts: dict[Child, FallPart] = {}
         # What is measured now is the baseline for the next fall.
         self._earlier, self._next = Baselines(baselines), baselines
 
@@ -149,12 +149,12 @@ class Inquiry:
             every = await _measure_granted(child, fall, int(left)) or {}
             common = {path: new for path, (_, new) in every.items() if path not in folders}
             size, folders = size + sum(common.values()), folders | common
-        self.parts[child] = Part(size, folders)
+        self.parts[child] = FallPart(size, folders)
 
-    async def _own_part(self, child: Child) -> Part:
+    async def _own_part(self, child: Child) -> FallPart:
         fall, baseline = self.fall, self._earlier.of(child, self.fall)
         if (sizes := await self._next.take(child, fall)) is None:  # It hides some of its files.
-            return Part(fall.size, {str(child.plan.home): fall.size})
+            return FallPart(fall.size, {str(child.plan.home): fall.size})
         totals = {path: total for path, (total, _) in sizes.items()}
         earlier = baseline.sizes if baseline else totals
         unseen = max(fall.before - baseline.free, 0) if baseline else fall.size
@@ -166,7 +166,8 @@ class Inquiry:
             for path, (total, changed) in sizes.items()
         }
         growth = sum(totals.values()) - sum(earlier.values())
-        return Part(max(min(sum(new for _, new in sizes.values()), growth + unseen), 0), folders)
+        size = min(sum(changed for _, changed in sizes.values()), growth + unseen)
+        return FallPart(max(size, 0), folders)
 
 
 def written(child: Child, before: dict[Child, Usage]) -> int:

@@ -71,7 +71,7 @@ REAPING_SECONDS = 5  # A killed process counts until process 1 has waited for it
 _errors = FixedWindow(1, 60)
 
 
-class Bar(NamedTuple):
+class DiskBan(NamedTuple):
     """Why an identity may start no child."""
 
     plan: LaunchPlan
@@ -95,7 +95,7 @@ class UsageMonitor:
         self._before_fall: dict[Child, Usage] = {}
         self._growth_at_survey = self._growth_at_pacing = 0.0
         self._flushing = trio.CapacityLimiter(1)
-        self._barred: dict[str | Path, Bar] = {}  # By `_holder`.
+        self._barred: dict[str | Path, DiskBan] = {}  # By `_holder`.
         self._stopped: dict[Path, str] = {}  # By home, until a child starts there again.
         self._task_warning: str | None = None
         self._freeing_tasks = trio.Lock()
@@ -116,15 +116,15 @@ class UsageMonitor:
                         await self._watch_disk(tasks)
 
     def warnings(self) -> list[str]:
-        self._barred = {holder: bar for holder, bar in self._barred.items() if bar.holds()}
+        self._barred = {holder: ban for holder, ban in self._barred.items() if ban.holds()}
         stopped = [text for home, text in self._stopped.items() if home.exists()]
-        barred = [bar.warning for bar in self._barred.values()]
+        barred = [ban.warning for ban in self._barred.values()]
         return [*stopped, *barred, *filter(None, [self._task_warning])]
 
     async def admit(self, plan: LaunchPlan) -> None:
         """Before a child's folders are made: free tasks for it, and refuse it under rule 2."""
         await self._free_tasks(TASKS_FOR_A_START)
-        if (bar := self._barred.get(_holder(plan))) and bar.holds():
+        if (ban := self._barred.get(_holder(plan))) and ban.holds():
             raise _refusal(plan, _filled_disk(plan), "free some space")
         self._barred.pop(_holder(plan), None)
 
@@ -270,7 +270,7 @@ class UsageMonitor:
         for child in reversed(causes):  # So that an identity's warning is of its largest.
             plan, folders = child.plan, ", ".join(_foremost(inquiry.parts[child].folders))
             warning = f"{_was_stopped(plan, _filled_disk(plan))}; they were in {printable(folders)}"
-            self._barred[_holder(plan)] = Bar(plan, inquiry.fall, warning)
+            self._barred[_holder(plan)] = DiskBan(plan, inquiry.fall, warning)
         for child in causes:
             await self._stop(child, _filled_disk(child.plan))
         return bool(causes)
