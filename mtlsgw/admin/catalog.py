@@ -57,8 +57,8 @@ def new_tools_of(pool: Pool, history: History) -> Iterator[Json]:
 
 
 def _could_be_served(catalog: BackendCatalog, name: str) -> bool:
-    """Under a lock, it is `mtlsgw lock` that accepts a tool."""
-    return catalog.locked is None and not catalog.disabled(name)
+    """Under a lock, `mtlsgw lock` comes first."""
+    return (catalog.locked is None or name in catalog.locked) and not catalog.disabled(name)
 
 
 async def new_tools(request: AdminRequest) -> list[Json]:

@@ -90,8 +90,8 @@ class BackendCatalog:
         return redactor_for(rule for _, _, rule in self.settings.entries())
 
     def reviewed(self, own_name: str) -> bool:
-        """Whether the lock lists a tool, or an entry has its exact name."""
-        return own_name in self.named or own_name in (self.locked or ())
+        """Whether an entry has a tool's exact name."""
+        return own_name in self.named
 
     def disabled(self, own_name: str) -> str | None:
         """The entry that switches a tool off, if one does."""

@@ -2,7 +2,7 @@
 
 - A name that clients see belongs to the first backend that got it, until that is released.
 - The tools of a backend's first list are accepted. Any later one is *new* until the operator
-  accepts it, locks it, or names it in an entry.
+  accepts it, or names it in an entry. Locking does not accept it, since `lock` takes every tool.
 - A backend that appears in place of a removed one, and resembles it, takes over its denies and its
   accepted tools. If it is the very same program, it also takes over its names.
 
@@ -235,7 +235,7 @@ class History:
         )
 
     def _settled(self, backend: str, settings: Backend, record: BackendRecord) -> "History":
-        """With this record, brought up to date with the backend's settings and its lock."""
+        """With this record, brought up to date with the backend's settings."""
         catalog = BackendCatalog(backend, settings, AdvertisedLists(), self.locked.get(backend))
         accepted = _grown(record.accepted, filter(catalog.reviewed, record.offered))
         program = program_digest(settings)

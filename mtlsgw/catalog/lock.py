@@ -29,6 +29,7 @@ class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     package: str  # As the command named it.
     version: str
+    dependencies: str = ""  # A digest of all its pins. Among equal versions, it chooses one.
 
 
 class LockFile(msgspec.Struct, forbid_unknown_fields=True):

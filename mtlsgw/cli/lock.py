@@ -81,7 +81,7 @@ def _advertised(config: "Config", names: tuple[str, ...], old: "LockFile") -> "L
 
     import trio
 
-    from mtlsgw.catalog.lock import LockedPackage, LockFile
+    from mtlsgw.catalog.lock import LockFile
     from mtlsgw.daemon.loading import list_backends, open_dry_store
     from mtlsgw.daemon.state import as_owner
     from mtlsgw.packages.spec import recognise
@@ -94,7 +94,7 @@ def _advertised(config: "Config", names: tuple[str, ...], old: "LockFile") -> "L
             causes = "".join(f"{b} did not list its tools: {why}\n" for b, why in failures.items())
             raise UserError(f"{causes}Nothing was written. Fix that, or name the other backends.")
         packages = {
-            name: LockedPackage(spec.text, release.version)
+            name: release.locked(spec)
             for name in names
             if (release := supervisor.package_of(name))
             if (spec := recognise(config.settings.backends[name]))

@@ -38,6 +38,7 @@ def command(backend: str, version: str | None, back: bool, yes: bool, config: Pa
     loaded = read_config(config)
     if backend not in (known := loaded.settings.backends):
         raise UserError(f"{backend!r} is not a backend in {config}; there are: {', '.join(known)}")
+    click.echo("Installing that version, and comparing it with the present one.", err=True)
     plan = as_owner(loaded, lambda: trio.run(plan_upgrade, loaded, backend, version, back))
     if isinstance(plan, str):
         return click.echo(plan)
@@ -49,7 +50,8 @@ def command(backend: str, version: str | None, back: bool, yes: bool, config: Pa
         click.confirm("Switch to it?", abort=True)
     is_locked = backend in lock.backends
     if is_locked:  # First, since this is the step that may be forbidden.
-        lock.backends[backend], lock.packages[backend] = plan.after.tools, plan.locked_package
+        lock.backends[backend] = plan.after.tools
+        lock.packages[backend] = plan.new.release.locked(plan.spec)
         replace_file(path, render(lock))
     as_owner(loaded, lambda: trio.run(commit, loaded, backend, plan))
     if is_locked:
@@ -66,13 +68,15 @@ def _echo_plan(backend: str, plan: "UpgradePlan", locked: "dict[str, Json] | Non
 
     old, new = plan.old, plan.new.release
     what = "new dependencies" if old.version == new.version else f"{old.version} to {new.version}"
-    click.secho(printable(f"{backend}: {new.name}, {what}"), bold=True)
     changes = differences(plan.before.tools if locked is None else locked, plan.after.tools)
+    echo_differences(backend, changes)
+    click.secho(printable(f"{backend}: {new.name}, {what}"), bold=True)
     if plan.after.failure:
         click.echo(f"Its tools cannot be compared, since it lists none here: {plan.after.failure}")
-    elif changes:
-        echo_differences(backend, changes)
-    else:
+    elif not changes:
         click.echo("Its tools are unchanged.")
+    for kind in ("added", "removed", "changed"):
+        if names := [each.tool for each in changes if each.change == kind]:
+            click.echo(printable(f"Tools {kind}: {', '.join(names)}"))
     for problem in plan.new_problems:
         click.secho(f"Warning: {problem}", fg="yellow")

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pwd
+import signal
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -22,6 +23,7 @@ from pki.errors import UserError
 from pki.files import opened
 
 T = TypeVar("T")
+STOP_SECONDS = 2
 STORE = "store.db"
 SWAP = "swap.json"  # In RESTORING, once the restore is committed.
 SERVICE_STATE = Path("/var/lib/mtlsgw")
@@ -87,11 +89,18 @@ def as_owner(config: Config, work: Callable[[], T]) -> T:
     with receiver:
         with sender:
             fork.start()
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             result, failure = receiver.recv()
+        except KeyboardInterrupt:
+            fork.join(STOP_SECONDS)  # From a terminal, it has the signal too.
+            if fork.pid and fork.is_alive():
+                os.kill(fork.pid, signal.SIGINT)
+            raise
         except EOFError:
             raise UserError("the process that did the work was killed; try again") from None
         finally:
+            signal.signal(signal.SIGTERM, previous)
             fork.join()
     if failure is not None:
         raise UserError(failure)

@@ -9,13 +9,13 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from mtlsgw.catalog.lint import problems
-from mtlsgw.catalog.lock import LockedPackage, LockFile
+from mtlsgw.catalog.lock import LockFile
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.daemon.loading import list_backends, load_lock, open_dry_store
 from mtlsgw.packages import pins
-from mtlsgw.packages.installer import Installation, PackageInstaller
+from mtlsgw.packages.installer import TRIAL, Installation, PackageInstaller
 from mtlsgw.packages.launcher import PackageLauncher
-from mtlsgw.packages.pins import Release
+from mtlsgw.packages.pins import Pins, Release
 from mtlsgw.packages.spec import PackageSpec
 from mtlsgw.protocol.messages import Json
 from mtlsgw.sandbox import homes
@@ -42,17 +42,13 @@ class UpgradePlan:
     spec: PackageSpec
     old: Release
     new: Installation
-    pinned: list[Release]  # The backend's pins, when the plan was made.
+    pinned: Pins  # The backend's, when the plan was made.
     before: Trial
     after: Trial
 
     @property
     def new_problems(self) -> list[str]:
         return [each for each in self.after.problems if each not in self.before.problems]
-
-    @property
-    def locked_package(self) -> LockedPackage:
-        return LockedPackage(self.spec.text, self.new.release.version)
 
 
 async def plan_upgrade(
@@ -67,13 +63,12 @@ async def plan_upgrade(
         if not pinned:
             raise UserError(f"{backend} has no version yet; the gateway pins one when it starts")
         # If the command was edited and the gateway not yet reloaded, the newest pin still runs.
-        is_edited = not pins.fitting(pinned, spec, None)
-        old = (pins.fitting(pinned, spec, lock.packages.get(backend)) or pinned)[0]
+        old = pins.choose(pinned.releases, spec, lock.packages.get(backend)) or pinned.releases[0]
         if back:
-            new = await launcher.repeat(install, _earlier(pinned, old, spec))
+            new = await launcher.repeat(install, _earlier(pinned.releases, old, spec))
         else:
             new = await _resolve(install, spec, version)
-        if not is_edited and new.files == await _files_of(store, old):
+        if (new.release.key, new.release.dependencies) == (old.key, old.dependencies):
             if not back:
                 await launcher.discard(config, new)
             return _nothing_newer(spec, old)
@@ -95,8 +90,10 @@ async def commit(config: Config, backend: str, plan: UpgradePlan) -> None:
     def pin(records: Transaction) -> None:
         if pins.read_all(records).get(backend) != plan.pinned:
             raise UserError(f"someone else has changed {backend}'s version meanwhile; try again")
-        pins.put_first(records, backend, plan.old, pins.read_files(records, plan.old))
-        pins.put_first(records, backend, plan.new.release, plan.new.files)
+        own = pins.put_first(
+            records, backend, plan.pinned, plan.old, pins.read_files(records, plan.old)
+        )
+        pins.put_first(records, backend, own, plan.new.release, plan.new.files)
 
     with closing(open_store(config)) as store:
         await store.transact(pin, lock=pins.PINS)
@@ -110,7 +107,7 @@ async def _resolve(
     return await install.resolve(version)
 
 
-def _earlier(pinned: list[Release], current: Release, spec: PackageSpec) -> Release:
+def _earlier(pinned: tuple[Release, ...], current: Release, spec: PackageSpec) -> Release:
     others = [each for each in pinned if each != current]
     if not others:
         raise UserError(f"{current.version} is the only version so far; --to names another")
@@ -128,14 +125,10 @@ def _nothing_newer(spec: PackageSpec, old: Release) -> str:
     return f"{said} Its command allows only {spec.text}; edit that, and run this before you reload."
 
 
-async def _files_of(store: Store, release: Release) -> pins.Files:
-    return await store.transact(lambda records: pins.read_files(records, release))
-
-
 async def _try(config: Config, store: Store, backend: str, installation: Installation) -> Trial:
     launcher = PackageLauncher(store, load_keys(config))
     state_dir = config.settings.state_dir.resolve()
-    launcher.trial_home = home = state_dir / "packages" / secrets.token_hex(8)
+    launcher.trial_home = home = state_dir / "packages" / f"{TRIAL}{secrets.token_hex(8)}"
     launcher.trial = installation
     try:
         supervisor, failures = await list_backends(

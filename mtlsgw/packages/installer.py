@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 import msgspec
 import trio
 
-from mtlsgw.packages.pins import Files, Release
+from mtlsgw.packages.pins import Files, Release, digest
 from mtlsgw.packages.registry import RegistrySettings, registry_settings, without_logins
-from mtlsgw.packages.spec import PackageSpec
+from mtlsgw.packages.spec import PackageSpec, without_login
 from mtlsgw.sandbox import paths
 from mtlsgw.sandbox.homes import remove_tree
 from mtlsgw.sandbox.plan import LaunchPlan
@@ -38,12 +38,13 @@ SECONDS = 900  # For each run of an installer.
 OUTPUT_BYTES, OUTPUT_LINES = 2**14, 12  # The end of its output is kept for an error.
 LARGEST_FILE = 2**24
 UNUSED_SECONDS = 24 * 3600  # Until then, a command may be about to pin it.
+TRIAL = "trial-"  # Begins the name of a home in which `mtlsgw upgrade` tries a version.
 NPM_FILES = ("package.json", "package-lock.json")
 # With no name, npm would write the folder's into its lock file, and no two would be equal.
 EMPTY = {"npm": {"package.json": '{"name": "mtlsgw-backend"}'}, "uv": {}}
 NPM_OPTIONS = (
     *("--no-global", "--save", "--save-exact", "--package-lock", "--bin-links", "--no-audit"),
-    *("--no-fund", "--no-update-notifier", "--omit-lockfile-registry-resolved"),
+    *("--no-fund", "--no-update-notifier", "--omit-lockfile-registry-resolved", "--no-workspaces"),
 )
 KEEP_ENVIRONMENT = Path(__file__).with_name("keep_environment.py")
 
@@ -56,7 +57,8 @@ class Installation(msgspec.Struct, frozen=True):
     top: str  # The package that each home gets a copy of.
     programs: str  # It goes first on a child's PATH.
     entry: str | None  # What to run. None: the program is not the package's, such as `node`.
-    downloads: list[str]  # What install scripts have put into ~/.cache, such as a browser.
+    needs: str  # Without this it cannot run, as when its Python has been removed.
+    downloads: tuple[str, ...] = ()  # What install scripts have put into ~/.cache.
     format: int = FORMAT
 
 
@@ -77,7 +79,7 @@ def folder_of(state_dir: Path, release: Release) -> Path:
 
 
 def installations(state_dir: Path) -> list[Installation]:
-    """The usable ones, newest first. One whose Python has been removed is not."""
+    """The usable ones, newest first."""
     markers = sorted(state_dir.glob("packages/*.json"), key=os.path.getmtime, reverse=True)
     found = []
     for marker in markers:
@@ -93,9 +95,7 @@ def is_complete(state_dir: Path, release: Release) -> bool:
 
 
 def is_usable(state_dir: Path, installation: Installation) -> bool:
-    folder = folder_of(state_dir, installation.release)
-    needed = f"{installation.programs}/python" if installation.top == "top" else installation.top
-    return (folder / needed).exists()
+    return (folder_of(state_dir, installation.release) / installation.needs).exists()
 
 
 def remove(folder: Path) -> None:
@@ -105,9 +105,13 @@ def remove(folder: Path) -> None:
 
 
 def remove_unused(state_dir: Path, used: Collection[str]) -> None:
+    """Also remove what an interrupted installer has left, since that may hold a login."""
     for folder in filter(Path.is_dir, state_dir.glob("packages/*")):
-        if folder.name not in used and time.time() - folder.stat().st_mtime > UNUSED_SECONDS:
-            remove(folder)
+        is_old = time.time() - folder.stat().st_mtime > UNUSED_SECONDS
+        is_partial = not (folder.with_suffix(".json").exists() or folder.name.startswith(TRIAL))
+        with opened(folder) as lock:
+            if (is_partial or (is_old and folder.name not in used)) and _try_lock(lock):
+                remove(folder)
 
 
 class PackageInstaller:
@@ -135,17 +139,19 @@ class PackageInstaller:
             return await self._install(release.id, self._spec.at(release.version), files)
 
     async def _install(self, id: str, packages: Sequence[str], pinned: Files) -> Installation:
-        folder, spec = self._plan.state_dir / "packages" / id, self._spec
-        settings = await _in_thread(registry_settings, spec, dict(self._plan.env))
+        plan, spec = self._plan, self._spec
+        folder, cwd = plan.state_dir / "packages" / id, trusted_cwd(plan)
+        settings = await _in_thread(registry_settings, spec, dict(plan.env), cwd)
         steps = self._with_npm if spec.installer == "npm" else self._with_uv
         try:
             await _in_thread(remove, folder)
             await _in_thread(_write_files, folder, pinned or EMPTY[spec.installer])
-            installation = await steps(folder, packages, bool(pinned), settings)
-            downloads = await _in_thread(_keep_downloads, folder)
-            files = pinned or installation.files
-            done = msgspec.structs.replace(installation, downloads=downloads, files=files)
-            await _in_thread(_mark_complete, folder, done)
+            with opened(folder) as lock:
+                _try_lock(lock)  # Shows that it is not abandoned.
+                done = await steps(folder, packages, pinned, settings)
+                downloads = await _in_thread(_keep_downloads, folder)
+                done = msgspec.structs.replace(done, downloads=downloads)
+                await _in_thread(_mark_complete, folder, done)
         except BaseException:
             with trio.CancelScope(shield=True):
                 await _in_thread(remove, folder)
@@ -153,24 +159,23 @@ class PackageInstaller:
         return done
 
     async def _with_npm(
-        self, folder: Path, packages: Sequence[str], pinned: bool, settings: RegistrySettings
+        self, folder: Path, packages: Sequence[str], pinned: Files, settings: RegistrySettings
     ) -> Installation:
         """The packages' scripts run in a second step, which has no login to a registry."""
         beside = os.path.dirname(self._plan.command[0])
         npm = shutil.which("npm", path=os.pathsep.join([beside, dict(self._plan.env)["PATH"]]))
         if npm is None:
             raise UserError(f"there is no npm beside {self._plan.command[0]}, or on PATH")
-        options = [*self._spec.options, *NPM_OPTIONS, f"--prefix={folder}"]
-        options.append(f"--cache={folder}/home/.npm")
+        options = [*self._spec.options, *NPM_OPTIONS, f"--cache={folder}/home/.npm"]
         verb = ["ci"] if pinned else ["install", *packages]
         await self._run(folder, [npm, *verb, *options, "--ignore-scripts"], settings)
-        files = {name: _read(folder, name).decode() for name in NPM_FILES}
+        files = pinned or {name: _read(folder, name).decode() for name in NPM_FILES}
         await _in_thread(remove_tree, folder / "home")
         await self._run(folder, [npm, "rebuild", *options], without_logins(settings))
         return await _in_thread(_describe_npm, folder, self._spec, files)
 
     async def _with_uv(
-        self, folder: Path, packages: Sequence[str], pinned: bool, settings: RegistrySettings
+        self, folder: Path, packages: Sequence[str], pinned: Files, settings: RegistrySettings
     ) -> Installation:
         """`uvx` itself makes the environment, so it picks a Python as it would for the command."""
         spec, (package,) = self._spec, packages
@@ -179,7 +184,7 @@ class PackageInstaller:
         command += [*spec.options, "--compile-bytecode", "--link-mode=hardlink", "--no-progress"]
         if pinned:
             command += ["--constraints=pins.txt"]
-            package = _from_pinned_url(package, _read(folder, "pins.txt").decode())
+            package = _from_pinned_url(package, pinned["pins.txt"])
         script = KEEP_ENVIRONMENT.read_text()
         command += [f"--from={package}", "python", "-I", "-c", script]
         env = settings.env | {"UV_PYTHON_INSTALL_DIR": str(folder / "python")}
@@ -189,8 +194,9 @@ class PackageInstaller:
         entry = f"environment/bin/{spec.executable}"
         if not (folder / entry).exists():
             raise UserError(f"{found.name} has no program {spec.executable!r}")
-        release = Release(folder.name, spec.key, found.name, found.version)
-        return Installation(release, {"pins.txt": found.pins}, "top", "environment/bin", entry, [])
+        files, programs = pinned or {"pins.txt": found.pins}, "environment/bin"
+        release = Release(folder.name, spec.key, found.name, found.version, digest(files))
+        return Installation(release, files, "top", programs, entry, f"{programs}/python")
 
     async def _run(self, folder: Path, command: list[str], settings: RegistrySettings) -> None:
         """Run a program that can write only to `folder`. Raises UserError if it fails."""
@@ -221,6 +227,12 @@ class PackageInstaller:
         raise UserError(f"{name} could not install {self._spec.text}: {status}{said}")
 
 
+def trusted_cwd(plan: LaunchPlan) -> Path | None:
+    """The backend's working folder, unless a child could have put settings there."""
+    unsafe = plan.access.unsafe if plan.access else [plan.state_dir]
+    return None if paths.within(paths.real(plan.cwd), unsafe) else plan.cwd
+
+
 def _from_pinned_url(package: str, pins: str) -> str:
     """For a repository's URL, that of the pinned commit: uv takes no two URLs for one package."""
     if found := re.search(r"\w+\+\w+://(?:[^/@]*@)?([^@#]+)", package):
@@ -246,9 +258,9 @@ def _describe_npm(folder: Path, spec: PackageSpec, files: Files) -> Installation
         choice = f"name one of {', '.join(own)}, as in [npx, -p, {name}, NAME]"
         raise UserError(f"{name} has no program of its own name" + (f"; {choice}" if own else ""))
     top = f"node_modules/{name}"
-    release = Release(folder.name, spec.key, name, manifests[name].version)
+    release = Release(folder.name, spec.key, name, manifests[name].version, digest(files))
     path = entry and os.path.normpath(f"{top}/{os.path.normpath('/' + entry)}")
-    return Installation(release, files, top, "node_modules/.bin", path, [])
+    return Installation(release, files, top, "node_modules/.bin", path, top)
 
 
 async def _collect(descriptor: int, output: bytearray) -> None:
@@ -260,7 +272,7 @@ async def _collect(descriptor: int, output: bytearray) -> None:
 
 
 def _last_lines(output: bytearray, hidden: Collection[str]) -> str:
-    text = re.sub(r"(?<=://)[^/@\s]+@", "", output.decode(errors="replace"))
+    text = re.sub(r".*A complete log of.*", "", without_login(output.decode(errors="replace")))
     for secret in hidden:
         text = text.replace(secret, "[redacted]")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
@@ -293,7 +305,7 @@ def _write_files(folder: Path, files: Files) -> None:
         (folder / name).write_text(text)
 
 
-def _keep_downloads(folder: Path) -> list[str]:
+def _keep_downloads(folder: Path) -> tuple[str, ...]:
     """Remove the installer's home, but for what the packages' scripts have put into its cache."""
     home, kept = folder / "home", folder / "downloads"
     if paths.real(home / ".cache") != home / ".cache" or os.path.lexists(kept):
@@ -303,7 +315,7 @@ def _keep_downloads(folder: Path) -> list[str]:
     for name in names:
         (home / ".cache" / name).rename(kept / name)
     remove_tree(home)
-    return names
+    return tuple(names)
 
 
 def _mark_complete(folder: Path, installation: Installation) -> None:

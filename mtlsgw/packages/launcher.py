@@ -7,17 +7,20 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import trio
 
-from mtlsgw.catalog.lock import LockFile
+from mtlsgw.catalog.lock import LockedPackage, LockFile
 from mtlsgw.identity.caller import Caller
 from mtlsgw.packages import installer, pins
 from mtlsgw.packages.installer import Installation, PackageInstaller, folder_of
-from mtlsgw.packages.pins import Release
-from mtlsgw.packages.spec import PackageSpec, is_local, recognise
+from mtlsgw.packages.pins import Pins, Release
+from mtlsgw.packages.registry import is_login
+from mtlsgw.packages.spec import PackageSpec, fetches, is_local, recognise
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.sandbox.homes import CATALOG
 from mtlsgw.sandbox.launch import Launcher, unavailable
 from mtlsgw.sandbox.plan import InstalledProgram, LaunchPlan
 from mtlsgw.settings.model import Config
@@ -60,6 +63,8 @@ class PackageLauncher(Launcher):
         while True:
             plan = await super().plan(config, backend, caller)
             if (spec := package_of(config, plan)) is None:
+                with unavailable(backend):
+                    _require_no_copy(config, plan)
                 return plan
             found = self.trial or self.in_use.get(backend)
             fits = found and (found.release.key == spec.key or found is self.trial)
@@ -95,9 +100,8 @@ class PackageLauncher(Launcher):
         """Put a lock file's versions in force. Returns the backends that must start anew."""
         before, self._lock, outdated = self._lock.packages, lock, []
         for name, settings in config.settings.backends.items():
-            spec, locked = recognise(settings), lock.packages.get(name)
-            old = self.in_use.get(name) if locked != before.get(name) else None
-            if spec and old and not pins.fitting([old.release], spec, locked):
+            spec, locked, old = recognise(settings), lock.packages.get(name), self.in_use.get(name)
+            if spec and old and locked not in (None, before.get(name), old.release.locked(spec)):
                 del self.in_use[name]
                 outdated.append(name)
         return outdated
@@ -140,33 +144,42 @@ class PackageLauncher(Launcher):
     async def _choose(self, config: Config, backend: str) -> Installation:
         """Install the backend's pinned release. If it has none, pin one."""
         spec, install = await self.installer_for(config, backend)
-        locked = self._lock.packages.get(backend)
-        everyones = await self._store.transact(pins.read_all)
-        # A renamed backend keeps its release, and so does one that `check` or `lock` has tried.
-        here = await trio.to_thread.run_sync(installer.installations, config.settings.state_dir)
-        order = sorted(everyones, key=lambda n: (n != backend, n in config.settings.backends))
-        stored = pins.fitting([each for name in order for each in everyones[name]], spec, locked)
-        if stored:
-            chosen = await self.repeat(install, stored[0])
-        elif tried := [each for each in here if pins.fitting([each.release], spec, locked)]:
-            chosen = tried[0]
-        else:
-            log.info("backend %s: installing %s", backend, spec.text)
-            chosen = await install.resolve(version := pins.locked_version(spec, locked))
-            if version not in (None, chosen.release.version):
-                await self.discard(config, chosen)
-                raise UserError(f"{spec.text} is no longer {version}, which the lock file names")
+        locked, settings = self._lock.packages.get(backend), config.settings
+        claim = partial(pins.claim, settings=settings, backend=backend, spec=spec)
+        required = pins.required_version(await self._store.transact(claim, pins.PINS), spec, locked)
+        found: Installation | None = None
 
-        def pin(records: Transaction) -> Release:  # Another node may have been first.
-            if theirs := pins.fitting(pins.read_all(records).get(backend, []), spec, locked):
-                return theirs[0]
-            pins.put_first(records, backend, chosen.release, chosen.files)
-            return chosen.release
+        def pin(records: Transaction) -> Release | None:  # Another node may have been first.
+            own = claim(records)
+            if (release := pins.choose(own.releases, spec, required)) or not found:
+                return release
+            return pins.put_first(records, backend, own, found.release, found.files).releases[0]
 
-        pinned = await self._store.transact(pin, lock=pins.PINS)
+        while (pinned := await self._store.transact(pin, pins.PINS)) is None:
+            found = await self._find_or_resolve(config, spec, install, required)
         if locked != self._lock.packages.get(backend):  # A reload came meanwhile.
             return await self._choose(config, backend)
-        return chosen if pinned == chosen.release else await self.repeat(install, pinned)
+        return found if found and found.release == pinned else await self.repeat(install, pinned)
+
+    async def _find_or_resolve(
+        self,
+        config: Config,
+        spec: PackageSpec,
+        install: PackageInstaller,
+        required: LockedPackage | None,
+    ) -> Installation:
+        """A first release: one that another backend runs or `check` has tried, or a new one."""
+        here = await trio.to_thread.run_sync(installer.installations, config.settings.state_dir)
+        by_release = {each.release: each for each in here}
+        in_use = [each.release for each in self.in_use.values() if each.release in by_release]
+        if release := pins.choose([*in_use, *by_release], spec, required):
+            return by_release[release]
+        log.info("installing %s", spec.text)
+        new = await install.resolve(required.version if required else None)
+        if required and required.version != new.release.version:
+            await self.discard(config, new)
+            raise UserError(f"{spec.text} is no longer {required.version}, as the lock file says")
+        return new
 
     async def repeat(self, install: PackageInstaller, release: Release) -> Installation:
         files = await self._store.transact(lambda records: pins.read_files(records, release))
@@ -180,7 +193,7 @@ class PackageLauncher(Launcher):
 
     async def follow(self, config: Callable[[], Config], switched: Callable[[str], None]) -> None:
         """Install each newly pinned release beside the one in use, and then switch to it."""
-        known: dict[str, list[Release]] = {}
+        known: dict[str, Pins] = {}
         while not self._store.dry_run:
             await trio.sleep(POLL_SECONDS)
             if not self.in_use:
@@ -189,7 +202,7 @@ class PackageLauncher(Launcher):
                 before, known = known, await self._store.transact(pins.read_all)
                 self.errors = {k: v for k, v in self.errors.items() if k in self.in_use}
                 for backend in list(self.in_use):
-                    if await self._catch_up(config, backend, known.get(backend, [])):
+                    if await self._catch_up(config, backend, known.get(backend, Pins()).releases):
                         switched(backend)
                 if known != before:
                     await self._remove_unused(config(), known)
@@ -197,7 +210,7 @@ class PackageLauncher(Launcher):
                 await self._await_retry(known)
 
     async def _catch_up(
-        self, config: Callable[[], Config], backend: str, releases: list[Release]
+        self, config: Callable[[], Config], backend: str, releases: Iterable[Release]
     ) -> bool:
         """Returns whether the backend now has another release in use."""
         settings, locked = config().settings.backends.get(backend), self._lock.packages.get(backend)
@@ -208,10 +221,10 @@ class PackageLauncher(Launcher):
         if backend not in self._cleared_homes:
             self._cleared_homes.add(backend)
             trio.lowlevel.spawn_system_task(self._clear_homes, config(), backend, spec, old)
-        # The lock would withhold the tools of another version than the one that it was made for.
-        is_held = backend in self._lock.backends and not pins.locked_version(spec, locked)
-        wanted = old.release if is_held else [*pins.fitting(releases, spec, locked), old.release][0]
-        newest = [*pins.fitting(releases, spec, None), wanted][0]  # A lock may name it next.
+        wanted = pins.choose(releases, spec, locked) or old.release
+        if backend in self._lock.backends and not (locked and locked.package == spec.text):
+            wanted = old.release  # The lock names no version, and would withhold another's tools.
+        newest = pins.choose(releases, spec) or wanted  # A lock may name it next.
         new = old
         try:
             if wanted != old.release:
@@ -230,13 +243,17 @@ class PackageLauncher(Launcher):
     async def _fetch(self, config: Config, backend: str, release: Release) -> Installation:
         return await self.repeat((await self.installer_for(config, backend))[1], release)
 
-    async def _await_retry(self, known: dict[str, list[Release]]) -> None:
+    async def _await_retry(self, known: dict[str, Pins]) -> None:
         with trio.move_on_after(RETRY_SECONDS), suppress(Refused, UserError):
             while await self._store.transact(pins.read_all) == known:
                 await trio.sleep(POLL_SECONDS)
 
-    async def _remove_unused(self, config: Config, known: dict[str, list[Release]]) -> None:
-        used = {each.id for name in config.settings.backends for each in known.get(name, [])}
+    async def _remove_unused(self, config: Config, known: dict[str, Pins]) -> None:
+        used = {
+            each.id
+            for name in known.keys() & config.settings.backends
+            for each in known[name].releases
+        }
         used.update(each.release.id for each in self.in_use.values())
         await trio.to_thread.run_sync(installer.remove_unused, config.settings.state_dir, used)
 
@@ -264,11 +281,22 @@ def package_of(config: Config, plan: LaunchPlan) -> PackageSpec | None:
     return None if spec is None or is_local(spec, Path(plan.command[0]), cwd) else spec
 
 
+def _require_no_copy(config: Config, plan: LaunchPlan) -> None:
+    """A launcher that runs as it is written would not see the data in the home's copy."""
+    copy, is_catalogs = plan.home / COPY, plan.home.name == CATALOG
+    if not is_catalogs and fetches(config.settings.backends[plan.backend]) and copy.exists():
+        raise UserError(
+            f"its package is no longer installed once, and so would not find any data in {copy};"
+            " undo that change, or move what is needed out of that folder and delete it"
+        )
+
+
 def _from_installation(
     plan: LaunchPlan, spec: PackageSpec, installation: Installation, dry: bool
 ) -> LaunchPlan:
     """The plan with the package's program in place of its launcher."""
-    release, env = installation.release, dict(plan.env)
+    release = installation.release
+    env = {name: value for name, value in plan.env if not is_login(name, value)}
     folder, copies = folder_of(plan.state_dir, release), plan.home / (DRY_COPY if dry else COPY)
     top, copy = folder / installation.top, copies / "top" / release.name
     links = {plan.home / ".cache" / n: folder / "downloads" / n for n in installation.downloads}

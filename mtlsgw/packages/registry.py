@@ -8,6 +8,7 @@ import configparser
 import netrc
 import os
 import re
+import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +17,10 @@ from typing import NamedTuple
 from mtlsgw.packages.spec import PackageSpec
 from pki.errors import UserError
 
-NPM_LOGIN = re.compile(r"_auth|_password|keyfile|\botp\b|://[^/\s]*@", re.IGNORECASE)
+LOGIN = re.compile(r"_auth|_password|keyfile|\botp\b|://[^/\s]*@", re.IGNORECASE)
 # uv's variables that name the host's own folders, or that have nothing to do with installing.
 UV_OWN = re.compile(r"UV_(\w*_DIR|LINK_MODE|ENV_FILE|NO_CACHE|PUBLISH_\w+)")
+UV_INDEXES = ("index", "default-index", "index-url", "i", "extra-index-url", "no-index")
 # pip's settings, and their names and separators in uv, which does not read pip's.
 PIP_TO_UV = {
     "index-url": ("UV_DEFAULT_INDEX", " "),
@@ -35,10 +37,18 @@ class RegistrySettings(NamedTuple):
     files: dict[str, str]
 
 
-def registry_settings(spec: PackageSpec, own: Mapping[str, str]) -> RegistrySettings:
-    """The host's settings. Those in `own`, the backend's environment, go before them."""
+def registry_settings(
+    spec: PackageSpec, own: Mapping[str, str], cwd: Path | None = None
+) -> RegistrySettings:
+    """The host's settings. The backend's own environment and `cwd` go before them."""
     variables = {**os.environ, **own}
-    return _for_npm(variables) if spec.installer == "npm" else _for_uv(variables, spec)
+    return _for_npm(variables, cwd) if spec.installer == "npm" else _for_uv(variables, spec)
+
+
+def is_login(name: str, value: str) -> bool:
+    """Whether a variable is an installer's, and holds a login. No server needs that."""
+    is_installers = name.upper().startswith(("NPM_CONFIG_", "UV_", "PIP_"))
+    return is_installers and bool(LOGIN.search(f"{name}={value}"))
 
 
 def without_logins(settings: RegistrySettings) -> RegistrySettings:
@@ -46,29 +56,40 @@ def without_logins(settings: RegistrySettings) -> RegistrySettings:
     lines = settings.files[".npmrc"].splitlines(keepends=True)
     env = {k: v for k, v in settings.env.items() if k.lower().startswith("npm_config_")}
     return RegistrySettings(
-        {name: value for name, value in env.items() if not NPM_LOGIN.search(f"{name}={value}")},
-        {".npmrc": "".join(line for line in lines if not NPM_LOGIN.search(line))},
+        {name: value for name, value in env.items() if not is_login(name, value)},
+        {".npmrc": "".join(line for line in lines if not LOGIN.search(line))},
     )
 
 
-def _for_npm(variables: Mapping[str, str]) -> RegistrySettings:
+def _for_npm(variables: Mapping[str, str], cwd: Path | None) -> RegistrySettings:
     env = {k: v for k, v in variables.items() if k.lower().startswith("npm_config_")}
     named = [env.pop(name) for name in list(env) if name.lower() == "npm_config_userconfig"]
     npmrc = _read(named[-1] if named else "~/.npmrc")
+    npmrc += "\n" + _read(f"{cwd}/.npmrc") if cwd else ""  # A later line wins.
     used = re.findall(r"\$\{(\w+)\??\}", npmrc)  # As in `_authToken=${NPM_TOKEN}`.
-    env |= {name: os.environ[name] for name in used if name in os.environ}
+    env |= {name: variables[name] for name in used if name in variables}
     return RegistrySettings(env, {".npmrc": npmrc})
 
 
 def _for_uv(variables: Mapping[str, str], spec: PackageSpec) -> RegistrySettings:
     env = {k: v for k, v in variables.items() if k.startswith("UV_") and not UV_OWN.fullmatch(k)}
     folder = variables.get("XDG_CONFIG_HOME", "~/.config")
-    toml = _read(env.pop("UV_CONFIG_FILE", f"{folder}/uv/uv.toml"))
-    stated = [toml, _read("/etc/uv/uv.toml"), *env, *spec.options]
-    if not any("index" in text.lower() for text in stated):
+    files = env.pop("UV_CONFIG_FILE", f"{folder}/uv/uv.toml"), "/etc/uv/uv.toml"
+    stated = {name[3:].lower().replace("_", "-") for name in env}
+    stated.update(option.partition("=")[0].lstrip("-") for option in spec.options)
+    if stated.union(*map(_keys_of, files)).isdisjoint(UV_INDEXES):
         env = _from_pip(variables, folder) | env
-    mentioned = " ".join([*stated, *env.values(), *spec.packages])
-    return RegistrySettings(env, {".config/uv/uv.toml": toml, ".netrc": _logins_for(mentioned)})
+    own, system = map(_read, files)
+    mentioned = " ".join([own, system, *env.values(), *spec.options, *spec.packages])
+    logins = _logins_for(mentioned, variables.get("NETRC", "~/.netrc"))
+    return RegistrySettings(env, {".config/uv/uv.toml": own, ".netrc": logins})
+
+
+def _keys_of(file: str) -> set[str]:
+    try:
+        return set(tomllib.loads(_read(file)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"cannot understand {file}: {error}") from None
 
 
 def _from_pip(variables: Mapping[str, str], folder: str) -> dict[str, str]:
@@ -87,12 +108,12 @@ def _from_pip(variables: Mapping[str, str], folder: str) -> dict[str, str]:
     return env
 
 
-def _logins_for(settings: str) -> str:
-    """The entries of ~/.netrc for the hosts of the URLs in `settings`."""
+def _logins_for(settings: str, file: str) -> str:
+    """The entries of a netrc file for the hosts of the URLs in `settings`."""
     hosts = set(re.findall(r"://(?:[^/@\s]*@)?([\w.-]+)", settings))
     with suppress(FileNotFoundError):
         try:
-            entries = netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))).hosts
+            entries = netrc.netrc(os.path.expanduser(file)).hosts
         except netrc.NetrcParseError as error:
             raise UserError(f"cannot understand line {error.lineno} of {error.filename}") from None
         return "".join(

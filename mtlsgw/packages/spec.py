@@ -32,7 +32,7 @@ OPTIONS: dict[Installer, Options] = {
         ignored="-y --yes -q --quiet -s --silent --prefer-online --prefer-offline --no-fund"
         " --no-audit --no-update-notifier",
         flags="--ignore-scripts --legacy-peer-deps",
-        valued="--registry --userconfig --loglevel --before",
+        valued="--registry --loglevel --before",
         package="-p --package",
     ),
     "uv": Options(
@@ -53,6 +53,11 @@ SPELLINGS: dict[tuple[str, ...], Installer] = {
     ("uvx",): "uv",
     ("uv", "tool", "run"): "uv",
 }
+# Options that change where or how a package is fetched, and not what is installed.
+TRANSPORT = re.compile(
+    r"--(loglevel|(@.*:)?registry|(default-|extra-)?index(-url)?|native-tls|system-certs"
+    r"|allow-insecure-host|keyring-provider|refresh-package)(=|$)"
+)
 # Programs that fetch a package at each start, wherever they stand in a command.
 FETCHERS = re.compile(
     r"(?<![\w.-])(npx|uvx|bunx|pnpx|(pnpm|yarn) dlx|npm (exec|x)|pipx run|uv tool run)(?![\w./-])"
@@ -73,19 +78,26 @@ class PackageSpec(msgspec.Struct, frozen=True):
     @property
     def key(self) -> str:
         """Equal for commands that would install and run the same."""
-        what = self.installer, self.packages, self.options, self.executable
+        packages = [each.removesuffix("@latest") for each in self.packages]
+        options = [each for each in self.options if not TRANSPORT.match(each)]
+        what = self.installer, packages, options, self.executable
         return hashlib.sha256(msgspec.json.encode(what)).hexdigest()[:32]
 
     @property
     def text(self) -> str:
         """For people. It leaves out any login in a URL."""
-        return re.sub(r"(?<=://)[^/@\s]+@", "", " ".join(self.packages))
+        return without_login(" ".join(each.removesuffix("@latest") for each in self.packages))
 
     @property
     def floats(self) -> bool:
         """Whether it names one package, and leaves its version open."""
         name = NPM_NAME if self.installer == "npm" else rf"{PYTHON_NAME}(\[.*\])?"
         return len(self.packages) == 1 and bool(re.fullmatch(f"{name}(@latest)?", self.packages[0]))
+
+    def leaves_open(self, name: str) -> bool:
+        """Whether it allows every version of the package of this name."""
+        own = re.sub(r"\[.*", "", self.text)
+        return self.floats and re.sub(r"[-_.]+", "-", own.lower()) == re.sub(r"[_.]", "-", name)
 
     def at(self, version: str) -> tuple[str, ...]:
         """The packages to install for this version. A URL or a list of packages stays as it is."""
@@ -94,6 +106,10 @@ class PackageSpec(msgspec.Struct, frozen=True):
         if found is None or len(self.packages) > 1:
             return self.packages
         return (f"{found[1]}{'@' if self.installer == 'npm' else '=='}{version}",)
+
+
+def without_login(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
 
 
 def recognise(backend: Backend) -> PackageSpec | None:
@@ -107,10 +123,14 @@ def recognise(backend: Backend) -> PackageSpec | None:
     return None
 
 
+def fetches(backend: Backend) -> bool:
+    """Whether its command seems to fetch a package."""
+    return bool(FETCHERS.search(" ".join(backend.command)))
+
+
 def fetches_at_each_start(backend: Backend) -> bool:
-    """Whether its command seems to fetch a package, although `recognise` does not take it."""
-    fetches = FETCHERS.search(" ".join(backend.command))
-    return bool(fetches) and backend.install != "off" and recognise(backend) is None
+    """Whether it does so although the operator may expect the package to be installed once."""
+    return fetches(backend) and backend.install != "off" and recognise(backend) is None
 
 
 def is_local(spec: PackageSpec, launcher: Path, cwd: Path | None) -> bool:

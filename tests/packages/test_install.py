@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -166,7 +167,7 @@ def test_a_locked_backend_switches_with_its_lock(gateway, registry, lock_is):
     alice = start(gateway, NPX)
     assert gateway.run("lock").returncode == 0
     lock = json.loads((path := gateway.site / "tools.lock").read_text())
-    assert lock["packages"] == {"b": {"package": "@corp/notes@latest", "version": "1.0.0"}}
+    assert lock["packages"]["b"].items() >= {"package": "@corp/notes", "version": "1.0.0"}.items()
     if lock_is == "from 0.1.0":
         path.write_text(json.dumps({"version": 1, "backends": lock["backends"]}))
     assert gateway.reload()
@@ -177,7 +178,47 @@ def test_a_locked_backend_switches_with_its_lock(gateway, registry, lock_is):
         assert {answer.json["version"] for answer in answers} == {"1.0.0"}
         assert gateway.reload()
         eventually(lambda: answers[-1].json["version"] == "2.0.0")
+        registry.publish_helper(2)
+        assert "new dependencies" in upgrade(gateway)[1]
+        assert gateway.run("lock", "--check").returncode == 0 and versions(alice) == ("2.0.0", 1)
+        assert gateway.reload() and versions(alice) == ("2.0.0", 2)
     assert [answer for answer in answers if answer.reason] == []
+
+
+def test_no_rename_and_no_edit_of_options_changes_the_version(gateway, registry):
+    alice = start(gateway, ["npx", "@corp/notes"], "a")
+
+    def version_after(name, *options):
+        assert gateway.reload(backends={name: {"command": ["npx", *options, "@corp/notes"]}})
+        eventually(alice.tools, 120)
+        return versions(alice)[0]
+
+    registry.publish("2.0.0")
+    assert version_after("b") == version_after("b", "--loglevel=error") == "1.0.0"
+    assert version_after("b", "--legacy-peer-deps") == "1.0.0" and upgrade(gateway)[0] == 0
+    assert version_after("c", "--legacy-peer-deps") == version_after("c") == "2.0.0"
+
+
+@pytest.mark.parametrize("where", ["global", "cwd"])
+def test_every_npmrc_counts(gateway, registry, tmp_path, monkeypatch, where):
+    """The user's own names a registry that has nothing."""
+    (folder := tmp_path / where / "etc").mkdir(parents=True)
+    own = Path.home() / ".npmrc"
+    settings = "@corp:" + own.read_text() + f"registry={registry.url}/npm/"
+    (folder / ("npmrc" if where == "global" else ".npmrc")).write_text(settings)
+    own.write_text("" if where == "global" else f"registry={registry.url}/nothing/")
+    monkeypatch.setenv("npm_config_prefix", str(folder.parent))
+    monkeypatch.delenv("CORP_TOKEN")
+    (folder / "npmrc").write_text(settings.replace("${CORP_TOKEN}", TOKEN) * (where == "global"))
+    alice = start(gateway, NPX, cwd=str(folder), env={"CORP_TOKEN": TOKEN})
+    assert versions(alice) == ("1.0.0", 1)
+
+
+def test_an_interrupted_installer_leaves_no_login(gateway, registry):
+    (left := gateway.state / "packages" / "0123" / "home").mkdir(parents=True)
+    (left / ".npmrc").write_text(TOKEN)
+    start(gateway, NPX)
+    eventually(lambda: not left.parent.exists())
 
 
 def test_a_new_gateway_installs_the_version_in_its_lock(gateway, registry, command, tmp_path):
@@ -223,3 +264,6 @@ def test_data_that_a_launcher_kept_in_its_cache_survives(gateway, registry, comm
     caches = [*caches[:2], "-type", "f", "(", *caches[2:], ")", "-not", "-path", "*/_logs/*"]
     eventually(lambda: len(subprocess.check_output(caches).split()) <= 3)  # npm's time stamps.
     assert gateway.client("bob").call("note").json["notes"] == "bob"
+    assert gateway.reload(backends={"b": {"command": command, "env": env, "install": "off"}})
+    assert gateway.client("bob").call("note").reason == "backend_unavailable"
+    assert "would not find any data in" in gateway.log

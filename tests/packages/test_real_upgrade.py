@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 PACKAGE = "@modelcontextprotocol/server-filesystem"
 
 
-@pytest.mark.parametrize("how", ["upgrade", "edit and reload"])
+@pytest.mark.parametrize("how", ["upgrade", "upgrade under a lock", "edit and reload"])
 def test_nothing_gets_past_a_rule_at_any_moment(gateway, launchers, how):
     (public := gateway.folder / "docs" / "public").mkdir(parents=True)
     (public / "note").write_text("welcome")
@@ -19,18 +19,19 @@ def test_nothing_gets_past_a_rule_at_any_moment(gateway, launchers, how):
     def backends(package):
         return {"b": {"command": ["npx", "-y", package, str(public.parent)], "tools": rules}}
 
-    if how == "upgrade":  # A lock's version is the first pin, though the command names none.
+    if "upgrade" in how:  # A lock's version is the first pin, though the command names none.
         lock = f'{{"package": "{PACKAGE}", "version": "2025.3.28"}}'
         content = f'{{"version": 2, "backends": {{}}, "packages": {{"b": {lock}}}}}'
         (gateway.site / "tools.lock").write_text(content)
     # With today's dependencies, the old version's schemas are empty.
-    first = backends(PACKAGE if how == "upgrade" else f"{PACKAGE}@2025.3.28")
+    first = backends(PACKAGE if "upgrade" in how else f"{PACKAGE}@2025.3.28")
     first["b"]["env"] = {"npm_config_before": "2025-04-15"}
     gateway.start(backends=first)
     alice, answers, is_over = gateway.client("alice"), [], []
     eventually(alice.tools, 300)
     (gateway.site / "tools.lock").unlink(missing_ok=True)
     del first["b"]["env"]
+    assert "lock" not in how or gateway.run("lock").returncode == 0
     assert gateway.reload(backends=first, limits={"rate": "100000/s"})
     assert "read_text_file" not in alice.tools()
 
@@ -43,11 +44,12 @@ def test_nothing_gets_past_a_rule_at_any_moment(gateway, launchers, how):
 
     prying = alice.in_background(pry)
     try:
-        if how == "upgrade":
+        if "upgrade" in how:
             status, said = upgrade(gateway)
             assert status == 0 and "b/read_text_file: added" in said and "mtlsgw accept" in said
+            assert gateway.reload()
         else:
-            assert gateway.reload(backends=backends(f"{PACKAGE}@latest"))
+            assert gateway.reload(backends=backends(f"{PACKAGE}@2026.8.31"))
         eventually(lambda: "read_text_file" in str(gateway.audit(event="catalogue")[1:]), 300)
         assert gateway.client("bob").call("read_text_file", path=str(private)).reason
     finally:

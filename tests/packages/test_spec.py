@@ -2,7 +2,7 @@
 
 import pytest
 
-from mtlsgw.packages.registry import registry_settings, without_logins
+from mtlsgw.packages.registry import is_login, registry_settings, without_logins
 from mtlsgw.packages.spec import fetches_at_each_start, is_local, recognise
 from mtlsgw.settings.backend import Backend
 
@@ -49,7 +49,7 @@ def test_what_is_uncertain_runs_as_it_is_written_with_a_warning(line):
 
 
 def test_only_what_changes_the_installation_changes_its_key():
-    lines = ["npx a", "npx -y a x", "npm exec -- a", "npx a@1", "uvx a", "npx --registry=r a"]
+    lines = ["npx a", "npx -y a@latest x", "npx --registry=r a", "npx a@1", "uvx a", "uvx -w b a"]
     keys = [recognise(backend(line)).key for line in lines]
     assert len(set(keys[:3])) == 1 and len(set(keys)) == 4
 
@@ -95,3 +95,5 @@ def test_each_installer_gets_only_its_own_logins(tmp_path, monkeypatch):
     assert uv.env["UV_DEFAULT_INDEX"] == "https://pypi.corp/s" and "UV_CACHE_DIR" not in uv.env
     assert uv.files[".netrc"] == 'machine pypi.corp login "" password "a"\n'
     assert registry_settings(spec, {"UV_INDEX": "https://own"}).env == {"UV_INDEX": "https://own"}
+    assert "UV_DEFAULT_INDEX" in registry_settings(spec, {"UV_INDEX_STRATEGY": "first-index"}).env
+    assert is_login("UV_INDEX", "https://me:pw@own") and not is_login("DB", "https://me:pw@own")
