@@ -253,11 +253,15 @@ class Trust:
                 await self.blocklist.catch_up()
 
     async def _follow_crls(self) -> None:
-        while True:
-            await trio.sleep(FOLLOW_SECONDS)
-            with suppress(Refused):
-                await self._crls.catch_up()
-            await self._crls.save()
+        try:
+            while True:
+                await trio.sleep(FOLLOW_SECONDS)
+                with suppress(Refused):
+                    await self._crls.catch_up()
+                await self._crls.save()
+        finally:  # A revocation that has just been fetched must outlast a stop.
+            with trio.move_on_after(RETRY_SECONDS, shield=True):
+                await self._crls.save()
 
     def _log_warnings(self, now: float) -> None:
         """Log each when it appears, and again daily for as long as it holds."""

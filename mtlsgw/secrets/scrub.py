@@ -107,9 +107,10 @@ class Scrubber:
     def __init__(self, secrets: Iterable[str]) -> None:
         secrets = set(secrets)
         self._given = frozenset(secrets)
-        secrets |= {inner for secret in secrets for inner in _inner_secrets(secret)}
+        inner = {found for secret in secrets for found in _inner_secrets(secret)}
+        secrets |= inner
         parts = {line.strip() for secret in secrets for line in secret.splitlines()} - secrets
-        whole = [form for secret in secrets for form in _forms(secret)]
+        whole = [form for secret in secrets for form in _forms(secret, secret not in inner)]
         in_parts = [_plain_form(part) for part in parts if len(part) >= SHORTEST_PART]
         self._for_long, self._for_short = _with_anchors(whole), _with_anchors(whole + in_parts)
         self._prefilter = Matcher([*self._for_short[1], *ESCAPE_STARTS])
@@ -170,9 +171,11 @@ class Matcher:
 # The forms that a secret can take.
 
 
-def _forms(secret: str) -> list[Form]:
+def _forms(secret: str, may_be_word: bool) -> list[Form]:
+    """What stands after `Bearer`, or as a URL's password, is a secret whatever it looks like."""
     texts, blobs = {secret, secret.replace(" ", "+")}, set(_base64_forms(secret.encode()))
-    forms, needs_label = [*map(_plain_form, texts), *map(_blob_form, blobs)], is_common_text(secret)
+    forms = [*map(_plain_form, texts), *map(_blob_form, blobs)]
+    needs_label = may_be_word and is_common_text(secret)
     return [form._replace(needs_label=needs_label) for form in forms if form.text]
 
 

@@ -434,7 +434,7 @@ def test_records_keep_the_names_of_format_1():
     )
     assert names(Approval) == (
         "id subject names own_name contested size requested expires state decision run outcome"
-        " earlier certificate person"  # The last two are optional, and 0.1.0 ignores them.
+        " earlier certificate person program"  # The last three are optional; 0.1.0 ignores them.
     )
     assert names(Round) == "expires state parked run number ticket"
     kinds = (idempotency.KIND, idempotency.KEYS, idempotency.RESULTS, approvals.LATEST)

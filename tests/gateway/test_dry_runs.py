@@ -71,7 +71,8 @@ def test_explain_takes_the_zip_that_the_ca_made(gateway):
 def test_a_draft_with_the_live_state_has_no_effect_on_the_live_gateway(gateway):
     alice = gateway.start(backends={"b": gateway.backend()}).client("alice")
     assert alice.call("echo").reason is None
-    eventually(lambda: any(kind.startswith("keys_seen") for kind, *_ in stored(gateway)))
+    for awaited in ("keys_seen", "recent-use"):  # The call causes these in the background.
+        eventually(lambda: any(kind.startswith(awaited) for kind, *_ in stored(gateway)))  # noqa: B023
     before, bob = stored(gateway), gateway.issue("bob", tools=["echo"])
     draft = {"lock_file": "draft.lock", "backends": {"b": gateway.backend("--tools", "echo")}}
     (gateway.site / "draft.yaml").write_text(yaml.safe_dump(gateway.settings | draft))

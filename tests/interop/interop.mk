@@ -6,8 +6,9 @@ COPY_JARS := org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-depende
 
 .PHONY: interop
 
-interop: .tools/conformance/installed .tools/interop-go/client .tools/interop-java/Client.class
-interop: .venv/installed .tools/interop-npm/installed .tools/interop-pypi/installed ## Test published MCP clients and servers
+INTEROP_CLIENTS := .tools/conformance/installed .tools/interop-go/client .tools/interop-java/Client.class
+
+interop: .venv/installed $(INTEROP_CLIENTS) .tools/interop-npm/installed .tools/interop-pypi/installed ## Test published MCP clients and servers
 	$(BIN)/pytest -q -m outside tests/interop
 
 .tools/interop-npm/installed: tests/interop/interop.mk | .tools/node/bin/node

@@ -14,4 +14,4 @@ def test_the_preview_says_that_the_caller_is_blocked(site, gateway, blocked):
     bob, admin = Visitor(gateway, "approver"), gateway.client("root", roles=Role.ADMIN)
     assert "runs once" in bob.get(address).text
     assert admin.http.post("/api/v1/block", json={"name": blocked}).status_code == 200
-    assert "its caller is blocked" in bob.get(address).text
+    assert "its caller's name is blocked" in bob.get(address).text

@@ -43,7 +43,8 @@ def web(site, monkeypatch):
         web.shutdown()
 
 
-async def test_a_url_is_polled_and_what_it_said_outlives_it(site, web):
+async def test_a_url_is_polled_and_what_it_said_outlives_it(site, web, monkeypatch):
+    monkeypatch.setattr("mtlsgw.identity.trust.FOLLOW_SECONDS", 3600)  # So the stop must save it.
     alice, bob = site.ca.issue("alice"), site.ca.issue("bob")
     await site.start(crl=[web.url], poll=0.02)
     assert await site.request(bob) is None

@@ -43,7 +43,11 @@ class Caller:
         self.reader, self.writer = await asyncio.open_connection(url.hostname, url.port, ssl=tls)
         self.http = (Http2 if self.http2 else Http1)(self.reader, self.writer, url)
         self.client = Client(self.http, self.modern)
-        await self.client.open()
+        try:
+            await self.client.open()
+        except BaseException:
+            self.vanish()
+            raise
         return self
 
     def vanish(self):
