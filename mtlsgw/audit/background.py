@@ -9,6 +9,7 @@ thread that gives way to calls, and reads only the parts that changed since the 
   So every pass finds a loss again, until the records are back or their retention has ended.
 
 Rotation and pruning can mislead one pass, so damage counts once two passes in a row have found it.
+After a fleet's database was restored, a loss counts once the nodes have had time to ship again.
 """
 
 import logging
@@ -26,6 +27,7 @@ from mtlsgw.audit.format import rotated_files
 from mtlsgw.audit.passes import VerificationPass
 from mtlsgw.audit.writer import AuditLog
 from mtlsgw.protocol.refusals import Refused
+from mtlsgw.store.heartbeat import seconds_since_repair
 from mtlsgw.store.keys import Keys
 from mtlsgw.store.records import Transaction
 from mtlsgw.store.store import Store
@@ -41,6 +43,7 @@ HEADS_FILE = "audit-heads.json"  # In the state folder of a fleet's node.
 LOOK_SECONDS = 5  # Between looks for a file that was removed or changed.
 SHORTEST_PAUSE = 0.2  # Seconds before a pass that is wanted at once.
 PATIENCE_SECONDS = 3  # How long a status request waits for such a pass.
+RESHIP_SECONDS = 120  # For the nodes to ship again what a restored database lacks.
 PAUSE_FACTOR = 50  # The pause after a pass, over the time of the work that each pass repeats.
 
 READ_ERRORS = (Refused, UserError, OSError)
@@ -63,6 +66,7 @@ class BackgroundVerifier:
         self._stored: dict[str, Damage] = {}  # As last read from the store.
         self._found: dict[str, Damage] = {}  # What the last pass found, and had found before.
         self._suspected: set[str] = set()  # What only the last pass found.
+        self._awaited_since: float | None = None  # While losses may still be shipped again.
         self._reports: dict[Hashable, PartReport] = {}
         self._doubted: set[int] = set()  # Records whose parts the next pass must read again.
         self._outline: Hashable = None
@@ -85,7 +89,7 @@ class BackgroundVerifier:
             return "damaged"
         if self.error:
             return "unverified"
-        if not self._settled.is_set():
+        if self._awaited_since is not None or not self._settled.is_set():
             return "verifying"
         return "accepted" if self._found else "intact"
 
@@ -212,15 +216,37 @@ class BackgroundVerifier:
         result = VerificationPass(self._place, now, earlier)
         await trio.to_thread.run_sync(check, self.disk_copy())
         repeated = time.monotonic() - started - result.spent_once
+        await self._await_shipping(result)
         self._adopt(result)
         if self._suspected:
             self._want_pass()
         else:
             await self._save_heads(result.heads, stored_heads)
         await self._save_damage(result.damage, stored)
+        if self._awaited_since is not None:
+            self.error = None
+            return 0
         if not self._suspected:
             self.verified, self.error, self.unsigned = began, None, result.unsigned
         return repeated
+
+    async def _await_shipping(self, result: VerificationPass) -> None:
+        """Just after a repair, leave out new losses that can still end. Their heads are kept."""
+        known = self._found | self._stored
+        losses = [id for id, each in result.damage.items() if each.can_end and id not in known]
+        since = time.monotonic() if self._awaited_since is None else self._awaited_since
+        if (
+            losses
+            and not self._suspected.intersection(losses)
+            # Our own clock bounds the wait too, since anyone with the database can note a repair.
+            and time.monotonic() - since < RESHIP_SECONDS
+            and await self._store.transact(seconds_since_repair) < RESHIP_SECONDS
+        ):
+            self._awaited_since = since
+            for id in losses:
+                del result.damage[id]
+        else:
+            self._awaited_since = None
 
     def _adopt(self, result: VerificationPass) -> None:
         known, found = self._found | self._stored, result.damage

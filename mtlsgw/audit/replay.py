@@ -59,6 +59,11 @@ def verifies(reader: Reader, start: int, key: Ed25519PublicKey) -> bool:
     return report.ok and report.first <= max(start, report.kept_from)
 
 
+def reaches_back(reader: Reader, start: int) -> bool:
+    """Whether the log still has record `start`. Acts in a part that was pruned are unknown."""
+    return reader.summary().first.seq <= max(start, 1)
+
+
 def read_acts(reader: Reader, start: int, verified: bool) -> list[Act]:
     """The acts that ended at or after record `start`, oldest first. This blocks.
 
@@ -80,22 +85,28 @@ def read_acts(reader: Reader, start: int, verified: bool) -> list[Act]:
     return acts
 
 
-def replay_blocks(records: Transaction, acts: Iterable[Act]) -> None:
+def replay_blocks(records: Transaction, acts: Iterable[Act]) -> list[str]:
     """Bring the blocks up to date with these acts. Hold the lock `blocks.KIND`.
 
     No block is narrowed, and an unblock lifts only the very block that it lifted before. So the
     nodes of a fleet can replay their logs in any order, and more than once.
+
+    Returns the targets that stay blocked although their last act is an unblock.
     """
+    last: dict[str, str] = {}
     replayed: dict[str, float] = {}
     for decision, result in acts:
         at = result.block_at if result else None
         for entry in _blocks_of(decision, at):
             target = blocks.target_of(entry)
+            if decision.method in (BLOCK, UNBLOCK):
+                last[target] = decision.method
             if decision.method == BLOCK:
                 blocks.put_back(records, [entry])
                 replayed[target] = entry["at"]
             elif decision.method == UNBLOCK:  # Version 0.1.0 did not record `block_at`.
                 blocks.lift_if_same(records, target, at or replayed.get(target))
+    return [target for target in blocks.read_blocks(records) if last.get(target) == UNBLOCK]
 
 
 def _records(reader: Reader, start: int, stop: int, text: bytes) -> Iterator[LoggedRecord]:

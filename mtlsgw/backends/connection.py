@@ -32,6 +32,14 @@ def never_sent(backend: str, why: str) -> NeverSent:
     return NeverSent(Reason.BACKEND_UNAVAILABLE, message, detail=why)
 
 
+def timed_out(backend: str, sent: bool) -> Refused:
+    """Never a NeverSent: its time is up, so the gateway does not send it again."""
+    if sent:
+        return unanswered(backend, "it did not answer in time", TimedOut)
+    message = f"Backend {backend} was too busy to read the call in time; the call did not run."
+    return Refused(Reason.BACKEND_UNAVAILABLE, message, detail="it did not read the call in time")
+
+
 def unanswered(backend: str, why: str, kind: type[Unanswered] = Unanswered) -> Unanswered:
     message = (
         f"Backend {backend} took the call, but {why}. It may or may not have run:"

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import msgspec
 
 from mtlsgw.backends import parsing
-from mtlsgw.backends.connection import BackendConnection, TimedOut, never_sent, unanswered
+from mtlsgw.backends.connection import BackendConnection, never_sent, timed_out, unanswered
 from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.output import OutputLogger
 from mtlsgw.identity.caller import Caller
@@ -81,7 +81,7 @@ class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
 
     __slots__ = (
         *("deadline", "id", "last_byte", "method_size", "offered", "on_change", "pending"),
-        *("request", "revalidate", "rpc"),
+        *("request", "revalidate", "rpc", "sent"),
     )
 
     def __init__(self, rpc: "RpcClient", seconds: float, request: Request | None) -> None:
@@ -95,6 +95,7 @@ class Call(Mailbox[Reply | Refused | ServerRequest | Json]):
         self.on_change: Callable[[], None] | None = None  # Told when `awaits` may have changed.
         self.revalidate: Callable[[], Awaitable[bool]] | None = None  # Its permit's.
         self.last_byte = self.method_size = 0
+        self.sent = True  # False once it is certain that the backend will never act on it.
 
     @property
     def failed(self) -> bool:
@@ -263,6 +264,7 @@ class RpcClient:
         ending = b'ping"}'.ljust(call.method_size + 2)
         if in_time := (offset := call.last_byte - len(ending)) >= self._connection.written:
             self._connection.overwrite(offset, ending)
+            call.sent = False
         return in_time
 
     async def before_resuming(self) -> None:
@@ -409,7 +411,7 @@ class RpcClient:
         late = [call for call in self.calls.values() if call.deadline <= now]
         for call in late:
             call.cancel()
-            call.fail(unanswered(self.backend, "it did not answer in time", TimedOut))
+            call.fail(timed_out(self.backend, call.sent))
         return bool(late)
 
     def close(self, why: str) -> None:
@@ -420,8 +422,8 @@ class RpcClient:
         """
         calls, self.calls, self._closed = self.calls, {}, why
         for call in calls.values():
-            unread = call.last_byte > self._connection.written
-            call.fail((never_sent if unread else unanswered)(self.backend, why))
+            call.sent = call.last_byte <= self._connection.written
+            call.fail((unanswered if call.sent else never_sent)(self.backend, why))
 
     def _fail(self, id: int | None, why: str) -> None:
         if (call := self.calls.pop(id or 0, None)) and call.request:

@@ -232,7 +232,10 @@ class BackendSession:
             and not self.ready
             and any(s.ready for s in self._sessions.others(self) if s.owner.caller and not s.ended)
         ):
-            why += " while another copy ran; if it allows only one, set `shared: true`"
+            why += (
+                " while another copy ran. Look for the cause in its log. Only if that shows that it"
+                " allows one copy, and all callers may see each other's data, use `shared: true`"
+            )
         message = f"Backend {self.backend.name} is not available: {why}. The call did not run."
         self.end(why, Refused(Reason.BACKEND_UNAVAILABLE, message, detail=why))
 

@@ -2,7 +2,7 @@
 
 Only the unpacked backup is changed. The present state may be damaged, gone, older than the backup,
 or another gateway's. Whatever can be read of it only ever restricts the backup further, except
-that a block is lifted where the log shows that this very block was.
+that a block is lifted where the log, or a newer store, shows that this very block was.
 """
 
 import shutil
@@ -42,7 +42,7 @@ NOT_COPIED = (
     *(crl_store.HEADERS, crl_store.SERIALS),
 )
 # These are true only of a state that went on from the backup.
-ONLY_IF_NEWER = (*APPROVAL_KINDS, HEADS)
+ONLY_IF_NEWER = (*APPROVAL_KINDS, HEADS, blocks.LIFTED)
 # One of these that does not open under the backup's master key would refuse its calls.
 SEALED = (idempotency.KIND, idempotency.KEYS, idempotency.RESULTS)
 ROWS_AT_ONCE = 100
@@ -153,6 +153,7 @@ def evidence_since(started: float, present: Path, backup: Path, continues: bool)
         [act for each in found for act in each.acts],
         [execution for each in reversed(found) for execution in each.executions],
         all(each.verified for each in found),
+        all(each.complete for each in found),
     )
 
 
@@ -184,8 +185,21 @@ def carry_store(
     return not [part for part in parts if not read_store(present, part)]
 
 
+def carry_logouts(records: Transaction, present: Path) -> bool:
+    """Keep only the logins that the present, newer store has. Return whether it could be read."""
+
+    def carry(ours: Transaction) -> bool:
+        broker.withdraw_logins(records, ours)
+        return True
+
+    return bool(read_store(present, carry))
+
+
 def _carry_restrictions(records: Transaction, ours: Transaction, is_newer: bool) -> bool:
-    blocks.put_back(records, blocks.read_blocks(ours).values())
+    in_force = blocks.read_blocks(ours).values()
+    if is_newer:
+        blocks.lift_like(records, ours)
+    blocks.put_back(records, in_force)
     for name, at in broker.forgotten(ours).items():
         broker.note_forgotten(records, name, at)
     if is_newer:

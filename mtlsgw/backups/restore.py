@@ -12,8 +12,6 @@ the state folder, which no backend can read.
 import filecmp
 import hashlib
 import os
-import stat
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -112,14 +110,14 @@ def _finish(config: Config, say: Callable[[str], None]) -> Swap:
     swap = msgspec.json.decode((work / SWAP).read_bytes(), type=Swap)
     for path in swap.removed:
         if os.path.lexists(state_dir / path):
-            _move(path, state_dir, state_dir / swap.aside)
+            rollback.move(path, state_dir, state_dir / swap.aside)
     for path in swap.paths:
         if (work / UNPACKED / path).exists():
             # SQLite would apply the old store's write-ahead log to the new store.
             for old in (f"{path}-wal", f"{path}-shm", path) if path == STORE else (path,):
                 if os.path.lexists(state_dir / old):
-                    _move(old, state_dir, state_dir / swap.aside)
-            _move(path, work / UNPACKED, state_dir)
+                    rollback.move(old, state_dir, state_dir / swap.aside)
+            rollback.move(path, work / UNPACKED, state_dir)
     os.sync()
     try:
         with closing(AuditLog(state_dir, config.settings.audit, b"")) as log:
@@ -131,14 +129,6 @@ def _finish(config: Config, say: Callable[[str], None]) -> Swap:
     if (state_dir / swap.aside).exists():
         say(f"What it replaced is in {state_dir / swap.aside}; remove that when all works.")
     return swap
-
-
-def _move(path: str, source: Path, target: Path) -> None:
-    for parent in reversed(Path(path).parents):
-        (target / parent).mkdir(mode=0o700, exist_ok=True)
-    if stat.S_ISDIR((source / path).lstat().st_mode):
-        (source / path).chmod(0o700)  # A child can make its home read-only, and so unmovable.
-    (source / path).rename(target / path)
 
 
 @dataclass
@@ -175,8 +165,7 @@ class Draft:
             )
             for check in (*checks, "run `mtlsgw confirm`, to admit everyone"):
                 self._tell(check)
-        aside = f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        return Swap(1, file, self._when, aside, paths, self._removed)
+        return Swap(1, file, self._when, rollback.new_aside(), paths, self._removed)
 
     def _describe_origin(self) -> None:
         if not self._continues and self._replaces(key_path):
@@ -208,17 +197,25 @@ class Draft:
             return store.transact_here(self._update)
 
     def _update(self, records: Transaction) -> list[str]:
-        acts, executions, verified = self._evidence
+        acts, executions, _, complete = self._evidence
         encrypted, counter = EncryptedRecords(Keys.load(self._new)), self._counter()
         before = blocks.read_blocks(records)
-        replay.replay_blocks(records, acts)  # First, so that a later, narrower block stays so.
+        # First, so that a later, narrower block stays so.
+        doubted = replay.replay_blocks(records, acts)
         is_newer = self._continues and not self._replaces(master_path)
         is_newer &= carry.read_store(self._present, counter.has_gone_back) is False
         whole = carry.carry_store(records, encrypted, self._present, is_newer) and is_newer
-        after = blocks.read_blocks(records)
+        if is_newer and not complete:  # The log may lack a logout.
+            whole &= carry.carry_logouts(records, self._present)
+        after, now = (
+            blocks.read_blocks(records),
+            carry.read_store(self._present, blocks.read_blocks),
+        )
         self._tell("Secrets and logins go back to that time.")
         self._list("Blocked since, and kept", [t for t in after if after[t] != before.get(t)])
         self._list("Unblocked since", [target for target in before if target not in after])
+        again = doubted if now is None else [target for target in after if target not in now]
+        self._list("Blocked again, so unblock any that should not be", again)
         rollback.replay_removals(records, acts)
         for name, at in self._leave_out(broker.forgotten(records)).items():
             broker.forget(records, name, at)
@@ -231,7 +228,7 @@ class Draft:
                 " some later changes are unknown."
             )
             rollback.restore_executions(records, encrypted, self.config.settings, executions)
-            checks = rollback.checks(self._when, self._continues and verified)
+            checks = rollback.checks(self._when, self._continues and complete)
             restored.require_confirmation(records, checks)
         counter.mark_repaired(records)
         unconfirmed = restored.read(records)
@@ -330,7 +327,7 @@ class Draft:
         found = {name: homes for name in forgotten if (homes := homes_of(self._present, name))}
         for homes in found.values():
             self._set_aside(*homes)
-        self._list("Forgotten, so their present homes are removed", list(found))
+        self._list("Forgotten, so their present homes are set aside", list(found))
 
     def _set_aside(self, *paths: Path) -> None:
         """Those that the backup has too are set aside anyway."""

@@ -18,5 +18,5 @@ def command(api: Api, name: str, as_json: bool) -> None:
     if as_json:
         return echo_json(removed)
     click.echo("Removed from {name}: secrets {secrets}, homes {homes}.".format(**removed))
-    if not (removed["secrets"] or removed["homes"] or name.startswith("token/")):
-        click.echo("For someone who came with a token, block and forget token/SUBJECT.", err=True)
+    if warning := removed.get("warning"):
+        click.echo(f"Warning: {warning}", err=True)

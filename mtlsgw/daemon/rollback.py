@@ -2,15 +2,20 @@
 
 Approvals that were open may have been used or denied since, so they are voided. Blocks, removals
 of secrets and used keys come from the audit log. Each step is safe to repeat, and on any node.
+A repair acts on partial knowledge, so it never deletes a home.
 
 A fleet's node and a single gateway share `repair`, and a restore uses its steps.
 """
 
 import logging
 import math
+import os
+import stat
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -24,7 +29,7 @@ from mtlsgw.controls.idempotency import ExecutionKey, ExecutionTable, LoggedExec
 from mtlsgw.controls.records import EncryptedRecords, lock_of
 from mtlsgw.gateway.runtime import Runtime
 from mtlsgw.identity import blocks, restored
-from mtlsgw.sandbox.homes import remove_homes
+from mtlsgw.sandbox.homes import homes_of
 from mtlsgw.secrets import broker
 from mtlsgw.settings.model import Settings
 from mtlsgw.store.commits import CommitCounter, last_commit
@@ -53,13 +58,15 @@ class Evidence(NamedTuple):
     acts: list[replay.Act]
     executions: list[KeyedDecision]  # Newest first.
     verified: bool  # If not, some may be missing, and no act lifts a block.
+    complete: bool  # It verifies, and none of it was pruned.
 
 
 def read_evidence(reader: Reader, start: int, key: Ed25519PublicKey | None) -> Evidence:
     """It blocks, so call it before a transaction. `key` is the log's, if that is known."""
     verified = key is not None and replay.verifies(reader, start, key)
     acts = replay.read_acts(reader, start, verified)
-    return Evidence(acts, _read_executions(reader, start), verified)
+    complete = verified and replay.reaches_back(reader, start)
+    return Evidence(acts, _read_executions(reader, start), verified, complete)
 
 
 def _read_executions(reader: Reader, start: int) -> list[KeyedDecision]:
@@ -101,13 +108,24 @@ def replay_removals(records: Transaction, acts: Iterable[replay.Act]) -> None:
 
 def leavers(records: Transaction) -> list[str]:
     """The names that were forgotten, and blocked ever since. Any home of theirs is an old one."""
-    forgotten = broker.forgotten(records)
     return [
         name
-        for block in blocks.read_blocks(records).values()
-        if (name := block["name"]) in forgotten
-        if not block["issued_before"] and block["at"] <= forgotten[name] + STAMP_SECONDS
+        for name, at in broker.forgotten(records).items()
+        if (block := blocks.outright_block(records, name)) and block["at"] <= at + STAMP_SECONDS
     ]
+
+
+def new_aside() -> str:
+    """The name of a folder, in the state folder, for what is set aside now."""
+    return f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def move(path: str, source: Path, target: Path) -> None:
+    for parent in reversed(Path(path).parents):
+        (target / parent).mkdir(mode=0o700, exist_ok=True)
+    if stat.S_ISDIR((source / path).lstat().st_mode):
+        (source / path).chmod(0o700)  # A child can make its home read-only, and so unmovable.
+    (source / path).rename(target / path)
 
 
 def checks(since: str, knows_acts: bool) -> list[str]:
@@ -115,6 +133,7 @@ def checks(since: str, knows_acts: bool) -> list[str]:
     return [
         "publish the newest CRL with `mtlsgw publish CA_DIR`",
         *(() if knows_acts else [f"repeat each `block` and `forget` since {since}"]),
+        *(() if knows_acts else [f"cancel the tokens that were logged out since {since}"]),
         f"repeat each change to secrets and their grants since {since}",
         f"make sure that no client retries a call made since {since}, which may run twice",
     ]
@@ -158,25 +177,25 @@ async def repair(runtime: Runtime, store: Store, start: int, reached: float) -> 
     audit, controls, settings = runtime.audit, runtime.controls, runtime.settings
     log.warning("the store has gone back to an earlier state; repairing it from the audit log")
     known = list(runtime.snapshot.trust.blocklist.known)
-    acts, executions, verified = await trio.to_thread.run_sync(
+    acts, executions, _, complete = await trio.to_thread.run_sync(
         read_evidence, Reader(audit.folder), start, audit.public_key
     )
 
     def put_back_blocks(records: Transaction) -> None:
         blocks.put_back(records, known)
-        replay.replay_blocks(records, acts)
-        if not (verified and runtime.store.shared):
-            restored.require_confirmation(records, checks("the older store was saved", verified))
-            records.changed.add(blocks.KIND)  # `Blocklist` reads it with the blocks.
+        again = [each.removeprefix("name/") for each in replay.replay_blocks(records, acts)]
+        if not (complete and runtime.store.shared):
+            steps = checks("the older store was saved", complete)
+            steps += [f"check the block on {each}, which is in force again" for each in again]
+            _require_checks(steps, records)
 
     def void(id: str, records: Transaction) -> None:
         controls.table(records, settings).void(id)
 
     await store.transact(put_back_blocks, lock=blocks.KIND)
     await store.transact(lambda records: replay_removals(records, acts))
-    for name in await store.transact(leavers):  # A snapshot may have brought homes back too.
-        with suppress(OSError):
-            await trio.to_thread.run_sync(remove_homes, settings.state_dir, name)
+    if not runtime.store.shared:  # A fleet's database goes back without the nodes' homes.
+        await _set_aside_homes(store, settings.state_dir, acts)
     everything = await store.transact(lambda t: controls.table(t, settings).approvals.all())
     # A later one was made after the restore, once another node had repaired the store.
     stale = [each for each in everything if each.requested <= reached and each.outcome is None]
@@ -184,6 +203,28 @@ async def repair(runtime: Runtime, store: Store, start: int, reached: float) -> 
         await store.transact(partial(void, approval.id), lock=lock_of(approval.subject.identity))
     await _restore_keys(runtime, store, executions)
     audit.event("store_went_back", first_missing=start, approvals=len(stale))
+
+
+async def _set_aside_homes(store: Store, state_dir: Path, acts: list[replay.Act]) -> None:
+    """A snapshot may have brought back, with the store, the homes that a later `forget` removed."""
+    forgotten = {act.decision.tool for act in acts if act.decision.method == replay.FORGET}
+    aside = state_dir / new_aside()
+    for name in sorted(forgotten.intersection(await store.transact(leavers))):
+        if not (homes := homes_of(state_dir, name)):
+            continue
+        check = f"look at the homes of {name}, who was forgotten: they are set aside in {aside}"
+        await store.transact(partial(_require_checks, [check]), lock=blocks.KIND)
+        for home in homes:
+            try:
+                move(str(home.relative_to(state_dir)), state_dir, aside)
+            except OSError as error:
+                check = f"remove {home}, which could not be set aside ({error.strerror})"
+                await store.transact(partial(_require_checks, [check]), lock=blocks.KIND)
+
+
+def _require_checks(steps: list[str], records: Transaction) -> None:
+    restored.require_confirmation(records, steps)
+    records.changed.add(blocks.KIND)  # `Blocklist` reads it with the blocks.
 
 
 async def _restore_keys(runtime: Runtime, store: Store, decisions: list[KeyedDecision]) -> None:

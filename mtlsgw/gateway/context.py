@@ -37,7 +37,7 @@ class RequestContext:
     call: AuthorizedCall | None = None  # If it needs the controls.
     entry: AuditEntry = field(init=False)  # Once it is recorded as allowed,
     started: float = 0  # and when that was.
-    sent: bool = False  # A backend may have seen it.
+    sent: bool | None = None  # Whether a backend may act on it. None: it was not queued for one.
     parked: Call | None = None  # A legacy backend's call, if that now waits for the client.
     next_round: Round | None = None
     outcome: str = "cancelled"  # For the audit log, should the request be cut short.

@@ -10,7 +10,6 @@ import time
 
 import msgspec
 
-from mtlsgw.backends.connection import NeverSent
 from mtlsgw.backends.rpc import Call, Permit, ServerRequest
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.controls.gate import Round, start_again
@@ -53,12 +52,12 @@ async def send(
                     require_answerable(call.offered, item.result["inputRequests"])
                 return item
             if isinstance(item, Refused):
-                context.sent = not isinstance(item, NeverSent)
                 raise item
             if not isinstance(item, ServerRequest):
                 await _relay(context, item, redact)
     except BaseException:
         call.cancel()
+        context.sent = call.sent
         raise
     return _park(context, call)
 

@@ -83,6 +83,8 @@ class Observer:
 
     def failed(self, context: RequestContext, error: BaseException) -> None:
         """`finished`, for a request that ended with a refusal, a bug or a cancellation."""
+        if context.sent is False:
+            context.entry.extra = (context.entry.extra or {}) | {"sent": False}
         if isinstance(error, Exception):
             reason = error.reason if isinstance(error, Refused) else Reason.INTERNAL_ERROR
             if isinstance(error, Refused):

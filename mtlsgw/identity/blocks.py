@@ -40,6 +40,7 @@ from pki.errors import UserError
 from pki.verify import find_extension, format_time
 
 KIND = "block"  # The kind of a block's record in the store, and the lock for changing one.
+LIFTED = "block_lifted_v1"  # By "TARGET/AT", each block that was lifted. None is put back.
 FORMAT: Literal[1] = 1
 MAX_NOTE = 500
 LAST_TIME = 2**37
@@ -49,6 +50,7 @@ LONG_AGO = 0.0  # The time of issue of a key whose record is damaged. Every bloc
 # - "serial/SERIAL/KEY" and "name/NAME/KEY" hold the earliest time of issue that was seen.
 # - "renewal/NAME/KEY/SERIAL" marks a published renewal. Its date does not show its key's age.
 # - "person/NAME/" marks a name that a block can reach a token's holder by.
+# - "spelling/NAME/SPELLING" marks a certificate's name whose case is not the folded one.
 SEEN = "keys_seen_v1"
 
 # Reads the records under each prefix in a JSON list. It is one query for all blocks, because
@@ -117,7 +119,7 @@ async def unblock(
 
     def delete(records: Transaction) -> Block | None:
         if existing := _get(records, key):
-            records.delete(KIND, key)
+            lift_if_same(records, key, existing["at"])
         return existing
 
     return await store.transact(delete, lock=KIND)
@@ -161,10 +163,14 @@ def put_back(records: Transaction, known: Iterable[Block]) -> list[Block]:
     """Put blocks that the store may have lost in force again. Hold the lock KIND.
 
     Of two blocks on one target the wider stays, with the later `at`, so that `lift_if_same` cannot
-    take it for the older one. Returns those that are new or were widened.
+    take it for the older one. One that is known to have been lifted is left out, with any older
+    one that it had replaced. Returns those that are new or were widened.
     """
     added = []
     for entry in known:
+        if typed.read(records, LIFTED, _lifted_key(target_of(entry), entry["at"]), bool, False):
+            _lift_up_to(records, target_of(entry), entry["at"])
+            continue
         existing = _get(records, target_of(entry))
         if existing is None or covers_until(entry) > covers_until(existing):
             added.append(entry)
@@ -177,9 +183,34 @@ def put_back(records: Transaction, known: Iterable[Block]) -> list[Block]:
 
 
 def lift_if_same(records: Transaction, target: str, at: float | None) -> None:
-    """Lift the block on a target, only if it is the one that was set at `at`."""
+    """Lift the block on a target, only if it is the one that was set at `at`. Remember that."""
+    if at:  # A damaged record has no time to tell it by.
+        records.put(LIFTED, _lifted_key(target, at), True)
     if (existing := _get(records, target)) and existing["at"] == at:
         records.delete(KIND, target)
+
+
+def lift_like(records: Transaction, newer: Transaction) -> None:
+    """Lift the blocks that a newer store has lifted. Then `put_back` those that it has."""
+    for key, is_lifted in typed.scan(newer, LIFTED, "", bool, False).items():
+        target, _, at = key.rpartition("/")
+        if is_lifted:
+            _lift_up_to(records, target, float(at))
+
+
+def _lift_up_to(records: Transaction, target: str, at: float) -> None:
+    if (existing := _get(records, target)) and 0 < existing["at"] <= at:
+        records.delete(KIND, target)
+
+
+def _lifted_key(target: str, at: float) -> str:
+    return f"{target}/{float(at)!r}"
+
+
+def outright_block(records: Transaction, name: str) -> Block | None:
+    """The block that covers every credential of this name, if there is one."""
+    entry = _get(records, _key(name, None))
+    return entry if entry and not entry["issued_before"] else None
 
 
 def read_blocks(records: Transaction) -> dict[str, Block]:
@@ -420,6 +451,11 @@ def _record(records: Transaction, caller: Caller) -> None:
             if not typed.read(records, SEEN, f"person/{name}/", bool, False):
                 records.put(SEEN, f"person/{name}/", True)
         return
+    spelling = f"spelling/{fold_name(caller.name)}/{caller.name}"
+    if caller.name != fold_name(caller.name) and not typed.read(
+        records, SEEN, spelling, bool, False
+    ):
+        records.put(SEEN, spelling, True)
     issued = issued_at(caller)
     keys = [f"serial/{caller.serial}/{caller.key_id}"]
     if not typed.read(records, SEEN, _renewal_key(caller), bool, True):

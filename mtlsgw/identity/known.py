@@ -38,6 +38,12 @@ def covers_any(records: Transaction, entry: Block) -> bool:
     return bool(is_person or undated) or any(at <= covers_until(entry) for at in issued.values())
 
 
+def spellings(records: Transaction, name: str) -> set[str]:
+    """The spellings of a name that a block on it covers: the folded one, and those seen."""
+    prefix = f"spelling/{fold_name(name)}/"
+    return {fold_name(name), *(key.removeprefix(prefix) for key in _keys(records, prefix))}
+
+
 def all_names(records: Transaction) -> set[str]:
     return {name for group in NAMED for name in _names(records, group)}
 

@@ -266,6 +266,16 @@ def withdraw_grants(records: Transaction, newer: Transaction) -> None:
             _keep_grants(records, name, _grants(newer, name).__contains__)
 
 
+def withdraw_logins(records: Transaction, newer: Transaction) -> None:
+    """Remove the users' secrets that a newer store lacks, and replace those that it has anew."""
+    current = typed.scan(newer, USERS, "", bytes, b"")
+    for key in typed.scan(records, USERS, "", bytes, b""):
+        if sealed := current.get(key):
+            records.put(USERS, key, sealed)
+        else:
+            records.delete(USERS, key)
+
+
 def _keep_grants(records: Transaction, name: str, keep: Callable[[str], bool]) -> None:
     if rest := list(filter(keep, _grants(records, name))):
         records.put(GRANTS, name, rest)

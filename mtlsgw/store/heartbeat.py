@@ -11,6 +11,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from mtlsgw.store import typed
 from mtlsgw.store.records import Transaction
 from pki.errors import UserError
 from pki.files import replace_file
@@ -25,6 +26,10 @@ CONTENT = re.compile(rb"mtlsgw-heartbeat-v1 ([0-9a-f]{16}) ([0-9]{16})\s*")
 
 def note_repair(records: Transaction) -> None:
     records.put(WENT_BACK, "", records.now, records.now + WARNING_SECONDS)
+
+
+def seconds_since_repair(records: Transaction) -> float:
+    return abs(records.now - (typed.read(records, WENT_BACK, "", float, 0.0) or 0))
 
 
 def repair_warnings(records: Transaction) -> list[str]:

@@ -87,6 +87,24 @@ def test_doubt_ends_in_a_block(tmp_path, store):
     assert list(replay(store, log)) == [*(f"name/{name}" for name in names), "serial/cafe"]
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), (1, 0, 1, 0)])
+def test_a_block_that_another_node_lifted_stays_lifted_in_any_order(tmp_path, store, order):
+    blocked = [("bob", 1), ("bob", 2), ("eve", 3), ("eve", 5)]
+    logs = (
+        [("block", name, {"block_at": at}) for name, at in blocked],
+        [("unblock", "bob", {"block_at": 2}), ("unblock", "eve", {"block_at": 3})],
+    )
+    for node in order:
+        in_force = replay(store, write_log(tmp_path, *logs[node]))
+    assert list(in_force) == ["name/eve"]
+
+
+def test_a_replay_names_the_blocks_that_it_could_not_lift(tmp_path, store):
+    acts = read_acts(Reader(write_log(tmp_path, ("unblock", "bob", {}))), 0, verified=True)
+    store.transact_here(lambda records: put_back(records, [new_block(name="bob", by="a", at=5)]))
+    assert store.transact_here(lambda records: replay_blocks(records, acts)) == ["name/bob"]
+
+
 def test_an_act_counts_by_when_it_ended(tmp_path, store):
     log = write_log(tmp_path, ("block", "before", {}), ("block", "during", {}))
     assert list(replay(store, log, start=4)) == ["name/during"]

@@ -82,6 +82,7 @@ def test_a_server_that_allows_one_copy_works_for_one_and_suggests_sharing(gatewa
     pid = alice.call("who").json  # While the catalog's child still runs.
     refused = gateway.client("bob").call("who")
     assert refused.reason == "backend_unavailable" and "`shared: true`" in refused.text
+    assert "Only if" in refused.text and "each other's data" in refused.text
     assert alice.call("who").json == pid
 
 

@@ -261,6 +261,27 @@ def test_a_restored_database_brings_back_no_login_that_was_removed(fleet):
     }
 
 
+def test_a_repair_keeps_the_home_of_someone_who_came_back_through_another_node(fleet):
+    nodes = fleet.start(2)
+    (here, there), bob = fleet.admins(), fleet.everywhere("bob")[0]
+    for act in ("block", "forget"):
+        assert here.http.post(f"/api/v1/{act}", json={"name": "bob"}).is_success
+    dump = fleet.postgres.dump(fleet.database)
+    assert there.http.post("/api/v1/unblock", json={"name": "bob"}).is_success
+    eventually(lambda: bob.call("echo", text="back").reason is None)
+    (home,) = nodes[0].state.glob("homes/*/bob-*")
+    (home / "work").write_text("new")
+    assert [node.stop() for node in nodes] == [0, 0]
+    fleet.postgres.restore(fleet.database, dump)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(nodes[0].start)
+        eventually(lambda: nodes[0].audit(event="store_went_back"))
+        nodes[1].start()
+        first.result()
+    assert (home / "work").read_text() == "new"
+    eventually(lambda: nodes[0].connect(bob.identity).call("echo", text="on").reason is None)
+
+
 def test_a_node_that_starts_late_voids_no_approval_given_since_the_restore(fleet):
     early, late = fleet.start(2, {"tools": {"echo": HELD}}, **AT_ONCE)
     dump = fleet.postgres.dump(fleet.database)

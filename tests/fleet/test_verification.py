@@ -2,9 +2,10 @@
 
 import pytest
 
-from mtlsgw.audit import fleet, format, shipping
+from mtlsgw.audit import background, fleet, format, shipping
 from mtlsgw.audit.background import BackgroundVerifier
 from mtlsgw.audit.verify import verify
+from mtlsgw.store.heartbeat import note_repair
 from tests.audit.conftest import clock
 from tests.audit.logs import call
 from tests.audit.test_background import DAY, settled
@@ -115,6 +116,26 @@ async def test_a_loss_shows_though_the_store_lost_its_heads_too(new_log, store, 
     assert await settled(BackgroundVerifier(new_log("new"), store, KEYS)) == "damaged"
     await ship(retired)  # Its node comes back.
     assert await settled(verifier) == "intact"
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_after_a_repair_a_loss_is_awaited_for_a_while(
+    new_log, store, monkeypatch, caplog, comes_back
+):
+    here, there = new_log("here"), new_log("there")
+    await write(there, 8)
+    verifier = BackgroundVerifier(here, store, KEYS)
+    assert await settled(verifier) == "intact"
+    go_back(store, there, 40)
+    store.transact_here(note_repair)
+    for _ in range(3):
+        await verifier.verify()
+        assert verifier.state == "verifying" and "damaged" not in caplog.text
+    if comes_back:
+        await ship(there)
+    else:
+        monkeypatch.setattr(background, "RESHIP_SECONDS", 0)
+    assert await settled(verifier) == ("intact" if comes_back else "damaged")
 
 
 @pytest.mark.parametrize("changed", ["end", "totals"])

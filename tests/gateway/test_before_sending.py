@@ -99,3 +99,28 @@ def test_a_request_that_a_busy_child_has_not_read_is_withdrawn_by_a_block(gatewa
     assert {call.result(30).text for call in (*ahead, behind)} == {"the result"}
     callers = {call["params"]["_meta"]["mtlsgw/caller"]["name"] for call in gateway.received()}
     assert callers == {"alice"}
+
+
+@pytest.mark.parametrize("reason", ["blocked", "backend_unavailable"])
+def test_a_withdrawn_request_counts_as_not_sent_and_is_not_sent_again(gateway, reason):
+    command = [sys.executable, "-S", str(Path(__file__).with_name("pausing_backend.py"))]
+    backend = gateway.backend(shared=True, timeout="60s" if reason == "blocked" else "3s")
+    gateway.start(backends={"b": backend | {"command": command}})
+    alice, bob = gateway.client("alice"), gateway.client("bob")
+    admin = gateway.client("root", roles=Role.ADMIN)
+    (pause := gateway.records / "b.pause").write_text("tools/call")
+    busy = alice.in_background(lambda duplicate: duplicate.call("echo", text="busy"))
+    eventually(gateway.received)
+    text = "b" * 300_000  # More than the pipe holds.
+    waiting = bob.in_background(lambda duplicate: duplicate.call("write", KEY, text=text))
+    eventually(lambda: gateway.audit(decision="allowed", tool="write"))
+    if reason == "blocked":
+        assert admin.http.post("/api/v1/block", json={"name": "bob"}).is_success
+    assert waiting.result(30).reason == reason
+    [result] = eventually(lambda: gateway.audit(type="result", tool="write"))
+    assert result["sent"] is False
+    pause.unlink()
+    busy.result(30)
+    admin.http.post("/api/v1/unblock", json={"name": "bob"})
+    assert gateway.connect(bob.identity).call("write", KEY, text=text).text == "the result"
+    assert [call["params"]["name"] for call in gateway.received()] == ["echo", "write"]

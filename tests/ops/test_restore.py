@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import tarfile
+import time
 from base64 import b64encode
 from contextlib import closing
 from functools import partial
@@ -15,8 +16,10 @@ from io import BytesIO
 
 import pytest
 
+from mtlsgw.audit.reader import Reader
 from mtlsgw.backups import archive, restore
 from mtlsgw.config import load_config
+from mtlsgw.daemon import rollback
 from mtlsgw.protocol.messages import IDEMPOTENCY_KEY as KEY
 from mtlsgw.secrets.storage import open_store
 from pki.errors import UserError
@@ -180,7 +183,9 @@ def test_an_older_copy_of_the_store_is_repaired_from_the_log(gateway, how):
     gateway.start()
     assert gateway.log.count("only administrators are admitted") == 1
     assert story.call("alice").reason == "restore_unconfirmed"
-    assert "publish the newest CRL" in story.run("status").stdout
+    status = " ".join(story.run("status").stdout.split())
+    assert "publish the newest CRL" in status and "homes of leaver" in status
+    assert len([*story.state.glob(f"replaced-*/homes/b/leaver*/{DATA}")]) == 1
     assert story.run("confirm").returncode == 0
     story.assert_leaver_is_gone()
     assert story.call("alice", "once").reason == "outcome_unknown"
@@ -200,6 +205,42 @@ def test_a_restore_does_not_take_an_older_store_for_the_newest(gateway):
     assert story.run("confirm").returncode == 0
     assert story.call("alice", "once").reason == "outcome_unknown"
     assert not gateway.audit(event="store_went_back")
+
+
+@pytest.mark.parametrize("has_store", [True, False])
+def test_a_log_that_was_pruned_past_the_backup_undoes_no_logout_or_unblock(story, has_store):
+    gateway = story.gateway
+    gateway.stop()
+    last = gateway.audit()[-1]["seq"]
+    trust = {"ca": ["ca/ca.pem"], "crl": ["crl.pem"]}
+    backends = {"b": gateway.backend(env={"TOKEN": "{{user-secret:token}}"})}
+    gateway.start(backends=backends, trust=trust, audit={"keep": "1s"})
+
+    eventually(lambda: any(story.state.glob("audit/audit-*")))
+    time.sleep(1.5)  # Until that file is past `keep`. A start prunes at once.
+    gateway.stop()
+    gateway.start()
+    eventually(lambda: Reader(story.state / "audit").summary().first.seq > last, 90)
+    gateway.stop()
+    if not has_store:
+        (story.state / "store.db").unlink()
+        assert "repeat each `block`" in story.restore()
+        return
+    assert "administrators" not in story.restore()
+    assert story.call("pardoned").text == "hi"
+    story.assert_nothing_is_undone()
+
+
+@pytest.mark.outside
+def test_a_block_that_the_first_release_lifted_comes_back_with_a_word(gateway, tmp_path):
+    story = Story(gateway).back_up()
+    gateway.stop()
+    with first_release(tmp_path):
+        gateway.start()
+        story.api("unblock", name="pardoned")
+        gateway.stop()
+    gateway.start().stop()
+    assert "Blocked again, so unblock any that should not be: pardoned." in story.restore()
 
 
 def test_a_log_that_was_tampered_with_regains_the_backups_records(story, gateway):
@@ -332,14 +373,14 @@ def test_an_interrupted_restore_keeps_the_gateway_from_starting_until_it_is_fini
     story, gateway, monkeypatch
 ):
     gateway.stop(signal.SIGKILL)
-    config, move, moves = load_config(gateway.config), restore._move, []
+    config, move, moves = load_config(gateway.config), rollback.move, []
 
     def move_once(*arguments):
         if moves:
             raise KeyboardInterrupt
         moves.append(move(*arguments))
 
-    monkeypatch.setattr(restore, "_move", move_once)
+    monkeypatch.setattr(rollback, "move", move_once)
     monkeypatch.setattr(os, "sync", lambda: None)
     for _ in range(4):  # The store and a home, each moved out and then in.
         moves.clear()

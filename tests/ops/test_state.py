@@ -117,6 +117,19 @@ def test_a_backup_that_backends_could_read_brings_a_warning(gateway, tmp_path):
     assert gateway.run("backup", gateway.state / "a.tar").stderr == ""
 
 
+@pytest.mark.parametrize(("name", "typed"), [("bob", "Bob"), ("Bob", "bob"), ("Émile", "éMILE")])
+def test_forget_ignores_case_as_a_block_does(gateway, name, typed):
+    gateway.start(backends={"b": gateway.backend(env={"TOKEN": "{{user-secret:token}}"})})
+    admin, leaver = gateway.issue("admin", roles=Role.ADMIN), gateway.client(name)
+    login = {"backend": "b", "secrets": {"token": "a-token-0123456"}}
+    assert leaver.http.post("/api/v1/login", json=login).is_success
+    assert leaver.call("echo", text="hi").text == "hi"
+    gateway.run("block", typed, identity=admin)
+    assert "secrets 1, homes 1" in gateway.run("forget", typed, identity=admin).stdout
+    again = gateway.run("forget", name, identity=admin)
+    assert again.returncode == 0 and f"Nothing of {name} was found" in again.stderr
+
+
 def test_forget_removes_one_blocked_identity_and_is_on_record(gateway):
     gateway.start(backends={"b": gateway.backend(env={"TOKEN": "{{user-secret:token}}"})})
     admin, homes = gateway.issue("admin", roles=Role.ADMIN), gateway.state / "homes" / "b"
