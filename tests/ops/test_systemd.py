@@ -152,7 +152,7 @@ def test_a_node_backend_gets_its_folder_and_credential_but_not_the_keys(host):
 
 def test_a_reload_keeps_the_children_and_a_bad_file_fails_it(host):
     call(host, "alice", "read_graph")
-    before = host.run("pgrep -u mtlsgw -n -f mcp-server-memory")
+    before = host.run("pgrep -u mtlsgw -n -f server-memory")
     host.run(f"echo 'name: renamed' >>{CONFIG} && systemctl reload mtlsgw")
     assert "renamed" in host.run("mtlsgw status")
 
