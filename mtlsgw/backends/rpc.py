@@ -369,13 +369,11 @@ class RpcClient:
     def _log_reader(self, level: object) -> Call | None:
         """The newest call that wants this log level. A log message does not name its call.
 
-        Only a backend that serves one identity is offered capabilities, so none of them is another
-        identity's.
+        Only a backend that serves one identity is offered capabilities, so none is another's.
         """
         newest_first = reversed(self.calls.values()) if self.offered else ()
-        return next(
-            (c for c in newest_first if c.request and wants_log(c.request.log_level, level)), None
-        )
+        readers = (c for c in newest_first if c.request and wants_log(c.request.log_level, level))
+        return next(readers, None)
 
     def _route_request(self, request: ServerRequest) -> None:
         """Give a server request to an open call whose client can answer it, or decline it."""
