@@ -152,9 +152,11 @@ class PackageInstaller:
                 downloads = await _in_thread(_keep_downloads, folder)
                 done = msgspec.structs.replace(done, downloads=downloads)
                 await _in_thread(_mark_complete, folder, done)
-        except BaseException:
+        except BaseException as error:
             with trio.CancelScope(shield=True):
                 await _in_thread(remove, folder)
+            if isinstance(error, ValueError | LookupError | RecursionError):  # A package's files.
+                raise UserError(f"what {spec.text} installed is malformed: {error!r}") from None
             raise
         return done
 
@@ -290,10 +292,7 @@ def _read(folder: Path, name: str) -> bytes:
 
 
 def _decode(folder: Path, name: str, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(_read(folder, name).decode("utf-8-sig"), type=shape)
-    except ValueError as error:
-        raise UserError(f"the installed {name} is malformed: {error}") from None
+    return msgspec.json.decode(_read(folder, name).decode("utf-8-sig"), type=shape)
 
 
 def _write_files(folder: Path, files: Files) -> None:

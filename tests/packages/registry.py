@@ -73,6 +73,8 @@ const npmrc = fs.existsSync(path) ? fs.readFileSync(path, "utf8") : "";
 fs.writeFileSync("seen.txt", npmrc + JSON.stringify(process.env));
 fs.mkdirSync(process.env.HOME + "/.cache/browser", {recursive: true});
 fs.writeFileSync(process.env.HOME + "/.cache/browser/program", "downloaded");
+const odd = Buffer.from(process.env.HOME + "/.cache/\\xff", "latin1");
+if (process.env.npm_config_odd) fs.mkdirSync(odd);
 """
 
 

@@ -132,6 +132,13 @@ def test_a_package_that_cannot_be_installed_says_why(gateway, registry, command)
     eventually(alice.tools, 120)
 
 
+def test_a_package_that_leaves_odd_files_fails_alone(gateway, registry):
+    odd = {"command": NPX, "env": {"npm_config_odd": "1"}}
+    alice = gateway.start(backends={"odd": odd, "b": gateway.backend()}).client("alice")
+    eventually(lambda: "is malformed" in gateway.log, 120)
+    assert alice.call("echo", text="hi").text == "hi"
+
+
 def test_an_upgrade_shows_the_changes_asks_fails_no_call_and_can_go_back(
     gateway, registry, command
 ):
