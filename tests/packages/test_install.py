@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +19,7 @@ from tests.support.gateway import Gateway, eventually
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 COMMANDS = {"npm": ["npx", "-y", "@corp/notes@latest"], "uv": ["uvx", "corp-notes"]}
 NPX = COMMANDS["npm"]
+CACHES = (".npm/_npx", ".npm/_cacache", ".cache/uv")
 CHANGED = [tool("note", "Takes a better note."), tool("erase")]
 
 
@@ -267,9 +267,8 @@ def test_data_that_a_launcher_kept_in_its_cache_survives(gateway, registry, comm
     assert people["alice"].call("note", add="!").json["notes"] == "alice!"
     gateway.stop()
     assert gateway.start().client("alice").call("note").json["notes"] == "alice!"
-    caches = ["find", gateway.state / "homes", "-path", "*/.npm/_*", "-o", "-path", "*/.cache/uv*"]
-    caches = [*caches[:2], "-type", "f", "(", *caches[2:], ")", "-not", "-path", "*/_logs/*"]
-    eventually(lambda: len(subprocess.check_output(caches).split()) <= 3)  # npm's time stamps.
+    caches = [home / name for home in gateway.state.glob("homes/b/*") for name in CACHES]
+    eventually(lambda: not any(files for cache in caches for _, _, files in os.walk(cache)))
     assert gateway.client("bob").call("note").json["notes"] == "bob"
     assert gateway.reload(backends={"b": {"command": command, "env": env, "install": "off"}})
     assert gateway.client("bob").call("note").reason == "backend_unavailable"
