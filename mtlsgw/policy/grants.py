@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from mtlsgw.identity.caller import Caller
-from mtlsgw.policy.selectors import Selection, SelectorTarget, qualified
+from mtlsgw.policy.selectors import Selection, SelectorTarget, qualified, selections_of
 from mtlsgw.policy.tool import Aliases, Tool
 from mtlsgw.settings.backend import Backend
 from pki.grant import Access, Kind, selector_as_text
@@ -24,7 +24,7 @@ class Grants:
     """One caller's grants, indexed for matching."""
 
     def __init__(self, caller: Caller) -> None:
-        self._grants = _selections(caller)
+        self._grants = selections_of(caller)
         self.denies = [selector for grant in caller.grants for selector in grant.deny]
 
     def decide(self, tool: Tool) -> tuple[bool, str]:
@@ -60,12 +60,6 @@ class Grants:
 
 
 @lru_cache(maxsize=4096)
-def _selections(caller: Caller) -> list[tuple[Selection, Selection]]:
-    """What each grant allows and denies."""
-    return [(Selection(grant.allow), Selection(grant.deny)) for grant in caller.grants]
-
-
-@lru_cache(maxsize=4096)
 def scoped_access(caller: Caller, tool: Tool) -> Access | None:
     """The ceiling that the caller's token sets for this tool, or None if it sets none.
 
@@ -88,7 +82,7 @@ def may_reach(caller: Caller, backend: str, settings: Backend) -> bool:
     For use before the backend's tools are known. It ignores denies, so it authorizes no call.
     """
     prefixes, tags = (settings.prefix, qualified(backend, "")), settings.defined_tags()
-    return all(allow.may_match(backend, prefixes, tags) for allow, _ in _selections(caller))
+    return all(allow.may_match(backend, prefixes, tags) for allow, _ in selections_of(caller))
 
 
 def may_use(caller: Caller, backend: str, settings: Backend, aliases: Aliases) -> bool:

@@ -6,7 +6,9 @@ tag (`tag:payments`), or all of a backend's resources or prompts (`resources:doc
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+from mtlsgw.identity.caller import Caller
 from pki.grant import Kind, Selector
 
 
@@ -109,3 +111,13 @@ class Selection:
 def qualified(backend: str, name: str) -> str:
     """The name that clients see for a tool or prompt if an earlier backend has its name."""
     return f"{backend}_{name}"
+
+
+_compiled = WeakKeyDictionary[Caller, list[tuple[Selection, Selection]]]()
+
+
+def selections_of(caller: Caller) -> list[tuple[Selection, Selection]]:
+    """What each of a caller's grants allows and denies. It is kept for as long as the caller is."""
+    if caller not in _compiled:
+        _compiled[caller] = [(Selection(g.allow), Selection(g.deny)) for g in caller.grants]
+    return _compiled[caller]
