@@ -111,11 +111,19 @@ class Run:
             await _until(lambda: self.site.log.count("its catalog is read") >= len(VERSIONS))
             await _until(lambda: len(self.site.children(shared=False)) == len(self.people))
             await asyncio.sleep(1)
-        else:
-            first = self.rests[0]
-            await _until(lambda: not any(self.site.usage().beyond(first)), self.settling)
-            await asyncio.sleep(TRIM_SECONDS)
-        self.rests.append(self.site.usage())
+            return self.rests.append(self.site.usage())
+        await self._settled_usage()
+        await asyncio.sleep(TRIM_SECONDS)
+        self.rests.append(await self._settled_usage())
+
+    async def _settled_usage(self):
+        """A background task may have a file open for a moment. One that is leaked stays open."""
+        deadline = time.monotonic() + self.settling
+        while any((usage := self.site.usage()).beyond(self.rests[0])):
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.1)
+        return usage
 
     async def _crash(self):
         """A record that was still in the gateway's memory when its call left would now be lost."""
