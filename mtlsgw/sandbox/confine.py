@@ -20,7 +20,11 @@ PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS = 22, 38
 SECCOMP_MODE_FILTER = 2
 CAPABILITY_VERSION_3 = 0x20080522
 CAP_DAC_OVERRIDE = 1 << 1
+# CAP_NET_BIND_SERVICE, CAP_NET_ADMIN and CAP_SYS_ADMIN.
+CAPS_FOR_NAMESPACES = 1 << 10 | 1 << 12 | 1 << 21
 LANDLOCK_RESTRICT_SELF = 446
+CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
+AF_INET, SOCK_DGRAM, SIOCSIFFLAGS, IFF_UP = 2, 2, 0x8914, 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -34,16 +38,65 @@ def call(function: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | 
     return result
 
 
+def write(path: str, text: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())
+
+
+def load(path: str) -> Any:
+    """The function `run` of a script."""
+    names: dict[str, Any] = {}
+    with open(path, "rb") as file:
+        exec(file.read(), names)
+    return names["run"]
+
+
+def capabilities() -> int:
+    """The first 32 of this process's effective capabilities."""
+    header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
+    held = ctypes.create_string_buffer(24)
+    call("capget", header, held)
+    return int(struct.unpack_from("I", held)[0])
+
+
+def enter_user_namespace() -> None:
+    """Gain the capabilities to make other namespaces, and keep the same user and group.
+
+    Root needs none, and in one it would lose its access to other users' files.
+    """
+    user, group = os.geteuid(), os.getegid()
+    if user != 0 or ~capabilities() & CAPS_FOR_NAMESPACES:
+        call("unshare", CLONE_NEWUSER)
+        write("/proc/self/setgroups", "deny")
+        write("/proc/self/uid_map", f"{user} {user} 1")
+        write("/proc/self/gid_map", f"{group} {group} 1")
+
+
+def enter_network_namespace(script: str | None, arguments: dict[str, Any], channel: int) -> None:
+    call("unshare", CLONE_NEWNET)
+    control = call("socket", AF_INET, SOCK_DGRAM, 0)
+    call("ioctl", control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    os.close(control)
+    if script:
+        load(script)(channel, **arguments)
+        os.close(channel)
+
+
+def set_limits(limits: dict[int, int]) -> None:
+    for limit, wanted in limits.items():
+        hard = resource.getrlimit(limit)[1]
+        value = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(limit, (value, value))
+
+
 def drop_capabilities() -> None:
     """Drop all capabilities, since they can bypass Landlock.
 
     Root keeps CAP_DAC_OVERRIDE, which bypasses file modes but not Landlock.
     """
     header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
-    held = ctypes.create_string_buffer(24)
-    call("capget", header, held)
-    kept = struct.unpack_from("I", held)[0] & CAP_DAC_OVERRIDE if os.geteuid() == 0 else 0
-    if any(held.raw):  # The shipped systemd unit leaves none, and forbids this call.
+    kept = capabilities() & CAP_DAC_OVERRIDE if os.geteuid() == 0 else 0
+    if capabilities():  # A systemd unit that leaves none may forbid this call.
         call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
@@ -69,10 +122,19 @@ def exec_backend(spec: dict[str, Any]) -> str:
         limit, mark = spec["mark"]
         if sys.platform == "linux" and resource.getrlimit(limit)[1] == resource.RLIM_INFINITY:
             resource.setrlimit(limit, (mark, mark))
-        step, script = "prepare its package", dict[str, Any]()
-        if spec["setup"]:  # It is read now, since the sandbox may hide it.
-            with open(spec["setup"][0], "rb") as file:
-                exec(file.read(), script)
+        step = "join its cgroup"
+        if spec["cgroup"]:
+            write(spec["cgroup"] + "/cgroup.procs", "0")
+        step = "make a user namespace"
+        if spec["user_namespace"] or spec["network"]:
+            enter_user_namespace()
+        step = "set up its network"
+        if spec["network"]:
+            enter_network_namespace(*spec["network"])
+        step = "set its limits"
+        set_limits(spec["limits"])
+        step = "prepare its package"
+        setup = spec["setup"] and load(spec["setup"][0])  # Now, since the sandbox may hide it.
         step = f"enter the folder {spec['cwd']}"
         os.chdir(spec["cwd"])
         if spec["ruleset"] is not None:
@@ -80,7 +142,7 @@ def exec_backend(spec: dict[str, Any]) -> str:
             confine(spec["ruleset"], spec["filter"])
         if spec["setup"]:
             step = "copy its package into its home"
-            script["run"](**spec["setup"][1])
+            setup(**spec["setup"][1])
         if not spec["command"]:
             os._exit(0)
         step = f"run {spec['command'][0]}"

@@ -18,6 +18,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -148,6 +149,17 @@ def survey() -> dict[int, Usage]:
     return found
 
 
+class NetworkStep(NamedTuple):
+    """Gives a child a network namespace, in which `script` calls `run(channel, **arguments)`.
+
+    The script may import only the standard library, and must not wait for the gateway.
+    """
+
+    script: str | None  # None: only a loopback interface.
+    arguments: Mapping[str, object]
+    channel: int  # A socket to the gateway, for passing descriptors.
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpawnSpec:
     """What confine.py is to do."""
@@ -160,10 +172,20 @@ class SpawnSpec:
     setup: tuple[str, Mapping[str, object]] | None = None
     ruleset: int | None = None
     filter: bytes = b""
+    cgroup: str | None = None  # The folder of a cgroup to join.
+    limits: Mapping[int, int] = field(default_factory=dict)  # For setrlimit, soft and hard.
+    user_namespace: bool = False  # Any other namespace implies it.
+    network: NetworkStep | None = None
+
+    def descriptors(self) -> list[int]:
+        """Those that the child must inherit."""
+        channel = self.network.channel if self.network and self.network.script else None
+        return [each for each in (self.ruleset, channel) if each is not None]
 
     def encode(self) -> bytes:
         env = {os.fsencode(name): os.fsencode(value) for name, value in self.env.items()}
-        return marshal.dumps({**vars(self), "env": env, "mark": (RLIMIT_LOCKS, self.mark)})
+        plain = {"env": env, "network": self.network and tuple(self.network)}
+        return marshal.dumps({**vars(self), **plain, "mark": (RLIMIT_LOCKS, self.mark)})
 
 
 @dataclass(kw_only=True, eq=False)
@@ -199,7 +221,7 @@ async def spawn(spec: SpawnSpec) -> AsyncIterator[Process]:
                 stdin=child_in,
                 stdout=child_out,
                 stderr=child_err,
-                pass_fds=[fd for fd in (far_end.fileno(), spec.ruleset) if fd is not None],
+                pass_fds=[far_end.fileno(), *spec.descriptors()],
                 env={},
                 start_new_session=True,
             )
