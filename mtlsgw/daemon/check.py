@@ -2,7 +2,6 @@
 
 import errno
 import os
-import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -14,6 +13,7 @@ from mtlsgw.catalog.lint import errors, problems
 from mtlsgw.catalog.lock import LockFile
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.config import load_config
+from mtlsgw.daemon import exposure
 from mtlsgw.daemon.loading import (
     check_settings,
     list_backends,
@@ -61,9 +61,12 @@ async def check(path: Path) -> Findings:
     findings = Findings()
     try:
         config = load_config(path)
+        exposure.refuse_credentials(config)
     except ConfigError as error:
         return Findings(errors=list(error.problems))
     findings.warnings += [*config.notes, *delegate_warnings(config.settings)]
+    findings.warnings += exposure.probable_credentials(config)
+    findings.warnings += exposure.ca_keys(config)  # Before root is dropped, so that it sees them.
     rule_errors = check_settings(config.settings)
     findings.errors += rule_errors
     with findings.catching(), ExitStack() as held:
@@ -95,9 +98,7 @@ def _check_host(config: Config, findings: Findings) -> None:
     audit = settings.state_dir / "audit"
     if audit.exists() and not os.access(audit, os.W_OK):
         findings.errors.append(f"cannot write to {audit}; give it to the owner of its folder")
-    with suppress(OSError):  # A key that is missing is reported with the certificate.
-        if settings.tls.key.stat().st_mode & stat.S_IROTH:
-            findings.warnings.append(f"everyone may read {settings.tls.key}; run `chmod o-r` on it")
+    findings.errors += exposure.readable_keys(config)
     for_service = config.path.parent == SERVICE_CONFIG_FOLDER
     if for_service and not settings.state_dir.is_relative_to(SERVICE_STATE):
         findings.warnings.append(

@@ -12,6 +12,7 @@ from mtlsgw.backends.state import LastError
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.lock import LockFile, read_lock
 from mtlsgw.config import load_config
+from mtlsgw.daemon.exposure import refuse_credentials
 from mtlsgw.gateway.runtime import Snapshot
 from mtlsgw.identity.trust import Trust
 from mtlsgw.packages.launcher import PackageLauncher
@@ -28,8 +29,9 @@ LOCK = "lock"  # The kind of the record that says whether a lock is in force.
 
 
 def read_config(path: Path) -> Config:
-    """Load a configuration, and refuse one whose rules have mistakes."""
+    """Load a configuration, and refuse one that holds a credential or whose rules have mistakes."""
     config = load_config(path)
+    refuse_credentials(config)
     if problems := check_settings(config.settings):
         raise UserError("\n".join(f"{path}: {problem}" for problem in problems))
     return config

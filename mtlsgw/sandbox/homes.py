@@ -44,6 +44,21 @@ def _label(name: str) -> str:
 def make_home(home: Path) -> None:
     for folder in (home.parent.parent, home.parent, home):
         folder.mkdir(mode=0o700, exist_ok=True)
+    make_private(home)
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder that other users cannot enter, or close one of ours to them.
+
+    Missing parents are made likewise. A link, a file and another user's folder are left alone.
+    """
+    for each in (*reversed(folder.parents), folder):
+        if not os.path.lexists(each):
+            each.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and found.st_mode & 0o077:
+        with suppress(OSError, NotImplementedError):  # It is read-only, or has become a link.
+            os.chmod(folder, stat.S_IMODE(found.st_mode) & ~0o077, follow_symlinks=False)
 
 
 def homes_of(state_dir: Path, name: str) -> list[Path]:

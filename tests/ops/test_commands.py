@@ -16,6 +16,7 @@ def checked(gateway):
 
 
 def test_check_beside_a_running_gateway_finds_nothing_wrong(gateway):
+    (gateway.site / "ca" / "ca-key.pem").unlink()
     found = checked(gateway.start(listen=f"127.0.0.1:{free_port()}"))
     assert (found["errors"], found["warnings"]) == ([], [])
     assert "in use" in found["notes"][0]
@@ -24,13 +25,6 @@ def test_check_beside_a_running_gateway_finds_nothing_wrong(gateway):
 def test_check_fails_an_address_that_serve_could_not_bind(gateway):
     gateway.configure(listen="192.0.2.1:8443")
     assert "an address of this machine" in checked(gateway)["errors"][0]
-
-
-def test_check_warns_of_a_key_that_everyone_can_read(gateway):
-    gateway.configure()
-    (gateway.site / "server" / "key.pem").chmod(0o644)
-    done = gateway.run("check")
-    assert "chmod o-r" in done.stderr and "with 1 warning" in done.stdout
 
 
 def test_status_shows_last_words_and_blocks(gateway):

@@ -13,10 +13,10 @@ from pathlib import Path, PureWindowsPath
 
 from mtlsgw.sandbox.advice import DATABASES, NEVER_WRITTEN
 from mtlsgw.sandbox.paths import CERTIFICATE_VARIABLES, SCRIPTS, search_path, split_option, within
+from mtlsgw.secrets.credentials import names_credential
 from mtlsgw.starter.draft import BackendDraft, runs_container, unique
 from mtlsgw.starter.importing.clients import as_text
 from mtlsgw.starter.importing.commands import program_name, script_index
-from mtlsgw.starter.importing.credentials import names_credential
 from mtlsgw.starter.importing.questions import Questions
 
 # Commands that work only in a project, and a file that such a project has.

@@ -8,17 +8,17 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from mtlsgw.secrets.values import COMMON_TEXT, clean_value, is_common_text
-from mtlsgw.starter.draft import BackendDraft, as_name, unique
-from mtlsgw.starter.importing.clients import ClientEntry, as_text
-from mtlsgw.starter.importing.commands import script_index
-from mtlsgw.starter.importing.credentials import (
+from mtlsgw.secrets.credentials import (
     Verdict,
     is_example,
     is_example_credential,
     judge,
     names_credential,
 )
+from mtlsgw.secrets.values import COMMON_TEXT, clean_value, is_common_text
+from mtlsgw.starter.draft import BackendDraft, as_name, unique
+from mtlsgw.starter.importing.clients import ClientEntry, as_text
+from mtlsgw.starter.importing.commands import script_index
 from mtlsgw.starter.importing.questions import Questions
 from mtlsgw.starter.importing.variables import (
     VARIABLE,

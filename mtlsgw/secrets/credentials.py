@@ -1,14 +1,17 @@
 """Telling a credential from a setting, by its name and its shape, and from an example's blank.
 
 Both mistakes do harm: a missed credential is written into the configuration, and a setting that
-becomes a secret is scrubbed out of results. So a verdict that is only probable is asked about.
+becomes a secret is scrubbed out of results. So a verdict that is only probable is asked about
+by the importer, and only what is `unmistakable` keeps a configuration from loading.
 """
 
 import enum
 import os
 import re
+from collections.abc import Iterator
 
 from mtlsgw.secrets.values import is_common_text
+from mtlsgw.settings.templates import PLACEHOLDER
 
 
 class Verdict(enum.IntEnum):
@@ -53,14 +56,23 @@ SWITCHES = {"", "true", "false", "yes", "no", "on", "off", "none", "null", "auto
 
 # Shapes.
 
+_TOKEN_PREFIX = (
+    r"(?:(?<![\w/.-])|(?<=://))"
+    r"(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|[sr]k[-_]|AKIA|ASIA|AIza|eyJ"
+    r"|ntn_|sbp_|figd_|hf_|npm_|glsa_|sntry[su]_|lin_api_|tvly-|pplx-|ATATT|ya29\.)"
+)
 SECRET_SHAPE = re.compile(
     r"://[^/\s:@]*:[^\s]+@"  # A password in a URL
     r"|(?<![^\s=])[\w.-]+[:/](?!//)[^\s@/:]+@(?:tcp\(|//|[\w.-]+:\d+[/:])"  # Go's, and Oracle's
     r"|^Bearer \S+$|(?i:\b(?:bearer|basic)\s+)(?![a-z]+\b(?![-.]))[\w+%.~/-]{6}"
-    r"|(?<![\w/.-])(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|[sr]k[-_]|AKIA|ASIA|AIza|eyJ"
-    r"|ntn_|sbp_|figd_|hf_|npm_|glsa_|sntry[su]_|lin_api_|tvly-|pplx-|ATATT|ya29\.)[\w-]{12}"
+    rf"|{_TOKEN_PREFIX}[\w-]{{12}}"
     r"|PRIVATE KEY-----|/(?:services/T\w+/B\w+|api/webhooks/\d+)/\w"  # Slack's and Discord's hooks
 )
+PREFIXED_TOKEN = re.compile(rf"{_TOKEN_PREFIX}([\w-]{{16}}[\w.-]*)")
+URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/?#\s]+)@")
+PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\n)*[A-Za-z0-9+/]{20}")
+# A reference that a shell or the server itself fills in.
+VARIABLE_REFERENCE = re.compile(r"\$\{[^}]*\}|\$\([^)]*\)|\$[A-Z_][A-Z0-9_]*")
 # A name and its value inside a text: in a query, a connection string, a header or JSON.
 PAIR = re.compile(
     r"""(?<![\w/.-])([A-Za-z_][\w.-]*)\\?["']?(?:\s*=\s*|:\s+|:(?=\\?["'])|(?<=[yn]):(?!/))"""
@@ -87,6 +99,37 @@ def judge(name: str, value: str) -> Verdict:
         return Verdict.SETTING
     pairs = (_by_name(*pair) for pair in PAIR.findall(value) + OPTION.findall(value))
     return max(_by_name(name, value), _by_shape(name, value), *pairs)
+
+
+def unmistakable(text: str) -> Iterator[str]:
+    """Say what each certain credential in a setting is, in words that do not quote it.
+
+    Templates, references to variables and examples' blanks are none.
+    """
+    text = PLACEHOLDER.sub("${}", text)
+    passwords = URL_PASSWORD.findall(text)
+    for password in passwords:
+        if not VARIABLE_REFERENCE.fullmatch(password) and not is_example(password):
+            yield "a URL's password"
+    if PRIVATE_KEY.search(text):
+        yield "a private key"
+    else:
+        yield from ("a token" for token in tokens_in(text) if token not in passwords)
+
+
+def tokens_in(text: str) -> list[str]:
+    """The tokens with a known prefix. Words after one, as in sk-learn-model-server, make none."""
+    found = [each[0] for each in PREFIXED_TOKEN.finditer(text) if _is_generated(each[1])]
+    # Any JSON in base64 begins with eyJ. A token has a signature too.
+    signed = (token for token in found if not token.startswith("eyJ") or token.count(".") >= 2)
+    return [token for token in signed if not is_example(token)]
+
+
+def _is_generated(text: str) -> bool:
+    """Whether some part of it is too long for a word, or mixes letters and digits as none does."""
+    parts = re.findall(r"[A-Za-z0-9]{6,}", text)
+    is_long = any(len(part) >= (24 if part.isalpha() and part.islower() else 16) for part in parts)
+    return is_long or any(len(PIECE.findall(part)) > max(3, len(part) / 3) for part in parts)
 
 
 def _by_name(name: str, value: str) -> Verdict:
