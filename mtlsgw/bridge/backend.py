@@ -52,6 +52,10 @@ class BridgeBackend(Backend, frozen=True):
     """A backend made from a bridge file. The file's rules apply as well as the operator's."""
 
     rules: dict[str, ToolRule] = {}  # noqa: RUF012  # The file's. `tools` are the operator's.
+    origins: tuple[str, ...] = ()
+
+    def urls(self) -> tuple[str, ...]:
+        return self.origins
 
     def entries(self) -> Iterator[tuple[str, str, ToolRule]]:
         yield from ((f"bridge.{name}", name, rule) for name, rule in self.rules.items())
@@ -75,6 +79,7 @@ def as_backend(written: Backend, bridge: Bridge, written_keys: Collection[str]) 
         "env": env,
         "shared": written.shared if "shared" in written_keys else not _is_personal(env),
         "rules": bridge.rules(),
+        "origins": tuple(f"{e.parts.scheme}://{e.parts.netloc}" for e in bridge.agent.http_bridge),
     }
     if written.sandbox != "off":
         changes["sandbox"] = _confined(

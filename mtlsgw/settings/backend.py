@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from mtlsgw.settings.hosts import DEFAULT, MOST_PORTS, parse_host
 from mtlsgw.settings.rules import AccessName, ToolRule
 from mtlsgw.settings.templates import CREDENTIALS, SECRET_NAME, SECRET_SOURCES, references
 from mtlsgw.settings.units import GIB, MIB, Duration, Section, Size
@@ -16,11 +17,13 @@ McpVersion = Literal["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "20
 
 
 class Sandbox(Section, frozen=True):
-    """What a backend's process may use: paths and ports beyond the default ones, and disk space."""
+    """What a backend's process may use: paths and hosts beyond the default ones, and disk space."""
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
-    connect: tuple[Port, ...] | None = None  # None: any TCP port.
+    network: Literal["filtered", "open"] = "filtered"
+    hosts: tuple[str, ...] | None = None  # None: the public web, and the hosts in its settings.
+    connect: tuple[Port, ...] | None = None  # TCP ports.
     # If the kernel cannot restrict Unix sockets by path, allow all of them instead of none.
     unix_sockets: bool = False
     home_size: Size = Size(4 * GIB)  # For each home, with its child's temporary files.
@@ -28,6 +31,11 @@ class Sandbox(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.home_size < MIB:
             raise ValueError("home_size is under 1MiB; write one such as 10GiB")
+        if self.hosts is not None and self.network == "open":
+            raise ValueError("`network: open` allows every host; remove it, or remove hosts")
+        ports = {parse_host(entry).port for entry in self.hosts or () if entry != DEFAULT}
+        if self.network != "open" and len(ports.union(self.connect or ())) > MOST_PORTS:
+            raise ValueError(f"it names over {MOST_PORTS} ports; use `network: open`, with connect")
 
 
 class Backend(Section, frozen=True):
@@ -68,6 +76,10 @@ class Backend(Section, frozen=True):
     def entries(self) -> Iterator[tuple[str, str, ToolRule]]:
         """Each tool rule, as (its key in the file, the pattern of tool names, the rule)."""
         return ((f"tools.{pattern}", pattern, rule) for pattern, rule in self.tools.items())
+
+    def urls(self) -> tuple[str, ...]:
+        """The URLs that it calls, if all of them are known, as a bridge's are."""
+        return ()
 
     def defined_tags(self) -> frozenset[str]:
         """Every tag of the backend, or of any of its tools."""
