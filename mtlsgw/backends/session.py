@@ -14,7 +14,6 @@ from typing import Protocol
 
 import trio
 
-from mtlsgw.backends.demand.memory import spare_memory
 from mtlsgw.backends.handshake import (
     PROBE_SECONDS,
     ChangeWatcher,
@@ -30,6 +29,7 @@ from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.backend_side import offered_capabilities
 from mtlsgw.protocol.messages import MODERN, Json
 from mtlsgw.protocol.refusals import Reason, Refused
+from mtlsgw.sandbox.resources import spare_memory
 from mtlsgw.settings.units import MIB
 
 log = logging.getLogger(__name__)

@@ -114,7 +114,7 @@ class StdioConnection(BackendConnection):
         why = "it closed its input or output"
         with trio.move_on_after(0.01):
             why = _describe_exit(await process.wait())
-        receiver.on_closed(process.killed_because or why)
+        receiver.on_closed(self._launcher.monitor.why_ended(process) or why)
 
     async def _write_all(self, descriptor: int, receiver: Receiver) -> None:
         """Returns when the child no longer reads."""

@@ -2,6 +2,8 @@
 
 `plan` works out what to start, and with `paths`, what it may access. `rules` turns that into
 Landlock rules and a seccomp filter, through `kernel`. `launch` and `process` start the child, whose
-first program, `confine`, applies them. `usage`, with `disk` and `measure`, stops a child that takes
-too much of the disk or of the task limit. docs/reference/sandbox.md is the operator's view.
+first program, `confine`, applies them. `usage`, with `disk`, `measure` and `resources`, stops a
+child that takes too much of the disk, the memory or the tasks.
+
+docs/reference/sandbox.md is the operator's view.
 """

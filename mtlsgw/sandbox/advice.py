@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mtlsgw.sandbox import kernel, paths, rules
+from mtlsgw.sandbox import host, kernel, paths, resources, rules
 from mtlsgw.sandbox.paths import SandboxAccess, real, split_option, within
 from mtlsgw.sandbox.plan import LaunchPlan, Planner
 from mtlsgw.settings.backend import Backend, Sandbox
@@ -21,6 +21,7 @@ DROP_IN = "/etc/systemd/system/mtlsgw.service.d/backends.conf"
 # What the shipped unit hides from the service, and the one place where it lets it write.
 HOMES = (Path("/home"), Path("/root"), Path("/run/user"))
 SERVICE_STATE = Path("/var/lib/mtlsgw")
+SERVICE_CGROUP = Path("/sys/fs/cgroup/system.slice/mtlsgw.service")
 NEVER_WRITTEN = tuple(map(Path, ("/usr", "/bin", "/lib", "/etc", "/proc", "/sys", "/dev")))
 # Files that are written through a journal or a temporary file beside them.
 DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".jsonl")
@@ -88,6 +89,24 @@ def _proposed(config: Config, backend: str) -> Iterator[str]:
     lines = drop_in(config, settings) if installed else []
     if missing := [line for line in lines if line not in _drop_ins()]:
         yield f"under systemd, {DROP_IN} needs, below [Service]: {'  '.join(missing)}"
+
+
+def how_children_are_bounded(config: Config) -> str | None:
+    """What the bounds on memory and processes lack on this host, and why. None: nothing."""
+    if not resources.has_controllers(SERVICE_CGROUP.parents[1]):
+        why = "this host has no cgroups of version 2 for memory and processes"
+    elif not config.settings.state_dir.is_relative_to(SERVICE_STATE):
+        why = "that holds unless the gateway runs under a systemd unit with `Delegate=yes`"
+    elif SERVICE_CGROUP.exists() and not resources.is_divided(SERVICE_CGROUP):
+        why = "install this version's systemd unit, which has `Delegate=yes`, and restart"
+    else:
+        return None
+    has_rlimit = os.geteuid() != 0 and host.namespaces().user
+    what = "memory is" if has_rlimit else "memory and processes are"
+    return (
+        f"children's {what} only measured, so a fast one gets past its bound before it is"
+        f" stopped; {why}"
+    )
 
 
 # Paths to allow.

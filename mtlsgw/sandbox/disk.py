@@ -22,6 +22,7 @@ from mtlsgw.sandbox.homes import Scratch
 from mtlsgw.sandbox.paths import real
 from mtlsgw.sandbox.plan import LaunchPlan
 from mtlsgw.sandbox.process import Process, Usage
+from mtlsgw.sandbox.resources import ChildCgroup
 from mtlsgw.settings.units import MIB
 
 POLL_SECONDS = 0.1
@@ -41,6 +42,7 @@ class Child:
     plan: LaunchPlan
     scratch: Scratch
     process: Process | None = None
+    cgroup: ChildCgroup | None = None
     usage: Usage = field(default_factory=Usage)  # At the last survey.
     flushed: int = 0  # What it had written when the disk was last flushed for it.
     pauses: int = 0  # It is paused until all of these have ended.

@@ -15,6 +15,7 @@ from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.sandbox import homes, paths
 from mtlsgw.sandbox.paths import SandboxAccess, base_environment, split_option
+from mtlsgw.sandbox.resources import UNBOUNDED, Amount
 from mtlsgw.settings.backend import Sandbox
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import CREDENTIALS, as_segment, expand, is_personal
@@ -47,6 +48,7 @@ class LaunchPlan:
     owner: str | None  # The identity whose home it is.
     home: Path
     home_size: int | None  # None: no bound.
+    bound: Amount
     access: SandboxAccess | None  # None: `sandbox: off`.
     installed: InstalledProgram | None = None
 
@@ -89,6 +91,7 @@ class Planner:
             owner=self.owner,
             home=self.home,
             home_size=box.home_size if isinstance(box, Sandbox) else None,
+            bound=Amount(box.memory, box.processes) if isinstance(box, Sandbox) else UNBOUNDED,
             access=self.access(box, watched) if isinstance(box, Sandbox) else None,
         )
 

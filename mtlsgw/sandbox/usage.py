@@ -1,16 +1,20 @@
-"""Stopping a child that would use up the disk or the task limit, which all children share.
+"""Stopping a child that would use up the disk, the tasks or the memory that all children share.
 
-Nothing lasting is deleted. A child is stopped by one of three rules:
+Nothing lasting is deleted. A child is stopped by one of four rules:
 
 1. Its home and temporary files pass `sandbox.home_size`. No child starts in a home of that size.
 2. The disk is about to fill, with bytes or with inodes, and its files' growth is the cause (see
    `disk`). Its identity then starts no child until half of that room is free again.
 3. No process or thread can be started, and its identity has most of the children's.
+4. It is past `sandbox.memory` or `sandbox.processes`, or it is the largest when all children
+   together reach the gateway's share of memory. In a cgroup, the kernel sees to the memory (see
+   `resources`).
 
 Walking a home is costly, and asking the disk for its free room is not. So a running child is
 measured only once the whole disk has grown by enough to have taken it past its bound, and only if
 it has used the CPU meanwhile. A busy child is paused while it is measured for rule 2, since it
-could otherwise fill the disk first.
+could otherwise fill the disk first. For rule 4 likewise, children are measured when the host's
+memory or tasks have grown by enough.
 
 A heavy writer is also held to the disk's own speed. The store's commits wait for a flush of the
 disk, which takes seconds behind gigabytes that are not yet written out.
@@ -18,7 +22,10 @@ disk, which takes seconds behind gigabytes that are not yet written out.
 
 import _thread
 import logging
+import math
+import operator
 import os
+import resource
 import signal
 import time
 from collections import Counter
@@ -31,6 +38,7 @@ import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.ratelimit import FixedWindow
+from mtlsgw.sandbox import host, resources
 from mtlsgw.sandbox.disk import (
     HURRIED_POLL_SECONDS,
     LEAST_FALL,
@@ -49,7 +57,8 @@ from mtlsgw.sandbox.disk import (
 )
 from mtlsgw.sandbox.homes import Scratch
 from mtlsgw.sandbox.plan import LaunchPlan
-from mtlsgw.sandbox.process import Usage, kill_marked, signal_group, signal_marked, survey
+from mtlsgw.sandbox.process import Process, Usage, kill_marked, signal_group, signal_marked, survey
+from mtlsgw.sandbox.resources import Amount, ChildCgroup, memory_of
 from mtlsgw.settings.units import MIB
 from pki.names import printable
 
@@ -68,6 +77,10 @@ MANY_TASKS = 64
 KILL_SECONDS = 1  # After this, the killing of many processes goes on in the background.
 REAPING_SECONDS = 5  # A killed process counts until process 1 has waited for it.
 
+RECOUNT_SECONDS = 10  # At the latest, since a fall elsewhere on the host can hide a child's growth.
+LEAST_GROWTH = Amount(16 * MIB, 1)  # Between two counts, however close a child is to its bound.
+LARGEST_OF_ALL = "the children together ran out of memory, and it had the most"
+
 _errors = FixedWindow(1, 60)
 
 
@@ -83,7 +96,7 @@ class DiskBan(NamedTuple):
 
 
 class UsageMonitor:
-    """Applies the three rules to the children of one Launcher."""
+    """Applies the four rules to the children of one Launcher."""
 
     def __init__(self) -> None:
         self._children: set[Child] = set()
@@ -100,6 +113,9 @@ class UsageMonitor:
         self._task_warning: str | None = None
         self._freeing_tasks = trio.Lock()
         self._slow_inquiry = trio.CancelScope()
+        # What the host had in use at the last poll, and by how much it may grow before a count.
+        self._host = self._headroom = Amount(0, 0)
+        self._counted = -math.inf
 
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
@@ -107,6 +123,7 @@ class UsageMonitor:
             tasks.start_soon(self._repeat, self._prepare_for_fall, POLL_SECONDS)
             tasks.start_soon(self._repeat, self._pace_writers, POLL_SECONDS)
             tasks.start_soon(self._repeat, self._free_tasks, TASK_POLL_SECONDS)
+            tasks.start_soon(self._repeat, self._enforce_resources, POLL_SECONDS)
             while True:
                 low = self._children and self._gauges[0].free < 4 * LOW_ROOM
                 await trio.sleep(seconds := HURRIED_POLL_SECONDS if low else POLL_SECONDS)
@@ -141,11 +158,29 @@ class UsageMonitor:
         if not self._children:  # The disk was not watched, so what the gauges hold is old.
             self._reset_gauges(plan)
         child.schedule(self._growth)
+        self._headroom = Amount(*map(min, self._headroom, plan.bound))
         self._children.add(child)
         try:
+            if children := resources.children_cgroup():
+                child.cgroup = await trio.to_thread.run_sync(
+                    ChildCgroup, children, scratch.path.name, _kernel_bound(plan)
+                )
             yield child
         finally:
             self._children.remove(child)
+            if child.cgroup:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(child.cgroup.remove)
+
+    def why_ended(self, process: Process) -> str | None:
+        """If a child has ended because of a bound, say so. `warnings` then says so too."""
+        child = next((each for each in self._children if each.process is process), None)
+        if child and child.cgroup and not process.killed_because:
+            with _retried_later():
+                if why := _cause_in_cgroup(child.plan, child.cgroup):
+                    self._note(child.plan, why)
+                    process.killed_because = f"it was stopped because {why}"
+        return process.killed_because
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], seconds: float) -> None:
         while True:
@@ -280,7 +315,7 @@ class UsageMonitor:
     async def _free_tasks(self, wanted: int = 1) -> None:
         """Unless so many tasks can be started, stop the children that are the cause, or warn."""
         async with self._freeing_tasks:
-            if _can_start(wanted):
+            if _children_can_start(wanted):
                 self._task_warning = None
                 return
             await self._survey()
@@ -294,7 +329,7 @@ class UsageMonitor:
                     self._note(child.plan, _too_many_tasks(child))
                     await self._stop(child, _too_many_tasks(child))
                 with trio.move_on_after(REAPING_SECONDS):
-                    while not _can_start(TASKS_FOR_A_START):
+                    while not _children_can_start(TASKS_FOR_A_START):
                         await trio.sleep(POLL_SECONDS)
                 return
             warning = "the gateway is at its limit of processes and threads (TasksMax, `ulimit -u`)"
@@ -302,6 +337,34 @@ class UsageMonitor:
             if not self._task_warning:
                 log.warning("%s", warning)
             self._task_warning = warning
+
+    # Rule 4
+
+    async def _enforce_resources(self) -> None:
+        before, self._host, started = self._host, resources.host_usage(), trio.current_time()
+        grown = (max(0, now - then) for now, then in zip(self._host, before, strict=True))
+        self._headroom = Amount(*map(operator.sub, self._headroom, grown))
+        if min(self._headroom) > 0 and started < self._counted + RECOUNT_SECONDS:
+            return
+        self._counted, self._headroom = started, resources.UNBOUNDED
+        children = list(self._children)
+        if not all(child.cgroup for child in children):
+            await self._survey()
+        for_all = resources.memory_for_children()
+        used = await trio.to_thread.run_sync(_count, children, for_all)
+        causes = {c: why for c in children if (why := _past_bound(c.plan, used[c]))}
+        memory_left = for_all - sum(used[c].memory for c in children if c not in causes)
+        if memory_left < 0 and not causes:
+            causes[max(children, key=lambda child: used[child].memory)] = LARGEST_OF_ALL
+        memory = min(memory_left, *(c.plan.bound.memory - used[c].memory for c in children))
+        tasks = min(c.plan.bound.tasks - used[c].tasks for c in children)
+        left = map(max, (memory, tasks), LEAST_GROWTH)
+        self._headroom = Amount(*map(min, self._headroom, left))  # A child may have come meanwhile.
+        seconds = trio.current_time() - started
+        for child, why in causes.items():
+            self._note(child.plan, why)
+            await self._stop(child, why)
+        await trio.sleep(seconds)  # So this takes half a core at most.
 
     async def _survey(self) -> None:
         found = await trio.to_thread.run_sync(survey)
@@ -364,6 +427,46 @@ def _too_many_tasks(child: Child) -> str:
     return f"its {child.usage.tasks} processes and threads left none for others"
 
 
+def rlimits(plan: LaunchPlan) -> dict[int, int]:
+    """For a child that enters a user namespace, in which RLIMIT_NPROC counts only its own tasks.
+
+    That limit does not hold for root. This may block.
+    """
+    applies = plan.access and os.geteuid() != 0 and host.namespaces().user
+    return {resource.RLIMIT_NPROC: int(_kernel_bound(plan).tasks)} if applies else {}
+
+
+def _kernel_bound(plan: LaunchPlan) -> Amount:
+    """One task more than its bound, by which a child shows that it has tried to pass that."""
+    return plan.bound._replace(tasks=plan.bound.tasks + 1)
+
+
+def _count(children: list[Child], memory_for_all: float) -> dict[Child, Amount]:
+    """What each child has in use. Memory that a cgroup bounds counts as none."""
+    used = {child: Amount(0, child.cgroup.most_tasks()) for child in children if child.cgroup}
+    at_most = {c: memory_of(c.usage.pids, exactly=False) for c in children if c not in used}
+    may_be_full = sum(at_most.values()) > memory_for_all
+    for child, memory in at_most.items():
+        if may_be_full or memory > child.plan.bound.memory:
+            memory = memory_of(child.usage.pids, exactly=True)
+        used[child] = Amount(memory, child.usage.tasks)
+    return used
+
+
+def _past_bound(plan: LaunchPlan, used: Amount) -> str | None:
+    if used.memory > plan.bound.memory:
+        return f"it took more than {plan.bound.memory / MIB:.0f} MiB of memory (sandbox.memory)"
+    if used.tasks > plan.bound.tasks:
+        return f"it had more than {plan.bound.tasks} processes and threads (sandbox.processes)"
+    return None
+
+
+def _cause_in_cgroup(plan: LaunchPlan, cgroup: ChildCgroup) -> str | None:
+    was_killed, at_own_bound = cgroup.memory_events()
+    used = Amount(math.inf if was_killed and at_own_bound else 0, cgroup.most_tasks())
+    return _past_bound(plan, used) or (LARGEST_OF_ALL if was_killed else None)
+
+
 def _holder(plan: LaunchPlan) -> str | Path:
     """Who answers for a child: its identity, or the child itself if it has none."""
     return plan.owner or plan.home
@@ -373,6 +476,10 @@ def _foremost(amounts: Mapping[T, float]) -> list[T]:
     """Those that have over a quarter of the largest amount, largest first."""
     least = max([0, *amounts.values()]) / 4
     return sorted((each for each in amounts if amounts[each] > least), key=lambda e: -amounts[e])
+
+
+def _children_can_start(count: int) -> bool:
+    return resources.spare_tasks() >= count and _can_start(count)
 
 
 def _can_start(count: int) -> bool:

@@ -17,7 +17,7 @@ McpVersion = Literal["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "20
 
 
 class Sandbox(Section, frozen=True):
-    """What a backend's process may use: paths and hosts beyond the default ones, and disk space."""
+    """What a backend's process may use: paths and hosts beyond the default ones, and resources."""
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
@@ -27,10 +27,15 @@ class Sandbox(Section, frozen=True):
     # If the kernel cannot restrict Unix sockets by path, allow all of them instead of none.
     unix_sockets: bool = False
     home_size: Size = Size(4 * GIB)  # For each home, with its child's temporary files.
+    # For each child, with all that it starts. Chromium with a few pages takes a quarter of these.
+    memory: Size = Size(4 * GIB)
+    processes: Annotated[int, Meta(ge=8, le=2**21)] = 1024  # Threads count too.
 
     def __post_init__(self) -> None:
         if self.home_size < MIB:
             raise ValueError("home_size is under 1MiB; write one such as 10GiB")
+        if self.memory < 32 * MIB:
+            raise ValueError("memory is under 32MiB, which no server fits; write one such as 8GiB")
         if self.hosts is not None and self.network == "open":
             raise ValueError("`network: open` allows every host; remove it, or remove hosts")
         ports = {parse_host(entry).port for entry in self.hosts or () if entry != DEFAULT}

@@ -79,6 +79,23 @@ def task_limit(site, count):
         cgroup.rmdir()
 
 
+@contextmanager
+def delegated_cgroup(site, limits=None):
+    """Yield a cgroup of version 2 that is marked as systemd marks one, for the site's daemon."""
+    cgroup = Path(tempfile.mkdtemp(prefix="mtlsgw-test-", dir="/sys/fs/cgroup"))
+    try:
+        os.setxattr(cgroup, "user.delegate", b"1")
+        for name, value in (limits or {}).items():
+            (cgroup / name).write_text(str(value))
+        with _wrapped(site, f'[ "$1" != serve ] || echo $$ >{cgroup}/cgroup.procs || exit; exec'):
+            yield cgroup
+    finally:
+        (cgroup / "cgroup.kill").write_text("1")
+        eventually(lambda: "populated 0" in (cgroup / "cgroup.events").read_text())
+        for each, _, _ in os.walk(cgroup, topdown=False):
+            os.rmdir(each)
+
+
 def _kill_members(cgroup):
     members = (cgroup / "cgroup.procs").read_text().split()
     for pid in members:

@@ -4,6 +4,6 @@ import os
 from pathlib import Path
 
 if "SMALL_HOST" in os.environ:
-    from mtlsgw.backends.demand import memory
+    from mtlsgw.sandbox import resources
 
-    memory.ROOT = Path(os.environ["SMALL_HOST"])
+    resources.ROOT = Path(os.environ["SMALL_HOST"])
