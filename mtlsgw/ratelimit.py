@@ -14,6 +14,10 @@ class FixedWindow:
         self._seen: Counter[Hashable] = Counter()
         self._until = -math.inf
 
+    def has_room(self, key: Hashable = None) -> bool:
+        """Whether one more event would be within the limit. It counts none."""
+        return time.monotonic() >= self._until or self._seen[key] < self._count
+
     def allow(self, key: Hashable = None) -> bool:
         """Count one event, and say whether it is within the limit."""
         if (now := time.monotonic()) >= self._until:

@@ -177,11 +177,16 @@ class WorkerPool:
                 worker.close()
 
 
+def own_environment() -> dict[str, str]:
+    """The environment for another process that runs the gateway's own code."""
+    env = {name: os.environ[name] for name in os.environ.keys() & INHERITED}
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
 class _Worker:
     def __init__(self) -> None:
         command, pipe = [sys.executable, "-P", "-c", START, __name__], subprocess.PIPE
-        env = {name: os.environ[name] for name in os.environ.keys() & INHERITED}
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        env = own_environment()
         # In a group of its own, so that Ctrl-C lets its call finish like any other.
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, process_group=0)
         self._modules = 0  # How many it had imported when its code was last checked.

@@ -8,11 +8,16 @@ Today the only kind is `StdioConnection`.
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
+import msgspec
+
+from mtlsgw.protocol.messages import Reply, encode
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.settings.model import Config
 from mtlsgw.shares import Share
+
+JUST_BEFORE_SECONDS = 5  # A denial this long before a call may still be why it fails.
 
 
 class NeverSent(Refused):
@@ -46,6 +51,11 @@ def unanswered(backend: str, why: str, kind: type[Unanswered] = Unanswered) -> U
         " check before repeating anything that changes something."
     )
     return kind(Reason.OUTCOME_UNKNOWN, message, detail=why)
+
+
+def is_failure(item: object) -> TypeGuard[Reply | Refused]:
+    """Whether this ends a call badly."""
+    return item.outcome.endswith("error") if isinstance(item, Reply) else isinstance(item, Refused)
 
 
 class Receiver(Protocol):
@@ -83,6 +93,28 @@ class BackendConnection(ABC):
     def is_behind(self) -> bool:
         """Whether the gateway itself has stopped reading. Silence then shows nothing."""
         return False
+
+    async def denial_since(self, moment: float) -> str | None:
+        """Its last denial since then, on the performance counter, in words for a caller."""
+        return None
+
+    async def explained(self, failure: Reply | Refused, began: float) -> Reply | Refused:
+        """Add to a call's error that the backend has just been refused a connection, if it has."""
+        if not (denial := await self.denial_since(began - JUST_BEFORE_SECONDS)):
+            return failure
+        note = f"Note: {denial}. `mtlsgw status` shows the gateway's operator how to allow it."
+        if isinstance(failure, Refused):
+            failure.message += "" if denial in failure.message else f" {note}"
+        elif failure.result is not None:
+            content = encode(failure.result.get("content", [])).strip()
+            if content.startswith(b"["):  # It may be large, so it is not parsed.
+                before = content[:-1].rstrip()
+                added = encode({"type": "text", "text": note})
+                comma = b"" if before == b"[" else b","
+                failure.result["content"] = msgspec.Raw(b"".join([before, comma, added, b"]"]))
+        elif failure.error and isinstance(failure.error.get("message"), str):
+            failure.error["message"] += f"\n{note}"
+        return failure
 
     @abstractmethod
     async def prepare(self) -> None:

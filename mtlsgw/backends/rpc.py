@@ -176,6 +176,7 @@ class RpcClient:
         self.served = False  # It has answered a caller's request.
         self.on_stream: Callable[[int, bool], None] = lambda id, ended: None  # Ended, or has begun.
         self._nameless = backend_side.NamelessErrors()
+        self.explained = connection.explained
         self._connection, self._output = connection, output
         self._on_notification, self._on_closed = on_notification, on_closed
         self._max_message = request_size + ENVELOPE_ROOM

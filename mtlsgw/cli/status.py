@@ -75,6 +75,11 @@ def _backends(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "", f"runs {package['name']} {package['version']}"
         for each in backend.get("withheld_tools", ()):
             yield "", f"{each['tool']} is withheld: {each['why']}"
+        for each in backend.get("denials", ()):
+            whose = f" for {each['identity']}" if each["identity"] else ""
+            yield "", f"was refused {each['target']}{whose} {_when(each['time'])}: {each['why']}"
+            if each["allow"]:
+                yield "", f"  to allow it, write under `sandbox`: {each['allow']}"
         if (recent := backend.get("recent")) and recent["last_error"]:
             yield "", f"{recent['summary']}. The last: {recent['last_error']}"
         if error := backend["last_error"]:

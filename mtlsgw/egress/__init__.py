@@ -5,6 +5,7 @@ opens sockets there for DNS and for each allowed port. `network` hands them to o
 which answers the child's lookups (`names`, `dns`) and connects on its behalf (`upstream`) wherever
 its `policy` allows. So nothing depends on the child's cooperation, and a fault closes the network.
 
-`named` finds the hosts in a backend's settings, `host` asks this host about its own network, and
-`denials` keeps what was refused. docs/reference/network.md is the operator's view.
+`named` finds the hosts in a backend's settings, `host` asks this host about its own network,
+`proxies` and `plain_http` use the gateway's proxy, and `denials` keeps what was refused.
+docs/reference/network.md is the operator's view.
 """

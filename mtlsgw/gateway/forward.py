@@ -10,6 +10,7 @@ import time
 
 import msgspec
 
+from mtlsgw.backends.connection import is_failure
 from mtlsgw.backends.rpc import Call, Permit, ServerRequest
 from mtlsgw.backends.session import BackendSession
 from mtlsgw.controls.gate import Round, start_again
@@ -46,7 +47,8 @@ async def send(
     context.sent = True
     try:
         while not call.pending:
-            item = await call.get()
+            if is_failure(item := await call.get()):
+                item = await call.rpc.explained(item, context.started)
             if isinstance(item, Reply):
                 if item.needs_input and item.result:
                     require_answerable(call.offered, item.result["inputRequests"])
