@@ -21,7 +21,7 @@ import msgspec
 import trio
 
 from mtlsgw.packages.pins import Files, Release, digest
-from mtlsgw.packages.registry import RegistrySettings, registry_settings, without_logins
+from mtlsgw.packages.registry import RegistrySettings, paths_in, registry_settings, without_logins
 from mtlsgw.packages.spec import PackageSpec, without_login
 from mtlsgw.sandbox import paths
 from mtlsgw.sandbox.homes import remove_tree
@@ -206,7 +206,10 @@ class PackageInstaller:
         env = {name: own[name] for name in (*paths.INHERITED, "PATH") if name in own}
         env |= settings.env | {"HOME": str(folder / "home")}
         await _in_thread(_write_files, folder / "home", settings.files)
-        access = plan.access and replace(plan.access, write=(), named=(), create=(), connect=None)
+        named = tuple(paths_in(settings, self._spec))
+        access = plan.access and replace(
+            plan.access, write=(), named=named, create=(), connect=None
+        )
         step = replace(
             plan,
             command=tuple(command),

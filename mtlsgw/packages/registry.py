@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from mtlsgw.packages.spec import PackageSpec
 from pki.errors import UserError
@@ -20,6 +21,11 @@ from pki.errors import UserError
 LOGIN = re.compile(r"_auth|_password|keyfile|\botp\b|://[^/\s]*@", re.IGNORECASE)
 # uv's variables that name the host's own folders, or that have nothing to do with installing.
 UV_OWN = re.compile(r"UV_(\w*_DIR|LINK_MODE|ENV_FILE|NO_CACHE|PUBLISH_\w+)")
+LOCAL_PATH = re.compile(r"""(?:^|[\s=,"'@]|file://)(/[^/\s,"'#][^\s,"'#]*)""")
+# Comments, and settings that name the host's own folders.
+NOT_FOR_INSTALLER = re.compile(
+    r"\s*([#;]|[\w-]*(prefix|cache|dir|config|module)\s*=)", re.IGNORECASE
+)
 UV_INDEXES = ("index", "default-index", "index-url", "i", "extra-index-url", "no-index")
 # pip's settings, and their names and separators in uv, which does not read pip's.
 PIP_TO_UV = {
@@ -59,6 +65,17 @@ def without_logins(settings: RegistrySettings) -> RegistrySettings:
         {name: value for name, value in env.items() if not is_login(name, value)},
         {".npmrc": "".join(line for line in lines if not LOGIN.search(line))},
     )
+
+
+def paths_in(settings: RegistrySettings, spec: PackageSpec) -> set[Path]:
+    """The local files that an installer is pointed to, such as a CA, wheels or a Python."""
+    files = (text for name, text in settings.files.items() if name != ".netrc")
+    lines = [line for text in files for line in text.splitlines()]
+    lines += [*(f"{name}={value}" for name, value in settings.env.items()), *spec.options]
+    wanted = [line for line in (*lines, *spec.packages) if not NOT_FOR_INSTALLER.match(line)]
+    return {Path(unquote(path)) for line in wanted for path in LOCAL_PATH.findall(line)} | {
+        Path(value) for line in wanted if os.path.isabs(value := line.rpartition("=")[2].strip())
+    }
 
 
 def _for_npm(variables: Mapping[str, str], cwd: Path | None) -> RegistrySettings:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # The folder names of the homes that belong to no caller: a shared child's and the catalog child's.
 SHARED, CATALOG = "shared", "catalogue"
+LONGEST_TMPDIR = 40
 
 
 # Homes.
@@ -94,14 +95,12 @@ def remove_tree(top: Path) -> None:
 
 
 class Scratch:
-    """A child's temporary folder, locked while the child lives. Raises OSError if it is locked.
-
-    Its name is short, since the path of a Unix socket in it must fit in 107 bytes.
-    """
+    """A child's temporary folder, locked while the child lives. Raises OSError if it is locked."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.mark = 2**62 + int(path.name, 16)  # Identifies the child's processes.
+        self._link = Path(f"/tmp/mtlsgw-{path.name}")
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -109,7 +108,18 @@ class Scratch:
             os.close(self._lock)
             raise
 
+    def short_path(self) -> Path:
+        """A name for the folder that leaves room for a Unix socket's, which ends at 107 bytes."""
+        if len(os.fsencode(self.path)) > LONGEST_TMPDIR:
+            with suppress(OSError):
+                self._link.symlink_to(self.path)
+                return self._link
+        return self.path
+
     def remove(self) -> None:
+        with suppress(OSError):
+            if self._link.readlink() == self.path:
+                self._link.unlink()
         try:
             remove_tree(self.path)
         except OSError as error:

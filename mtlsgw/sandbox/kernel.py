@@ -35,7 +35,7 @@ CONNECT_TCP = 1 << 1
 SCOPE_ABSTRACT_SOCKETS, SCOPE_SIGNALS = 1, 1 << 1
 
 # The first ABI that controls each of these.
-TRUNCATE_ABI, TCP_ABI, SCOPES_ABI, UNIX_ABI = 3, 4, 6, 9
+REFER_ABI, TRUNCATE_ABI, TCP_ABI, SCOPES_ABI, UNIX_ABI = 2, 3, 4, 6, 9
 RIGHTS_BY_ABI = {1: REFER - 1, 2: REFER, 3: TRUNCATE, 5: IOCTL_DEV, UNIX_ABI: RESOLVE_UNIX}
 
 READ = EXECUTE | READ_FILE | READ_DIR
@@ -46,13 +46,34 @@ FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_
 
 @cache
 def abi() -> int:
-    """The Landlock version that this kernel offers; 0 if none."""
+    """The highest Landlock version whose ruleset this kernel accepts; 0 if none.
+
+    That can be lower than the one that it announces, as on RHEL 9.7.
+    """
+    if sys.platform != "linux":
+        return 0
     try:
-        return (
-            call("syscall", CREATE_RULESET, None, 0, GET_VERSION) if sys.platform == "linux" else 0
-        )
+        announced = call("syscall", CREATE_RULESET, None, 0, GET_VERSION)
     except OSError:
         return 0
+    for version in range(announced, 0, -1):
+        try:
+            os.close(_create_ruleset(version, limit_ports=version >= TCP_ABI))
+            return version
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.E2BIG):
+                raise
+    return 0
+
+
+def _rights(version: int) -> int:
+    return sum(rights for first, rights in RIGHTS_BY_ABI.items() if first <= version)
+
+
+def _create_ruleset(version: int, limit_ports: bool) -> int:
+    scopes = SCOPE_ABSTRACT_SOCKETS | SCOPE_SIGNALS if version >= SCOPES_ABI else 0
+    fields = struct.pack("QQQ", _rights(version), CONNECT_TCP if limit_ports else 0, scopes)
+    return call("syscall", CREATE_RULESET, fields, len(fields), 0)
 
 
 class Ruleset:
@@ -63,10 +84,8 @@ class Ruleset:
     """
 
     def __init__(self, ports: Sequence[int] | None) -> None:
-        self._handled = sum(rights for first, rights in RIGHTS_BY_ABI.items() if first <= abi())
-        scopes = SCOPE_ABSTRACT_SOCKETS | SCOPE_SIGNALS if abi() >= SCOPES_ABI else 0
-        fields = struct.pack("QQQ", self._handled, 0 if ports is None else CONNECT_TCP, scopes)
-        self.descriptor = call("syscall", CREATE_RULESET, fields, len(fields), 0)
+        self._handled = _rights(abi())
+        self.descriptor = _create_ruleset(abi(), limit_ports=ports is not None)
         for port in ports or ():
             self._add(RULE_PORT, struct.pack("QQ", CONNECT_TCP, port))
 
@@ -89,7 +108,7 @@ class Ruleset:
 # For each machine: how the kernel names it, and its column in NUMBERS.
 MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1), "riscv64": (0xC00000F3, 1)}
 # System call numbers: on x86-64, and in the generic table. None if there is no such call.
-NUMBERS = {
+NUMBERS: dict[str, tuple[int, int | None]] = {
     "open": (2, None),
     "openat": (257, 56),
     "openat2": (437, 437),
@@ -104,7 +123,29 @@ NUMBERS = {
     "fallocate": (285, 47),
     "ioctl": (16, 29),
     "io_uring_setup": (425, 425),
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "unshare": (272, 97),
+    "ptrace": (101, 117),
+    "process_vm_writev": (311, 271),
 }
+# Those that join a namespace or change mounts.
+MOUNTING = {
+    "setns": (308, 268),
+    "mount": (165, 40),
+    "umount2": (166, 39),
+    "pivot_root": (155, 41),
+    "open_tree": (428, 428),
+    "move_mount": (429, 429),
+    "fsopen": (430, 430),
+    "fsconfig": (431, 431),
+    "fsmount": (432, 432),
+    "fspick": (433, 433),
+    "mount_setattr": (442, 442),
+    "open_tree_attr": (467, 467),
+}
+NUMBERS |= MOUNTING
+NEW_NAMESPACES, CLONE_NEWTIME = 0x7E020000, 0x80  # The last is part of a signal's number in clone.
 LOAD, AND, JUMP_EQUAL, JUMP_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06  # Opcodes.
 ALLOW, FAIL = 0x7FFF0000, 0x00050000
 NUMBER_AT, MACHINE_AT, ARGUMENTS_AT = 0, 4, 16  # Offsets in struct seccomp_data.
@@ -138,7 +179,7 @@ def supported() -> bool:
     return platform.machine() in MACHINES and sys.maxsize > 2**32
 
 
-def denials(*, ports: bool, unix_sockets: bool) -> Iterator[Denial]:
+def denials(*, ports: bool, unix_sockets: bool, landlock: bool = True) -> Iterator[Denial]:
     """Yield what the filter must refuse on this kernel.
 
     `ports` says whether TCP ports are limited, and `unix_sockets` whether all of those are allowed.
@@ -147,9 +188,12 @@ def denials(*, ports: bool, unix_sockets: bool) -> Iterator[Denial]:
     for half in (4, 5):
         yield Denial("prlimit64", (ArgTest(0, 0, equal=False), ArgTest(half, 0, equal=False)))
     yield from _hidden_usage()
+    yield from _namespaces()
+    if not landlock:  # It would keep the child from taking over its namespace's init.
+        yield from (Denial(name, error=errno.EPERM) for name in ("ptrace", "process_vm_writev"))
     # Operations through io_uring bypass this filter. On ENOSYS, programs do without it.
     yield Denial("io_uring_setup", error=errno.ENOSYS)
-    if abi() < TRUNCATE_ABI:
+    if landlock and abi() < TRUNCATE_ABI:
         yield from _truncation()
     if abi() < UNIX_ABI and not unix_sockets:
         unix = ArgTest(0, socket.AF_UNIX)
@@ -158,6 +202,14 @@ def denials(*, ports: bool, unix_sockets: bool) -> Iterator[Denial]:
             yield Denial("socketpair", (unix, ArgTest(2, kind, mask=0xF)))
     if ports:
         yield from _tcp_by_other_means()
+
+
+def _namespaces() -> Iterator[Denial]:
+    """Refuse new namespaces and mounts, which open much of the kernel to a child."""
+    yield Denial("clone3", error=errno.ENOSYS)  # A filter cannot read its flags.
+    for syscall, mask in (("clone", NEW_NAMESPACES), ("unshare", NEW_NAMESPACES | CLONE_NEWTIME)):
+        yield Denial(syscall, (ArgTest(0, 0, mask, equal=False),), errno.EPERM)
+    yield from (Denial(syscall, error=errno.EPERM) for syscall in MOUNTING)
 
 
 def _hidden_usage() -> Iterator[Denial]:

@@ -11,10 +11,10 @@ import trio
 
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.sandbox import homes, paths
+from mtlsgw.sandbox import homes, host, paths, root
 from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
 from mtlsgw.sandbox.process import Process, SpawnSpec, spawn
-from mtlsgw.sandbox.rules import Rules, require_enforceable, system_call_filter
+from mtlsgw.sandbox.rules import Rules, require_enforceable
 from mtlsgw.sandbox.usage import UsageMonitor
 from mtlsgw.secrets.broker import REVISION, Secrets
 from mtlsgw.settings.model import Config
@@ -96,22 +96,22 @@ def _prepare(plan: LaunchPlan, scratch: homes.Scratch, cleanup: ExitStack) -> Sp
     if plan.access:
         require_enforceable(plan.access, str(program))
     homes.make_home(plan.home)
-    env = {"TMPDIR": str(scratch.path), **dict(plan.env)}
+    has_root = plan.access is not None and host.namespaces().files
+    env = {"TMPDIR": root.TMPDIR if has_root else str(scratch.short_path()), **dict(plan.env)}
     setup = installed.setup if installed else None
     spec = SpawnSpec(
         command=plan.command, env=env, cwd=str(plan.cwd), mark=scratch.mark, setup=setup
     )
     if plan.access is None:
         return spec
-    rules = Rules(plan.access)
+    rules = Rules(plan.access, spec)
     cleanup.callback(rules.ruleset.close)
-    rules.fill(program, env, (plan.home, scratch.path))
+    rules.fill(program, plan.home, scratch.path)
     if installed:
         rules.allow_installation(installed.folder)
-    elif paths.is_ours(program) and not rules.can_list(paths.SOURCE_ROOT):
+    elif not has_root and paths.is_ours(program) and not rules.can_list(paths.SOURCE_ROOT):
         env = env | {"PYTHONPATH": _link_own_packages(scratch.path, env.get("PYTHONPATH"))}
-    code = system_call_filter(plan.access)
-    return replace(spec, env=env, ruleset=rules.ruleset.descriptor, filter=code)
+    return rules.apply(replace(spec, env=env))
 
 
 def _link_own_packages(scratch: Path, then: str | None) -> str:

@@ -38,16 +38,46 @@ INHERITED = (
 
 CA_KEY = "ca-key.pem"
 KEY_NAMES = ("key.pem", "identity.p12", CA_KEY)
-# What any program needs, even when the configuration lies in / or in /etc.
-SYSTEM = (
-    *("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/proc", "/sys"),
-    *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/pki/ca-trust", "/etc/pki/tls/certs"),
-    *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/passwd", "/etc/group"),
-    *("/etc/ld.so.cache", "/etc/localtime"),
+PROGRAM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store")
+# What any program may read. The rest of /etc can hold other services' passwords.
+IN_ETC = (
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
+    *("pki/ca-trust", "pki/java", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
+    *("resolv.conf", "hosts", "host.conf", "hostname", "gai.conf", "services", "protocols"),
+    *("nsswitch.conf", "passwd", "group", "os-release", "lsb-release", "debian_version"),
+    *("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "alternatives", "mtab"),
+    *("localtime", "timezone", "locale.alias", "mime.types", "magic", "terminfo", "fonts"),
+    *("gitconfig", "npmrc", "pip.conf", "uv", "chromium", "chromium.d", "perl", "php"),
+    *("ssh/ssh_config", "ssh/ssh_config.d", "ssh/ssh_known_hosts"),
 )
+VERSIONED_IN_ETC = ("python3*", "java*", "ImageMagick*", "ld-musl-*")
+SYSTEM = (
+    *PROGRAM_FOLDERS,
+    *("/proc", "/sys/devices", "/sys/bus", "/sys/class", "/sys/kernel/mm", "/sys/fs/cgroup"),
+    *("/var/cache/fontconfig", "/var/lib/ca-certificates"),
+    *(f"/etc/{name}" for name in IN_ETC),
+)
+# A program or script directly in one of these does not make the rest of it readable.
+GENERAL = (
+    "/",
+    "/etc",
+    "/home",
+    "/mnt",
+    "/opt",
+    "/run",
+    "/srv",
+    "/tmp",
+    "/var",
+    "/var/lib",
+    "/var/tmp",
+)
+GENERAL_IN_HOME = ("", ".local", ".config", "Desktop", "Documents", "Downloads")
+# Each names parts of a program's installation.
+LIBRARY_VARIABLES = ("PYTHONPATH", "NODE_PATH", "LD_LIBRARY_PATH", "CLASSPATH", "UV_PYTHON")
 # A certificate or a token in one of these does not make it a folder of secrets.
 PUBLIC = ("/", "/etc", "/etc/ssl", "/run", "/tmp", *SYSTEM)
 # Where programs keep their user's keys and tokens: in the home, and in its folder of settings.
+# They stay hidden from a backend that is given the whole home.
 LOGINS_IN_HOME = (
     *(".ssh", ".gnupg", ".pki", ".password-store", ".local/share/keyrings", ".mozilla"),
     *(".aws", ".azure", ".kube", ".docker", ".vault-token", ".pgpass", ".my.cnf"),
@@ -60,6 +90,11 @@ LOGINS_IN_SETTINGS = ("gcloud", "gh", "google-chrome", "chromium", "Claude", "Co
 SOURCE_ROOT = Path(__file__).resolve().parents[2]
 OWN_PACKAGES = (SOURCE_ROOT / "mtlsgw", SOURCE_ROOT / "pki")
 BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
+# More of a prefix that belongs to one installation: Python's, Node's, conda's, Homebrew's, a JDK.
+IN_OWN_PREFIX = (
+    *("share", "include", "etc", "ssl", "conda-meta", "Cellar", "opt"),
+    *("conf", "release", "pkg"),
+)
 SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
 PROJECT_FILES = ("package.json", "pyproject.toml")
 MAX_INTERPRETERS = 4
@@ -88,7 +123,8 @@ def real(path: Path | str) -> Path:
 
 
 def within(path: Path, folders: Iterable[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
+    text = f"{path}/"  # Far quicker than `is_relative_to`, and each start makes thousands of tests.
+    return any(text.startswith(str(folder).rstrip("/") + "/") for folder in folders)
 
 
 # The environment. A child inherits very little of the gateway's.
@@ -190,6 +226,25 @@ def split_option(word: str) -> tuple[str, str]:
 # What a program needs to run. These files may lie in a hidden folder, such as a home.
 
 
+def system_files() -> Iterator[Path]:
+    yield from map(Path, SYSTEM)
+    yield from (Path(path) for pattern in VERSIONED_IN_ETC for path in glob(f"/etc/{pattern}"))
+
+
+def is_general(folder: Path) -> bool:
+    """Whether a folder holds all kinds of things, as the home does."""
+    home = real(os.path.expanduser("~"))
+    return str(folder) in GENERAL or folder in (home / name for name in GENERAL_IN_HOME)
+
+
+def is_program(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file() and os.access(path, os.X_OK):
+            with path.open("rb") as file:
+                return file.read(4).startswith((b"#!", b"\x7fELF"))
+    return False
+
+
 def program_files(
     program: Path, search_path: str, unsafe: frozenset[Path], depth: int = MAX_INTERPRETERS
 ) -> Iterator[Path]:
@@ -202,8 +257,9 @@ def program_files(
     if depth == 0 or within(real(program.parent), unsafe) or within(real(program), unsafe):
         return
     for file in {program, real(program)}:
-        yield from installation(file.parent)
+        yield from installation(file.parent, unsafe)
         yield from script_files(file)
+        yield from _editable_packages(file.parent.parent, unsafe)
     if is_ours(program):
         yield from OWN_PACKAGES  # An editable install keeps them outside its environment.
     if interpreter := _interpreter(program, search_path):
@@ -215,15 +271,44 @@ def is_ours(program: Path) -> bool:
     return real(program.parent.parent) == real(sys.prefix)
 
 
-def installation(folder: Path) -> Iterator[Path]:
-    """Yield the folders that belong with a folder of programs.
+def installation(folder: Path, unsafe: frozenset[Path]) -> Iterator[Path]:
+    """Yield a folder of programs, and the folders that belong with it.
 
     That is never the whole prefix, since ~/.local/bin has the private ~/.local/share beside it.
     """
+    yield from _with_siblings(folder)
+    # A virtual environment names the folder of the Python that it was made from.
+    for base in re.findall(
+        r"(?m)^home *= *(/.*?)\s*$", _text(folder.parent / "pyvenv.cfg", unsafe)
+    ):
+        yield from _with_siblings(Path(base))
+
+
+def _with_siblings(folder: Path) -> Iterator[Path]:
+    yield folder
     if folder.name == "bin":
-        yield from (folder.with_name(name) for name in BESIDE_BIN)
+        more = () if is_general(real(folder.parent)) else IN_OWN_PREFIX
+        yield from (folder.with_name(name) for name in (*BESIDE_BIN, *more))
     elif folder.name == "shims":  # A version manager's.
         yield folder.parent
+
+
+def _editable_packages(prefix: Path, unsafe: frozenset[Path]) -> Iterator[Path]:
+    """Yield the source folders of a Python environment's editable installs."""
+    for packages in prefix.glob("lib/python*/site-packages"):
+        for file in packages.glob("*.pth"):
+            yield from map(Path, re.findall(r"(?m)^(/.*?)\s*$", _text(file, unsafe)))
+        for file in packages.glob("_*editable*.py"):  # An import hook, with the paths as strings.
+            for path in re.findall(r"""["'](/[^"'\n]+)["']""", _text(file, unsafe)):
+                yield from (Path(path), Path(f"{path}.py"))
+
+
+def _text(file: Path, unsafe: frozenset[Path]) -> str:
+    """Empty if the file is missing, or if a child could have written it."""
+    with suppress(OSError):
+        if file.is_file() and not within(file, unsafe) and not within(real(file), unsafe):
+            return os.fsdecode(file.read_bytes()).replace("\0", "")
+    return ""
 
 
 def script_files(file: Path) -> Iterator[Path]:

@@ -1,7 +1,8 @@
 """Spawning a child, and ending it with all that it started, also if the gateway is killed.
 
 A child first runs confine.py, which reads a `SpawnSpec`, confines itself and becomes the backend.
-It is ended by closing its input, then by SIGTERM and SIGKILL to its process group.
+It is ended by closing its input, then by SIGTERM and SIGKILL to its process group. If it has a PID
+namespace, the gateway is the parent of that namespace's init too, and killing it ends them all.
 """
 
 import fcntl
@@ -10,13 +11,14 @@ import os
 import resource
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ from pki.errors import UserError
 CONFINE = str(Path(__file__).with_name("confine.py"))
 GRACE_SECONDS = 2.0  # After the end of input, and again after SIGTERM.
 POLL_SECONDS = 0.02
+NAMESPACE_SECONDS = 30  # For making a child's namespaces, which nothing may interrupt.
 
 # Linux has not enforced this limit since 2.4, yet hands it down through fork, exec and setsid.
 # A child gets a value of its own there, which finds descendants that have left its group.
@@ -160,6 +163,18 @@ class NetworkStep(NamedTuple):
     channel: int  # A socket to the gateway, for passing descriptors.
 
 
+class Root(NamedTuple):
+    """A root folder for a child. `root.Layout` makes it."""
+
+    folders: list[str]  # Each after its parent.
+    files: dict[str, bytes]
+    links: dict[str, str]
+    # Source, target, the source's device and inode, and whether the child may write it.
+    binds: list[tuple[str, str, tuple[int, int], bool]]
+    rules: dict[str, int]  # Landlock's rights on paths that exist only in this root.
+    init: str | None  # Process 1 of a PID namespace. None: the child has the host's.
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpawnSpec:
     """What confine.py is to do."""
@@ -176,16 +191,51 @@ class SpawnSpec:
     limits: Mapping[int, int] = field(default_factory=dict)  # For setrlimit, soft and hard.
     user_namespace: bool = False  # Any other namespace implies it.
     network: NetworkStep | None = None
+    root: Root | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # To replace the host's in its root.
+    lifeline: int | None = None  # For a PID namespace: a socket that its init reads until it ends.
 
     def descriptors(self) -> list[int]:
         """Those that the child must inherit."""
         channel = self.network.channel if self.network and self.network.script else None
-        return [each for each in (self.ruleset, channel) if each is not None]
+        return [each for each in (self.ruleset, channel, self.lifeline) if each is not None]
 
     def encode(self) -> bytes:
         env = {os.fsencode(name): os.fsencode(value) for name, value in self.env.items()}
         plain = {"env": env, "network": self.network and tuple(self.network)}
-        return marshal.dumps({**vars(self), **plain, "mark": (RLIMIT_LOCKS, self.mark)})
+        root = self.root and self.root._asdict()
+        return marshal.dumps(
+            {**vars(self), **plain, "root": root, "mark": (RLIMIT_LOCKS, self.mark)}
+        )
+
+
+class Adopted:
+    """A process that confine.py has started as a child of ours. It acts like a `trio.Process`."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status: int | None = None
+        self._waiting = trio.Lock()
+
+    @property
+    def returncode(self) -> int | None:
+        if self._status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status
+
+    def kill(self) -> None:
+        if self.returncode is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+    async def wait(self) -> int:
+        async with self._waiting:
+            while (status := self.returncode) is None:
+                try:
+                    with open(os.pidfd_open(self.pid), "rb", buffering=0) as ended:
+                        await trio.lowlevel.wait_readable(ended)
+                except OSError:  # No descriptor is free.
+                    await trio.sleep(POLL_SECONDS)
+            return status
 
 
 @dataclass(kw_only=True, eq=False)
@@ -196,7 +246,7 @@ class Process:
     stdout: int
     stderr: int
     pid: int
-    child: trio.Process
+    child: trio.Process | Adopted
     killed_because: str | None = None  # Set by whoever kills it, for whoever sees it end.
 
     async def wait(self) -> int:
@@ -213,10 +263,15 @@ async def spawn(spec: SpawnSpec) -> AsyncIterator[Process]:
         channel, far_end = trio.socket.socketpair()
         stack.enter_context(channel)
         with far_end, ExitStack() as theirs:
+            lifeline = None
+            if spec.root and spec.root.init:
+                lifeline, init_end = socket.socketpair()
+                stack.enter_context(lifeline)
+                spec = replace(spec, lifeline=theirs.enter_context(init_end).fileno())
             child_in, stdin = _pipe(theirs, input_end)
             stdout, child_out = _pipe(stack, theirs)
             stderr, child_err = _pipe(stack, theirs)
-            child = await trio.lowlevel.open_process(
+            starter = await trio.lowlevel.open_process(
                 [sys.executable, "-I", "-S", CONFINE, str(far_end.fileno())],
                 stdin=child_in,
                 stdout=child_out,
@@ -225,10 +280,26 @@ async def spawn(spec: SpawnSpec) -> AsyncIterator[Process]:
                 env={},
                 start_new_session=True,
             )
-        stack.push_async_callback(_kill, child, spec.mark)
-        # Before the child has its spec, so that a backend can never outlive the gateway.
-        stack.enter_context(kill_group_on_exit(child.pid))
-        await _send_spec(trio.SocketStream(channel), spec)
+        child: trio.Process | Adopted = starter
+        started: list[Adopted] = []  # The init and the backend.
+        stream = trio.SocketStream(channel)
+        if lifeline:
+            stack.push_async_callback(_kill_namespace, starter, started)
+            with trio.move_on_after(NAMESPACE_SECONDS, shield=True):
+                await _send_spec(stream, spec)
+                await starter.wait()
+            started += map(Adopted, started_by(lifeline))
+            if starter.returncode is not None:
+                await _await_exec(stream)
+            if len(started) < 2:
+                raise UserError("its namespaces were not made: the attempt hung, or was killed")
+            child = started[1]
+        else:
+            stack.push_async_callback(_kill, starter, spec.mark)
+            # Before the child has its spec, so that a backend can never outlive the gateway.
+            stack.enter_context(kill_group_on_exit(starter.pid))
+            await _send_spec(stream, spec)
+            await _await_exec(stream)
         for end in (stdin, stdout, stderr):
             os.set_blocking(end, False)
         stack.push_async_callback(_stop_gracefully, child, input_end)
@@ -248,18 +319,35 @@ def _close(descriptor: int) -> None:
 
 
 async def _send_spec(channel: trio.SocketStream, spec: SpawnSpec) -> None:
+    with _while_starting():
+        await channel.send_all(spec.encode())
+        await channel.send_eof()
+
+
+async def _await_exec(channel: trio.SocketStream) -> None:
     async with channel:
-        try:
-            await channel.send_all(spec.encode())
-            await channel.send_eof()
-            error = await channel.receive_some()
-        except trio.BrokenResourceError:
-            raise UserError(f"{sys.executable} ended before it could start the backend") from None
-    if error:
-        raise UserError(error.decode(errors="replace"))
+        with _while_starting():
+            if error := await channel.receive_some():
+                raise UserError(error.decode(errors="replace"))
 
 
-async def _stop_gracefully(child: trio.Process, input_end: ExitStack) -> None:
+@contextmanager
+def _while_starting() -> Iterator[None]:
+    try:
+        yield
+    except trio.BrokenResourceError:
+        raise UserError(f"{sys.executable} ended before it could start the backend") from None
+
+
+def started_by(lifeline: socket.socket) -> list[int]:
+    """The processes that confine.py has started, of which we are the parent."""
+    try:
+        return list(map(int, lifeline.recv(64, socket.MSG_DONTWAIT).split()))
+    except BlockingIOError:
+        return []
+
+
+async def _stop_gracefully(child: trio.Process | Adopted, input_end: ExitStack) -> None:
     input_end.close()
     with trio.move_on_after(GRACE_SECONDS, shield=True):
         await child.wait()
@@ -277,3 +365,13 @@ async def _kill(child: trio.Process, mark: int) -> None:
     with trio.move_on_after(5 * GRACE_SECONDS, shield=True):
         await trio.to_thread.run_sync(kill_marked, mark)
         await child.wait()
+
+
+async def _kill_namespace(starter: trio.Process, started: list[Adopted]) -> None:
+    """Kill a namespace's init, and with it all the rest. It can end only after the backend."""
+    everyone: list[trio.Process | Adopted] = [starter, *started]
+    for each in everyone:
+        each.kill()
+    with trio.move_on_after(5 * GRACE_SECONDS, shield=True):
+        for each in reversed(everyone):
+            await each.wait()

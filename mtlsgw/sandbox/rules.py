@@ -1,16 +1,17 @@
 """Turning what a child may access into rules for the kernel.
 
-A child may read what the gateway's user can, and write only its home, its temporary folder,
-harmless devices and `sandbox.write`. Two kinds of path are left out of that:
+A child may read the system's folders, its program's installation, the paths in its command, and
+`sandbox.read`. It may write its home, its temporary folder, harmless devices and `sandbox.write`.
+Each such path gets a Landlock rule, and a mount in the child's own root if the host allows one.
+Where an allowed folder holds them, two kinds of path are left out:
 
 - Protected paths, such as keys and the state. No setting can allow anything in them. The only
   exceptions are the child's own home and temporary folder, and the installation of its package.
 - Hidden paths, such as the configuration's folder. A path further inside can be allowed, by
   `sandbox` or because the program needs it.
 
-Landlock can only allow, and a rule on a folder covers all beneath it. "Everything but X" is
-therefore a rule for each entry beside X, and beside each folder above X. Those folders themselves
-get no rule, so a child cannot list them.
+A rule or a mount covers all beneath it. "This folder but for X" is therefore one for each entry
+beside X, and beside each folder above X. Those folders themselves get none.
 
 A child could try to widen the rules of a later child by planting a link. So no link is followed in
 a folder where children can write, each path is checked again once it is open, and another name for
@@ -23,16 +24,21 @@ the gaps that remain on older kernels.
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from mtlsgw.sandbox import kernel, paths
+from mtlsgw.sandbox import homes, host, kernel, paths, root
 from mtlsgw.sandbox.paths import SandboxAccess, real, within
+from mtlsgw.sandbox.process import SpawnSpec
 from pki.errors import UserError
 
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
-NAME_SERVICES = ("/run/systemd/resolve", "/run/nscd", "/var/lib/sss/pipes/nss")
+USER_SERVICES = ("/var/lib/sss/pipes/nss",)
+HOST_NAME_SERVICES = ("/run/systemd/resolve", "/run/nscd")
+# Folders in which other programs keep their Unix sockets.
+SOCKET_FOLDERS = ("/run", "/tmp", "/var/lib", "/var/snap", "~")
 # Container engines. Whoever can reach one's socket controls the host.
 ENGINES = ("docker", "podman", "nerdctl")
 ENGINE_SOCKETS = (
@@ -88,63 +94,104 @@ def _engine_sockets() -> list[Path]:
     return [real(path) for path in sockets if os.access(path, os.W_OK)]
 
 
-def system_call_filter(access: SandboxAccess) -> bytes:
-    """The seccomp program for this child. Empty if there is none for this processor."""
-    rules = kernel.denials(ports=access.connect is not None, unix_sockets=access.unix_sockets)
-    return kernel.compile_filter(rules) if kernel.supported() else b""
+def resolve(path: Path, unsafe: frozenset[Path], layout: root.Layout | None = None) -> Path | None:
+    """Resolve a path's links. None if they loop, or if a child could have planted one.
 
-
-def resolve(path: Path, unsafe: frozenset[Path]) -> Path | None:
-    """Resolve a path's links. None if they loop, or if a child could have planted one."""
-    done, rest, links = Path("/"), list(reversed(path.parts)), 0
+    What the path leads through is added to `layout`, so that it leads to the same place there.
+    """
+    done, rest, links = "/", list(reversed(path.parts)), 0
     while rest:
         part = rest.pop()
-        step = done.parent if part == ".." else done / part
-        try:
-            target = Path(os.readlink(step))
-        except OSError:
+        if part == ".." and layout and os.path.isdir(done):
+            layout.folders.add(done)
+        step = os.path.dirname(done) if part == ".." else os.path.join(done, part)
+        # The links in /proc would lead to the gateway's own files.
+        if not os.path.islink(step) or step.startswith("/proc/"):
             done = step
             continue
-        if within(done, unsafe) or (links := links + 1) > MAX_LINKS:
+        if within(Path(done), unsafe) or (links := links + 1) > MAX_LINKS:
             return None
-        rest += reversed(target.parts)
-    return done
+        target = os.readlink(step)
+        if layout:
+            layout.links[step] = target
+        rest += reversed(Path(target).parts)
+    return Path(done)
 
 
 class Rules:
-    """Builds the Landlock ruleset of one child.
+    """Builds the Landlock ruleset, the root and the filter of the child that `spec` describes.
 
     It blocks on the file system. The caller must close `ruleset`.
     """
 
-    def __init__(self, access: SandboxAccess) -> None:
-        self.access = access
+    def __init__(self, access: SandboxAccess, spec: SpawnSpec) -> None:
+        self.access, self._spec, self._host = access, spec, host.namespaces()
+        self._has_root = self._host.files
         self.ruleset = kernel.Ruleset(access.connect)
-        self._denied = {*access.protected, *access.hidden}
+        self._layout = root.Layout()
+        self._init = root.init_program() if self._host.processes else None
+        self._files = spec.files if self._has_root else {}
+        self._denied = {*access.protected, *access.hidden, *map(Path, self._files)}
         self._aliases: set[tuple[int, int] | None] = set()
+        self._shows_sockets = False
 
-    def fill(self, program: Path, env: dict[str, str], own: tuple[Path, ...]) -> None:
-        """Create missing folders and add all rules. `own` are the child's HOME and TMPDIR."""
-        access = self.access
+    def fill(self, program: Path, home: Path, scratch: Path) -> None:
+        """Create missing folders and add all rules."""
+        access, env = self.access, self._spec.env
         for folder in access.create:
-            self._create(self._require(folder), own)
+            self._create(self._require(folder), (home, scratch))
         read, write = (list(map(self._require, each)) for each in (access.read, access.write))
-        named = self._resolved(access.named)
-        trusted = (path for path in named if not within(path, access.unsafe))
-        scripts = self._resolved(file for path in trusted for file in paths.script_files(path))
+        words = [*access.named, *_named_in(env)]
+        named = self._resolved(words)
+        trusted = [path for path in named if not within(path, access.unsafe)]
+        scripts = self._implied(file for path in trusted for file in paths.script_files(path))
         self._deny_keys_in([*read, *write, *named, *scripts])
         # Remember the inodes of denied paths and their parents. A hard link or a second mount could
         # offer them under another name.
-        self._aliases = {_inode(p) for path in self._denied for p in (path, *path.parents)}
-        needed = self._resolved(_needs(program, env, access.unsafe))
-        for path in {Path("/"), *needed, *named, *scripts, *read}:
+        self._aliases = set(
+            map(_inode, {p for path in self._denied for p in (path, *path.parents)})
+        )
+        others = (word for word in words if resolve(word, access.unsafe) in trusted)
+        programs = [program, *filter(paths.is_program, others)]
+        needed = self._implied(_needs(programs, env["PATH"], access.unsafe))
+        needed += self._resolved(map(Path, filter(None, [self._init])))
+        for path in {*needed, *scripts}:  # These leave out what other backends write.
+            self._allow(path, kernel.READ, access.unsafe - {path, *write})
+        for path in {*named, *read}:
             self._allow(path, kernel.READ)
         for path in {*self._resolved(map(Path, DEVICES)), *write}:
             self._allow(path, kernel.WRITE)
-        for path in self._resolved(map(Path, NAME_SERVICES)):
+        services = USER_SERVICES if self._spec.network else USER_SERVICES + HOST_NAME_SERVICES
+        for path in self._resolved(map(Path, services)):
             self._allow(path, kernel.RESOLVE_UNIX)
-        for path in own:
+        for path in (home, scratch):
             self._add(path, kernel.WRITE)
+        self._layout.show_scratch(scratch)
+        self._layout.folders.update(map(str, self._resolved([Path(self._spec.cwd)])))
+        places = [*(real(os.path.expanduser(each)) for each in SOCKET_FOLDERS), *_engine_sockets()]
+        self._shows_sockets = any(within(place, (*named, *read)) for place in places) or any(
+            within(path, [Path("/run")]) and not path.is_file() for path in (*named, *read)
+        )
+
+    def apply(self, spec: SpawnSpec) -> SpawnSpec:
+        """The spec with the sandbox added."""
+        # The first Landlock refuses every move between folders. Namespaces can do all that it does.
+        landlock = kernel.abi() >= kernel.REFER_ABI or not self._init
+        # In its own root a child finds no socket of another's, unless it was given one's folder.
+        # Abstract sockets belong to a network namespace.
+        no_abstract = kernel.abi() >= kernel.SCOPES_ABI or spec.network is not None
+        only_its_own = self._has_root and no_abstract and not self._shows_sockets
+        denials = kernel.denials(
+            ports=self.access.connect is not None,
+            unix_sockets=self.access.unix_sockets or only_its_own,
+            landlock=landlock,
+        )
+        return replace(
+            spec,
+            ruleset=self.ruleset.descriptor if landlock else None,
+            filter=kernel.compile_filter(denials) if kernel.supported() else b"",
+            root=self._layout.root(self._init, self._files) if self._has_root else None,
+        )
 
     def allow_installation(self, folder: Path) -> None:
         """Let the child read its package, although that lies in the state folder."""
@@ -158,12 +205,11 @@ class Rules:
     def _create(self, folder: Path, own: tuple[Path, ...]) -> None:
         if within(folder, self.access.protected) and not within(folder, own):
             raise UserError(f"{folder} is protected; give the backend a folder elsewhere")
-        if not os.path.exists(folder):
-            os.makedirs(folder, exist_ok=True)
+        homes.make_private(folder)
 
     def _require(self, path: Path) -> Path:
         """Resolve a configured path, or raise UserError."""
-        if found := resolve(path, self.access.unsafe):
+        if found := resolve(path, self.access.unsafe, self._layout):
             return found
         raise UserError(
             f"{path} leads through a link in a folder that backends can write to;"
@@ -173,7 +219,13 @@ class Rules:
     def _resolved(self, wanted: Iterable[Path]) -> list[Path]:
         """Resolve these paths, leaving out any that are missing or lead through an unsafe link."""
         there = filter(os.path.exists, set(wanted))
-        return [found for path in there if (found := resolve(path, self.access.unsafe))]
+        return [
+            found for path in there if (found := resolve(path, self.access.unsafe, self._layout))
+        ]
+
+    def _implied(self, wanted: Iterable[Path]) -> list[Path]:
+        """Resolve paths that the operator did not write, leaving out folders such as the home."""
+        return [path for path in self._resolved(wanted) if not paths.is_general(path)]
 
     def _deny_keys_in(self, folders: list[Path]) -> None:
         """Deny private keys in an allowed part of a hidden folder, and one level below it.
@@ -187,10 +239,12 @@ class Rules:
                         keys = (holder / name for name in paths.KEY_NAMES)
                         self._denied.update(self._resolved(keys))
 
-    def _allow(self, path: Path, rights: int) -> None:
-        """Allow a path and all beneath it, except what is denied there."""
+    def _allow(self, path: Path, rights: int, nor: Iterable[Path] = ()) -> None:
+        """Allow a path and all beneath it, except what is denied there, or is in `nor`."""
         if not within(path, self.access.protected):
-            self._allow_except(path, rights, {p for p in self._denied if p.is_relative_to(path)})
+            prefix = str(path).rstrip("/") + "/"
+            inside = {each for each in (*self._denied, *nor) if f"{each}/".startswith(prefix)}
+            self._allow_except(path, rights, inside)
 
     def _allow_except(self, path: Path, rights: int, denied: set[Path]) -> None:
         """Allow `path` if nothing in it is denied. Otherwise do the same for each entry."""
@@ -217,8 +271,11 @@ class Rules:
             # a link since we resolved the path, the kernel's name for what we opened differs.
             moved = os.readlink(f"/proc/self/fd/{opened}") != str(path)
             alias = (found.st_dev, found.st_ino) in unless
-            if not (stat.S_ISLNK(found.st_mode) or moved or alias):
+            if stat.S_ISLNK(found.st_mode) and not moved:
+                self._layout.links[str(path)] = os.readlink("", dir_fd=opened)
+            elif not (moved or alias):
                 self.ruleset.allow(opened, rights)
+                self._layout.show(path, found, writable=rights == kernel.WRITE)
         except OSError as error:
             if error.errno != errno.EBADFD:  # Such as a namespace's file, which no rule can name.
                 raise
@@ -226,14 +283,19 @@ class Rules:
             os.close(opened)
 
 
-def _needs(program: Path, env: dict[str, str], unsafe: frozenset[Path]) -> Iterator[Path]:
-    """Yield what the program must be able to read, even inside a hidden folder."""
-    yield from map(Path, paths.SYSTEM)
-    yield from paths.program_files(program, env["PATH"], unsafe)
-    for folder in filter(os.path.isabs, env["PATH"].split(os.pathsep)):
-        yield from paths.installation(Path(folder))
-    certificates = (os.environ.get(name, "") for name in paths.CERTIFICATE_VARIABLES)
-    yield from map(Path, filter(os.path.isabs, certificates))
+def _needs(programs: list[Path], search_path: str, unsafe: frozenset[Path]) -> Iterator[Path]:
+    """Yield what these programs must be able to read, even inside a hidden folder."""
+    yield from paths.system_files()
+    for program in programs:
+        yield from paths.program_files(program, search_path, unsafe)
+    for folder in filter(os.path.isabs, search_path.split(os.pathsep)):
+        yield from paths.installation(Path(folder), unsafe)
+
+
+def _named_in(env: Mapping[str, str]) -> list[Path]:
+    """The certificates and libraries that a child's environment names."""
+    values = (env.get(name, "") for name in paths.CERTIFICATE_VARIABLES + paths.LIBRARY_VARIABLES)
+    return [Path(part) for value in values for part in value.split(os.pathsep) if part[:1] == "/"]
 
 
 def _entries(folder: Path) -> list[str]:

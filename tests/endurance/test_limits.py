@@ -20,7 +20,7 @@ from h2.events import ResponseReceived
 from h2.settings import SettingCodes
 
 from tests.endurance.caps import MEMORY_MB, cap_memory
-from tests.support.gateway import PATIENCE, eventually, tls_context
+from tests.support.gateway import PATIENCE, eventually, host_pid, tls_context
 
 MIB = 2**20
 UNHURRIED = {"rate": "100000/s"}
@@ -241,7 +241,7 @@ def test_starts(gateway, start):
     for line in lines:
         line.post(body_of("inspect"))
     pids = [int(re.search(rb'pid\\": (\d+)', line.getresponse().read())[1]) for line in lines]
-    born = sorted(psutil.Process(pid).create_time() for pid in pids)
+    born = sorted(psutil.Process(host_pid(pid)).create_time() for pid in pids)
     assert born[4] - born[0] >= 1
 
 

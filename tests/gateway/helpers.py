@@ -1,6 +1,6 @@
 import psutil
 
-from tests.support.gateway import eventually
+from tests.support.gateway import eventually, host_pid
 
 
 def gone(pid):
@@ -11,7 +11,7 @@ def gone(pid):
 
 
 def pid_of(client, tool="inspect"):
-    return client.call(tool).json["pid"]
+    return host_pid(client.call(tool).json["pid"])
 
 
 def in_flight(gateway, client, seconds=600):

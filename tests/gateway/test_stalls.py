@@ -16,7 +16,7 @@ import pytest
 import mtlsgw
 from mtlsgw.offload import bound_arguments
 from pki.grant import Role
-from tests.gateway.helpers import in_flight
+from tests.gateway.helpers import in_flight, pid_of
 from tests.policy.parts import backend, definition
 from tests.sandbox.site import PROBE
 from tests.support.gateway import LEGACY, MODERN, eventually, free_port
@@ -132,7 +132,7 @@ def test_a_long_reply_is_whole_in_an_event_stream_and_in_a_batch(gateway):
 
 def test_a_long_reply_survives_its_child_exiting_right_after(gateway):
     alice = gateway.start(backends={"b": gateway.backend()}).client("alice")
-    child = psutil.Process(alice.call("inspect").json["pid"])
+    child = psutil.Process(pid_of(alice))
     call = alice.in_background(lambda client: client.call("blob", size=5 * MIB))
     [worker] = eventually(lambda: workers_of(gateway))
     worker.suspend()
@@ -155,7 +155,7 @@ def with_a_paused_worker(gateway, client, tool="blob", **arguments):
 def test_a_child_is_ended_without_waiting_for_a_worker(gateway, how):
     gateway.start(backends={"b": gateway.backend()}, limits={"drain": "1s"})
     alice, root = gateway.client("alice"), gateway.issue("root", roles=Role.ADMIN)
-    child = psutil.Process(alice.call("inspect").json["pid"])
+    child = psutil.Process(pid_of(alice))
     call, worker = with_a_paused_worker(gateway, alice)
     if how == "block":
         gateway.run("block", "alice", identity=root)
@@ -224,7 +224,7 @@ def test_a_line_that_a_child_is_still_writing_counts_as_buffered(gateway):
     monitor = f"127.0.0.1:{free_port()}"
     gateway.start(backends={"b": gateway.backend()}, monitor=monitor)
     alice = gateway.client("alice")
-    child = psutil.Process(alice.call("inspect").json["pid"])
+    child = psutil.Process(pid_of(alice))
     call = alice.in_background(lambda client: client.call("raw", instead="x" * 2 * MIB))
     eventually(lambda: buffered(gateway) > 3 * MIB)  # The request is 2 of them.
     child.kill()

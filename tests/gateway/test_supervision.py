@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gateway.helpers import gone, in_flight, pid_of
-from tests.support.gateway import LEGACY, eventually
+from tests.support.gateway import LEGACY, eventually, host_pid
 
 
 def test_each_identity_has_one_child_and_a_shared_backend_one_for_all(gateway):
@@ -37,7 +37,7 @@ def test_a_killed_childs_calls_end_and_the_next_one_works(gateway, shared):
     gateway.start(backends={"b": gateway.backend(shared=shared)})
     alice = gateway.client("alice")
     for _ in range(3):
-        pid, helper = pid_of(alice), alice.call("grandchild").json
+        pid, helper = pid_of(alice), host_pid(alice.call("grandchild").json)
         waiting = in_flight(gateway, alice)
         os.kill(pid, signal.SIGKILL)
         assert waiting.result(10).reason == "outcome_unknown"
@@ -148,7 +148,7 @@ def test_an_idle_child_stops_even_if_it_will_not_go(gateway):
 def test_no_process_outlives_the_gateway(gateway, how):
     gateway.start(backends={"b": gateway.backend("--stubborn")})
     alice = gateway.client("alice")
-    pids = [pid_of(alice), alice.call("grandchild").json]
+    pids = [pid_of(alice), host_pid(alice.call("grandchild").json)]
     gateway.stop(how)
     eventually(lambda: all(map(gone, pids)))
 

@@ -14,7 +14,7 @@ import pytest
 
 from mtlsgw.audit.writer import TICK
 from tests.sandbox.site import PROBE, alive
-from tests.support.gateway import Gateway, eventually
+from tests.support.gateway import Gateway, eventually, host_pid
 
 FAILING = Path(__file__).with_name("failing")
 MAINTENANCE = "mtlsgw.audit.writer.AuditLog.maintain"
@@ -53,7 +53,7 @@ def failing(folder, method):
 def test_a_failed_background_task_ends_the_daemon_and_its_children(tmp_path, method):
     with failing(tmp_path, method) as gateway:
         alice = gateway.client("alice")
-        assert alive(alice.call("run", code=STRAY).json)
+        assert alive(host_pid(alice.call("run", code=STRAY).json))
         call_with_a_key(alice)
         eventually(lambda: len(gateway.audit(method="tools/call")) == 2)
     assert gateway.run("audit", "verify").returncode == 0

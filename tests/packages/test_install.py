@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from mtlsgw.sandbox import host
 from mtlsgw.sandbox.homes import home_of
 from pki.grant import Role
 from tests.packages.registry import TOKEN, tool
@@ -74,7 +75,7 @@ def test_it_is_installed_once_and_each_person_keeps_their_own_data(gateway, regi
         "helper": 1,
         "notes": "hers",
         "arguments": ["--for", "alice"],
-        "tamper": "EACCES",
+        "tamper": "EROFS" if host.namespaces().files else "EACCES",
     }
     assert gateway.client("bob").call("note").json["notes"] == ""
     gateway.stop()

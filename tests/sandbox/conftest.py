@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
-from mtlsgw.sandbox import kernel, process
+from mtlsgw.sandbox import host, kernel, process
 from tests.sandbox.site import Site
 
 
@@ -23,3 +25,23 @@ def use_abi(monkeypatch):
         monkeypatch.setattr(kernel, "abi", lambda: version)
 
     return use
+
+
+@pytest.fixture(params=["namespaces", "no own /proc", "no namespaces"])
+def namespaces(request, monkeypatch):
+    """Act as on each kind of host."""
+    found = host.namespaces()
+    if request.param == "no namespaces":
+        found = host.Namespaces(why="they are forbidden")
+    elif found.why:
+        pytest.skip(found.why)
+    elif request.param == "no own /proc":
+        found = replace(found, processes=False, why="/proc is covered")
+    monkeypatch.setattr(host, "namespaces", lambda: found)
+    return found
+
+
+@pytest.fixture
+def hidden(namespaces):
+    """The error for a path that is not allowed, on each kind of host."""
+    return "ENOENT" if namespaces.files else "EACCES"

@@ -12,6 +12,7 @@ import yaml
 
 from mtlsgw.config import load_config
 from mtlsgw.identity.caller import Caller
+from mtlsgw.sandbox import host
 from mtlsgw.sandbox.launch import Launcher
 from mtlsgw.secrets.broker import Secrets
 from mtlsgw.store.keys import Keys
@@ -20,6 +21,8 @@ from pki.grant import Grant
 
 PROBE = [sys.executable, "-S", str(Path(__file__).with_name("probe.py"))]
 DENIED = "EACCES"
+# How a path that is not allowed looks: in a root of the child's own it does not exist.
+HIDDEN = "ENOENT" if host.namespaces().files else DENIED
 
 
 def caller(name, **attributes):

@@ -2,8 +2,8 @@
 
 import signal
 
-from tests.sandbox.site import DENIED, PROBE, alive, reading
-from tests.support.gateway import eventually, grant
+from tests.sandbox.site import HIDDEN, PROBE, alive, reading
+from tests.support.gateway import eventually, grant, host_pid
 
 
 def run(client, code):
@@ -14,8 +14,11 @@ def test_a_minimal_configuration_protects_everything(gateway):
     gateway.ca.issue("carol", grant(["run"]), gateway.site / "carol", 3600)
     gateway.start(backends={"b": {"command": PROBE}})
     alice, bob = gateway.client("alice"), gateway.client("bob")
-    code = "open('mine', 'w').close(); result = [os.getpid(), os.getcwd(), os.environ['TMPDIR']]"
-    pid, home, scratch = run(bob, code)
+    code = "open('mine', 'w').close(); result = [os.getpid(), os.getcwd()]"
+    pid, home = run(bob, code)
+    pid = host_pid(pid)
+    run(bob, "open(os.environ['TMPDIR'] + '/temporary', 'w').close()")
+    [temporary] = gateway.state.glob("tmp/*/temporary")
     site, state = gateway.site, gateway.state
     for path in (
         *(site / "server" / "key.pem", site / "ca" / "ca-key.pem", site / "carol" / "key.pem"),
@@ -23,8 +26,8 @@ def test_a_minimal_configuration_protects_everything(gateway):
         *(state / "audit" / "audit.jsonl", f"{home}/mine", f"/proc/{pid}/cwd/mine"),
         *(f"/proc/{pid}/environ", f"/proc/{pid}/mem", f"/proc/{gateway.process.pid}/environ"),
     ):
-        assert run(alice, reading(path)) == DENIED, path
-    assert run(alice, f"os.listdir({scratch!r})") == DENIED
+        assert run(alice, reading(path)) == HIDDEN, path
+    assert run(alice, reading(temporary)) == HIDDEN
     assert run(bob, reading(f"{home}/mine")) == run(alice, reading("/etc/passwd")) == "ok"
 
 
@@ -32,8 +35,8 @@ def test_a_killed_gateway_leaves_no_group_and_the_next_one_kills_leftover_proces
     gateway.start(backends={"b": {"command": PROBE}})
     start = "result = subprocess.Popen(['sleep', '300'], start_new_session={}).pid"
     alice = gateway.client("alice")
-    member, stray = run(alice, start.format(False)), run(alice, start.format(True))
-    assert alive(member)
+    member, stray = (host_pid(run(alice, start.format(leaves))) for leaves in (False, True))
+    assert alive(member) and alive(stray)
     gateway.stop(signal.SIGKILL)
     eventually(lambda: not alive(member))
     run(gateway.start().client("alice"), "pass")

@@ -12,7 +12,7 @@ import pytest
 from pki.grant import Role
 from tests.sandbox.limited import making_files, small_disk, writing
 from tests.sandbox.site import PROBE, alive
-from tests.support.gateway import eventually
+from tests.support.gateway import eventually, host_pid
 
 MIB = 2**20
 IN_TMPDIR = "os.environ['TMPDIR'] + '/big'"
@@ -130,7 +130,7 @@ def test_on_a_full_disk_calls_go_on_a_while_and_block_and_forget_always(
 ):
     disk = start(megabytes=100, inodes=500, ext4=ext4)
     alice, bob, carol = map(gateway.client, ("alice", "bob", "carol"))
-    alices_child = alice.call("run", code="open('notes', 'w').close(); result = os.getpid()").json
+    alices_child = host_pid(alice.call("run", code=f"open('notes', 'w').close(); {PID}").json)
     assert keyed(bob).json == carol.call("run", code="pass").json == "ok"
     other = disk.fill()
     assert keyed(bob).json == "ok" and "is full" in admin("status")

@@ -1,11 +1,14 @@
+import errno
 import os
 import resource
 import socket
+import struct
+import subprocess
 import sys
 
 import pytest
 
-from mtlsgw.sandbox import host
+from mtlsgw.sandbox import host, kernel
 from mtlsgw.sandbox.process import NetworkStep, SpawnSpec, spawn
 from tests.sandbox.site import put, read_line
 
@@ -39,3 +42,37 @@ async def test_a_child_gets_its_network_its_cgroup_and_its_limits(tmp_path):
                 assert await read_line(process.stdout) == "(99, 99)\n"
                 listener.accept()[0].close()
     assert (tmp_path / "cgroup.procs").read_text() == "0"
+
+
+def test_a_kernel_that_announces_more_than_it_accepts_gets_an_older_ruleset(monkeypatch):
+    def rhel(function, number, fields, size, flags):
+        if flags == kernel.GET_VERSION:
+            return 6
+        if struct.unpack("QQQ", fields)[2] & kernel.SCOPE_SIGNALS:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return os.open(os.devnull, os.O_RDONLY)
+
+    monkeypatch.setattr(kernel, "call", rhel)
+    assert kernel.abi.__wrapped__() == 5
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "works", "advice"),
+    [
+        ("echo 1 >/proc/sys/user/max_user_namespaces", "", "allow user namespaces"),
+        ("mount --bind /dev/null /proc/meminfo", "user network files", "Leave /proc uncovered"),
+        ("echo 0 >/proc/sys/user/max_net_namespaces", "user files processes", "by host"),
+        ("echo 0 >/proc/sys/user/max_mnt_namespaces", "user network", "modes and times"),
+    ],
+)
+def test_the_trials_find_what_a_host_forbids(obstacle, works, advice):
+    """Each obstacle is put up in namespaces of the test's own."""
+    if why := host.namespaces().why:
+        pytest.skip(why)
+    code = """from mtlsgw.sandbox import host
+print(*(name for name, value in vars(host.namespaces()).items() if value is True))
+print(*host.shortcomings())"""
+    script = f'{obstacle} && exec unshare --map-user=1000 --map-group=1000 "$@"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", sys.executable]
+    found, said = subprocess.check_output([*command, "-c", code], text=True).splitlines()
+    assert found == works and advice in said

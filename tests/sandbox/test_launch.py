@@ -1,29 +1,32 @@
 import os
 import signal
 import subprocess
+from contextlib import closing
 
+import psutil
 import pytest
 import trio
 
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.sandbox import advice, homes
+from mtlsgw.sandbox import advice, homes, host
 from mtlsgw.sandbox.advice import check_backend
 from mtlsgw.sandbox.process import watch
 from pki.errors import UserError
-from tests.sandbox.site import PROBE, alive, put, read_line
-from tests.support.gateway import eventually
+from tests.sandbox.site import PROBE, Site, alive, put, read_line
+from tests.sandbox.table import OWN_SOCKET
+from tests.support.gateway import eventually, host_pid
 
 STUBBORN = "trap '' TERM; sleep 600 & a=$!; setsid sleep 600 & echo $$ $a $!; wait"
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-async def test_nothing_survives_a_stop(site, cancelled):
+async def test_nothing_survives_a_stop(site, namespaces, cancelled):
     site.configure(command=["sh", "-c", STUBBORN])
     await site.plan()
-    before = os.listdir("/proc/self/fd")
+    before, children = os.listdir("/proc/self/fd"), psutil.Process().children()
     with trio.CancelScope() as scope:
         async with site.launch() as process:
-            pids = list(map(int, (await read_line(process.stdout)).split()))
+            pids = [host_pid(int(pid)) for pid in (await read_line(process.stdout)).split()]
             assert len(pids) == 3 and all(map(alive, pids))
             if cancelled:
                 scope.cancel()
@@ -31,7 +34,67 @@ async def test_nothing_survives_a_stop(site, cancelled):
     assert await process.wait() == -signal.SIGKILL
     eventually(lambda: not any(map(alive, pids)))
     assert len(os.listdir("/proc/self/fd")) == len(before)
-    assert not os.listdir(site.state / "tmp")
+    assert not os.listdir(site.state / "tmp") and psutil.Process().children() == children
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [("exit 3", 3), ("kill -USR1 $$", -signal.SIGUSR1), ("exec sleep 60", -signal.SIGTERM)],
+)
+async def test_a_backend_gets_signals_and_its_status_is_reported(site, namespaces, script, status):
+    site.configure(command=["sh", "-c", f"echo; {script}"])
+    async with site.launch() as process:
+        await read_line(process.stdout)
+    assert await process.wait() == status
+
+
+async def test_a_pid_namespace_costs_one_small_process_and_keeps_no_zombies(site):
+    if why := host.namespaces().why:
+        pytest.skip(why)
+    site.configure()
+    before, pids = (
+        set(psutil.Process().children()),
+        "[p for p in os.listdir('/proc') if p.isdigit()]",
+    )
+    async with site.probe() as run, site.probe("bob") as bobs:
+        assert await run("result = os.getpid()") != await bobs("result = os.getpid()")
+        inits = [p for p in set(psutil.Process().children()) - before if p.name() == "cat"]
+        assert len(inits) == 2 and inits[0].memory_full_info().uss < 2**20
+        await run("os.kill(1, 9); os.kill(1, 19); os.system('true & true & true &')")
+        with trio.fail_after(60):
+            while len(await run(f"result = {pids}")) > 2:
+                await trio.sleep(0.01)
+        assert await run("open('/proc/1/mem', 'rb')") == "EACCES"
+
+
+@pytest.mark.parametrize("milliseconds", range(0, 60, 10))
+async def test_a_start_that_is_cancelled_leaves_no_process(site, milliseconds):
+    site.configure()
+    plan, before = await site.plan(), psutil.Process().children()
+
+    async def start():
+        async with site.launcher.launch(plan):
+            await trio.sleep_forever()
+
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(start)
+        while psutil.Process().children() == before:
+            await trio.sleep(0.001)
+        await trio.sleep(milliseconds / 1000)
+        tasks.cancel_scope.cancel()
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("box", [{"unix_sockets": True}, "off"])
+async def test_a_socket_fits_in_tmpdir_however_long_the_states_path(tmp_path, namespaces, box):
+    site = Site(tmp_path.resolve() / ("long" * 20))
+    site.configure(sandbox=box)
+    with closing(site.store):
+        async with site.probe() as run:
+            assert await run(OWN_SOCKET) == "ok"
+            assert len(list(site.state.glob("tmp/*/.org.chromium*"))) == 1
+            folder = await run("result = os.environ['TMPDIR']")
+    assert not os.path.lexists(folder)
 
 
 def test_the_watcher_for_other_systems_kills_the_group():

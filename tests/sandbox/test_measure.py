@@ -15,6 +15,7 @@ from mtlsgw.sandbox.homes import remove_tree
 from mtlsgw.sandbox.measure import ENTRY_BYTES, MAX_DEPTH, measure
 from pki.errors import UserError
 from tests.sandbox.site import DENIED, put
+from tests.support.gateway import host_pid
 
 MIB, ENOUGH = 2**20, 2**40
 
@@ -71,7 +72,7 @@ result = os.getpid()
 """
     site.configure()
     async with site.probe() as run:
-        pid = await run(code)
+        pid = host_pid(await run(code))
         assert size((await site.plan()).home, pids=[pid]) == MIB
 
 
@@ -133,7 +134,9 @@ async def test_a_heavy_writer_is_paused_while_the_disk_is_flushed(site, tmp_path
     monkeypatch.setattr(usage, "MOST_UNFLUSHED", MIB)
     site.configure()
     async with trio.open_nursery() as tasks, site.probe("a") as write, site.probe("b") as rest:
-        writer, other = [psutil.Process(await run("result = os.getpid()")) for run in (write, rest)]
+        writer, other = [
+            psutil.Process(host_pid(await run("result = os.getpid()"))) for run in (write, rest)
+        ]
         await write(f"open('big', 'wb').write(bytes({4 * MIB}))")
         tasks.start_soon(site.launcher.monitor.run)
         while not states:

@@ -6,7 +6,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.secrets.broker import WEBHOOK, Secrets
 from mtlsgw.secrets.values import decode_value
 from pki.errors import UserError
-from tests.sandbox.site import DENIED, PROBE, caller, put, reading
+from tests.sandbox.site import HIDDEN, PROBE, caller, put, reading
 
 TOKEN = "result = os.environ['TOKEN']"
 
@@ -19,7 +19,7 @@ async def test_a_watched_file_is_followed_and_hidden(site):
     before = await site.plan()
     assert before == await site.plan() and "first-value" not in repr(before)
     async with site.probe() as run:
-        assert (await run(TOKEN), await run(reading(file))) == ("first-value", DENIED)
+        assert (await run(TOKEN), await run(reading(file))) == ("first-value", HIDDEN)
     file.write_text("second-value")
     with trio.fail_after(30):
         await site.launcher.secrets_changed(site.config)
@@ -35,7 +35,7 @@ async def test_a_systemd_credential_needs_a_grant_too(site, monkeypatch):
     assert "mtlsgw secrets grant t b" in caught.value.detail
     await site.secrets.grant("t", "b")
     async with site.probe() as run:
-        assert (await run(TOKEN), await run(reading(file))) == ("credential-value", DENIED)
+        assert (await run(TOKEN), await run(reading(file))) == ("credential-value", HIDDEN)
 
 
 async def test_a_users_secret_reaches_one_identity_at_one_backend(site):

@@ -23,6 +23,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
+import psutil
 import yaml
 
 from pki.authority import Authority
@@ -56,6 +57,16 @@ def let_coverage_save(process, ask_to_exit):
         with suppress(subprocess.TimeoutExpired, BrokenPipeError):
             ask_to_exit()
             process.wait(10)
+
+
+def host_pid(pid):
+    """Our id for the running process that a sandboxed backend knows by this one."""
+    for process in sorted(psutil.Process().children(recursive=True), key=lambda each: -each.pid):
+        with suppress(OSError):
+            ids = re.search(r"NSpid:(.*)", Path(f"/proc/{process.pid}/status").read_text())[1]
+            if str(pid) in ids.split()[1:]:
+                return process.pid
+    return pid
 
 
 def free_port():
