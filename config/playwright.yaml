@@ -14,4 +14,4 @@ backends:
       - "--user-data-dir={{home}}/profile"
     sandbox:
       unix_sockets: true  # Chromium makes one for itself. Matters only below Landlock ABI 9.
-      # connect: [80, 443]  # Keeps pages from the host's other ports; needs Linux 6.7.
+      # hosts: [default, wiki.internal]  # Pages reach only the public web, unless you add hosts.

@@ -40,7 +40,9 @@ async def backend_reports(runtime: Runtime) -> list[Json]:
     """Each backend's state, as `GET /api/v1/status` gives it."""
     history = runtime.supervisor.history.current
     return [
-        _report(pool, history, await _withheld_tools(pool, history)) | _package(runtime, name)
+        _report(pool, history, await _withheld_tools(pool, history))
+        | _package(runtime, name)
+        | {"denials": runtime.supervisor.denials.recent(name, pool.backend.settings)}
         for name, pool in list(runtime.supervisor.pools.items())
     ]
 

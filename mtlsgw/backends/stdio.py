@@ -10,9 +10,10 @@ from contextlib import asynccontextmanager, suppress
 import msgspec
 import trio
 
-from mtlsgw.backends.connection import BackendConnection, Receiver
+from mtlsgw.backends.connection import JUST_BEFORE_SECONDS, BackendConnection, Receiver
 from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.parsing import is_reply
+from mtlsgw.egress.network import ChildNetwork
 from mtlsgw.identity.caller import Caller
 from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.sandbox.plan import LaunchPlan
@@ -51,6 +52,7 @@ class StdioConnection(BackendConnection):
         self._overwrites: dict[int, bytes] = {}  # By offset.
         self._waited = 0.0  # Seconds, since the queue was last empty or looked at.
         self._stdout: LineReader | None = None
+        self._network: ChildNetwork | None = None
 
     async def prepare(self) -> None:
         self._plan = await self._launcher.plan(self._config, self._backend, self._caller)
@@ -65,6 +67,7 @@ class StdioConnection(BackendConnection):
         assert self._plan is not None
         async with self._launcher.launch(self._plan) as process, trio.open_nursery() as tasks:
             self.address = f"pid {process.pid}"
+            self._network = self._launcher.networks.get(process)
             tasks.start_soon(self._pump, process, receiver)
             yield
             tasks.cancel_scope.cancel()
@@ -79,6 +82,13 @@ class StdioConnection(BackendConnection):
     @property
     def is_behind(self) -> bool:
         return self._stdout is not None and self._stdout.is_behind
+
+    async def denial_since(self, moment: float) -> str | None:
+        if not (denial := self._network and await self._network.denial_since(moment)):
+            return None
+        if self._config.settings.backends[self._backend].shared:  # It may be another caller's.
+            return "the sandbox has just refused it a connection"
+        return f"the sandbox has just refused it a connection to {denial.target}"
 
     async def _pump(self, process: Process, receiver: Receiver) -> None:
         """Move lines until the process ends, or closes its input or output."""
@@ -114,6 +124,8 @@ class StdioConnection(BackendConnection):
         why = "it closed its input or output"
         with trio.move_on_after(0.01):
             why = _describe_exit(await process.wait())
+        if denial := await self.denial_since(time.perf_counter() - JUST_BEFORE_SECONDS):
+            why += f" ({denial})"
         receiver.on_closed(self._launcher.monitor.why_ended(process) or why)
 
     async def _write_all(self, descriptor: int, receiver: Receiver) -> None:

@@ -50,6 +50,7 @@ class Supervisor:
         self._reconfigured = trio.Event()
         self.listeners = self._services.listeners
         self.demand = Demand(self._services, self._sessions, lambda: self.pools)
+        self.denials, launcher.denials.report = launcher.denials, report
         launcher.on_use = lambda backend, release: report(
             "package", backend=backend, name=release.name, version=release.version
         )

@@ -20,6 +20,9 @@ from typing import Any, TypeVar
 import msgspec
 import trio
 
+from mtlsgw.egress.messages import Attachment
+from mtlsgw.egress.named import hosts_in
+from mtlsgw.egress.policy import installer_policy
 from mtlsgw.packages.pins import Files, Release, digest
 from mtlsgw.packages.registry import RegistrySettings, paths_in, registry_settings, without_logins
 from mtlsgw.packages.spec import PackageSpec, without_login
@@ -217,6 +220,7 @@ class PackageInstaller:
             cwd=folder,
             home=folder,
             access=access,
+            network=plan.network and await _in_thread(_network, plan.network, command[0], settings),
         )
         output, status = bytearray(), f"it took over {SECONDS // 60} minutes"
         with trio.move_on_after(SECONDS):
@@ -230,6 +234,16 @@ class PackageInstaller:
         said = _last_lines(output, plan.secrets)
         name = Path(command[0]).name
         raise UserError(f"{name} could not install {self._spec.text}: {status}{said}")
+
+
+def _network(own: Attachment, program: str, settings: RegistrySettings) -> Attachment:
+    """The backend's hosts, and the registries in the installer's settings and in the system's."""
+    system = [Path("/etc/npmrc"), Path("/etc/uv/uv.toml"), Path(program).parents[1] / "etc/npmrc"]
+    texts = [*settings.files.values()]
+    texts += [file.read_text(errors="replace") for file in system if os.access(file, os.R_OK)]
+    lines = [("", line) for text in texts for line in text.splitlines()]
+    named = hosts_in([*settings.env.items(), *lines])
+    return Attachment(installer_policy([*own.policy.rules, *named]), own.proxies)
 
 
 def trusted_cwd(plan: LaunchPlan) -> Path | None:

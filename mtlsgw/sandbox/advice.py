@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mtlsgw.egress.policy import policy_for
+from mtlsgw.egress.proxies import read_proxies
 from mtlsgw.sandbox import host, kernel, paths, resources, rules
 from mtlsgw.sandbox.paths import SandboxAccess, real, split_option, within
 from mtlsgw.sandbox.plan import LaunchPlan, Planner
@@ -52,7 +54,19 @@ def check_backend(config: Config, backend: str) -> list[Problem]:
     except UserError as error:
         return [Problem(True, str(error))]
     warnings = [*_path_warnings(plan, plan.access)] if plan.access else []
+    warnings += _network_warnings(config.settings.backends[backend], plan)
     return [Problem(False, text) for text in (*warnings, *_proposed(config, backend))]
+
+
+def _network_warnings(backend: Backend, plan: LaunchPlan) -> Iterator[str]:
+    if plan.access is None or plan.network or policy_for(backend, {}) is None:
+        return
+    proxies = read_proxies(os.environ)
+    if any(each and each.login for each in (proxies.http, proxies.https)):
+        yield (
+            "without a network namespace it would need the proxy's password, which it is not given;"
+            " `sandbox: {network: open}` passes that on"
+        )
 
 
 def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:

@@ -5,15 +5,18 @@ import shlex
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import trio
 
+from mtlsgw.egress.denials import DenialLog
+from mtlsgw.egress.network import INSIDE, ChildNetwork, RelayProcess
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.sandbox import homes, host, paths, root
 from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
-from mtlsgw.sandbox.process import Process, SpawnSpec, spawn
+from mtlsgw.sandbox.process import NetworkStep, Process, SpawnSpec, spawn
 from mtlsgw.sandbox.rules import Rules, require_enforceable
 from mtlsgw.sandbox.usage import UsageMonitor
 from mtlsgw.secrets.broker import REVISION, Secrets
@@ -35,6 +38,8 @@ class Launcher:
         self._cleared = False
         self.trial_home: Path | None = None  # If set, every child gets this home.
         self.monitor = UsageMonitor()  # Whoever launches children runs it.
+        self.denials, self._relay = DenialLog(), RelayProcess()
+        self.networks: dict[Process, ChildNetwork] = {}  # Of the children that have their own.
         # Its own threads, so that many starts at once hold up nothing else.
         self._threads = trio.CapacityLimiter(8)
 
@@ -57,11 +62,16 @@ class Launcher:
             with unavailable(plan.backend), ExitStack() as rules:
                 await self.monitor.admit(plan)
                 scratch = await self._make_scratch(plan, stack)
+                network, step = self._make_network(plan, stack)
                 spec = await trio.to_thread.run_sync(
-                    _prepare, plan, scratch, rules, limiter=self._threads
+                    _prepare, plan, scratch, step, rules, limiter=self._threads
                 )
                 child = await stack.enter_async_context(self.monitor.watching(plan, scratch))
                 process = child.process = await stack.enter_async_context(spawn(spec))
+                if network:
+                    network.start()
+                    self.networks[process] = network
+                    stack.callback(self.networks.pop, process)
             yield process
 
     async def secrets_changed(self, config: Config) -> None:
@@ -77,6 +87,17 @@ class Launcher:
             with trio.move_on_after(POLL_SECONDS):
                 await changed.wait()
 
+    def _make_network(
+        self, plan: LaunchPlan, stack: AsyncExitStack
+    ) -> tuple[ChildNetwork, NetworkStep] | tuple[None, None]:
+        if plan.network is None:
+            return None, None
+        on_denial = partial(self.denials.add, plan.backend, plan.owner, plan.secrets)
+        network = ChildNetwork(self._relay, plan.network, on_denial)
+        stack.push_async_callback(network.aclose)
+        ports = list(plan.network.policy.ports())
+        return network, NetworkStep(INSIDE, {"ports": ports}, network.descriptor)
+
     async def _make_scratch(self, plan: LaunchPlan, stack: AsyncExitStack) -> homes.Scratch:
         if not self._cleared:
             self._cleared = True
@@ -90,7 +111,9 @@ class Launcher:
             await trio.to_thread.run_sync(scratch.remove)
 
 
-def _prepare(plan: LaunchPlan, scratch: homes.Scratch, cleanup: ExitStack) -> SpawnSpec:
+def _prepare(
+    plan: LaunchPlan, scratch: homes.Scratch, network: NetworkStep | None, cleanup: ExitStack
+) -> SpawnSpec:
     installed = plan.installed
     program = Path(installed.launcher if installed else plan.command[0])
     if plan.access:
@@ -100,7 +123,12 @@ def _prepare(plan: LaunchPlan, scratch: homes.Scratch, cleanup: ExitStack) -> Sp
     env = {"TMPDIR": root.TMPDIR if has_root else str(scratch.short_path()), **dict(plan.env)}
     setup = installed.setup if installed else None
     spec = SpawnSpec(
-        command=plan.command, env=env, cwd=str(plan.cwd), mark=scratch.mark, setup=setup
+        command=plan.command,
+        env=env,
+        cwd=str(plan.cwd),
+        mark=scratch.mark,
+        setup=setup,
+        network=network,
     )
     if plan.access is None:
         return spec

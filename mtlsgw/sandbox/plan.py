@@ -7,13 +7,16 @@ becomes part of a path or an argument must be one safe path segment, or the call
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from mtlsgw.egress.messages import Attachment
+from mtlsgw.egress.policy import NetworkPolicy, policy_for
+from mtlsgw.egress.proxies import proxy_variables, read_proxies, without_proxies
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.sandbox import homes, paths
+from mtlsgw.sandbox import homes, host, kernel, paths
 from mtlsgw.sandbox.paths import SandboxAccess, base_environment, split_option
 from mtlsgw.sandbox.resources import UNBOUNDED, Amount
 from mtlsgw.settings.backend import Sandbox
@@ -51,6 +54,7 @@ class LaunchPlan:
     bound: Amount
     access: SandboxAccess | None  # None: `sandbox: off`.
     installed: InstalledProgram | None = None
+    network: Attachment | None = None  # None: it shares the host's network.
 
 
 class Planner:
@@ -81,7 +85,7 @@ class Planner:
         `watched` are the files that secrets come from, which the sandbox must protect.
         """
         env, box = self.environment(), self.settings.sandbox
-        return LaunchPlan(
+        plan = LaunchPlan(
             backend=self.backend,
             command=(self.program(env["PATH"]), *map(self.argument, self.settings.command[1:])),
             env=tuple(sorted(env.items())),
@@ -94,6 +98,28 @@ class Planner:
             bound=Amount(box.memory, box.processes) if isinstance(box, Sandbox) else UNBOUNDED,
             access=self.access(box, watched) if isinstance(box, Sandbox) else None,
         )
+        own = {name: value for (source, name), value in self.held.items() if source == "secret"}
+        policy = policy_for(self.settings, own)
+        return self._with_network(plan, policy) if policy else plan
+
+    def _with_network(self, plan: LaunchPlan, policy: NetworkPolicy) -> LaunchPlan:
+        """In a namespace, the relay enforces the policy. Without one, Landlock holds its ports."""
+        assert plan.access
+        proxies, ports, env = read_proxies(os.environ), plan.access.connect, dict(plan.env)
+        stated = {name: env[name] for name in self.settings.env}
+        if (found := host.namespaces()).network:
+            network, ports, env = Attachment(policy, proxies), None, without_proxies(env) | stated
+        elif policy.listed is None:
+            network, env = None, env | proxy_variables(env) | stated
+            if ports is None and kernel.abi() >= kernel.TCP_ABI and kernel.supported():
+                ports = (*policy.ports(), *proxies.ports())
+        else:
+            raise UserError(
+                f"sandbox.hosts needs a network namespace, which this host refuses ({found.why});"
+                f" {host.REMEDY}, or limit only its ports, with sandbox.connect"
+            )
+        access = replace(plan.access, connect=ports)
+        return replace(plan, env=tuple(sorted(env.items())), access=access, network=network)
 
     def cwd(self) -> Path:
         return self.path(self.settings.cwd) if self.settings.cwd else self.home

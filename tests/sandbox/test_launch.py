@@ -110,7 +110,7 @@ def test_the_watcher_for_other_systems_kills_the_group():
 async def test_the_environment_is_minimal(site, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1")
     monkeypatch.setenv("GATEWAY_ONLY", "x")
-    site.configure(env={"WHO": "{{cert:name}}"})
+    site.configure(env={"WHO": "{{cert:name}}"}, sandbox={"network": "open"})
     async with site.probe("{{home}}") as run:
         env = await run("result = dict(os.environ)")
         assert await run("result = os.getcwd()") == env["HOME"]

@@ -99,7 +99,7 @@ async def test_connect_limits_tcp_ports(site, use_abi):
     use_abi(4)
     here = ("127.0.0.1", 0)
     with socket.create_server(here) as allowed, socket.create_server(here) as other:
-        site.configure(sandbox={"connect": [allowed.getsockname()[1]]})
+        site.configure(sandbox={"network": "open", "connect": [allowed.getsockname()[1]]})
         async with site.probe() as run:
             assert await run(f"socket.socket().connect({allowed.getsockname()})") == "ok"
             for code in (
@@ -110,7 +110,7 @@ async def test_connect_limits_tcp_ports(site, use_abi):
                 assert await run(code) in (DENIED, "EPROTONOSUPPORT", "ENOTSUP"), code
 
 
-@pytest.mark.parametrize(("version", "box"), [(0, {}), (3, {"connect": [443]})])
+@pytest.mark.parametrize(("version", "box"), [(0, {}), (3, {"network": "open", "connect": [443]})])
 async def test_what_cannot_be_enforced_does_not_start(site, use_abi, version, box):
     use_abi(version)
     site.configure(sandbox=box)

@@ -1,0 +1,122 @@
+"""How denials are told, by the real daemon. Children connect only to the test's own listener."""
+
+import socket
+import sys
+
+import pytest
+import yaml
+
+from mtlsgw.egress import denials
+from mtlsgw.egress.denials import DenialLog
+from mtlsgw.egress.messages import NetworkDenial
+from mtlsgw.sandbox import host, kernel
+from mtlsgw.sandbox.advice import check_backend
+from mtlsgw.settings.backend import Backend
+from pki.grant import Role
+from tests.sandbox.conftest import site  # noqa: F401
+from tests.sandbox.site import DENIED, PROBE
+
+# Answers each call with an error of the kind that it asks for, after trying its port.
+FAILING = """
+import json, os, socket, sys
+for message in map(json.loads, sys.stdin):
+    method, body = message.get("method"), {"error": {"code": -32601, "message": "no"}}
+    if method == "initialize":
+        info = {"name": "x", "version": "1"}
+        body = {"result": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}},
+                           "serverInfo": info}}
+    elif method == "tools/list":
+        body = {"result": {"tools": [{"name": "get", "inputSchema": {"type": "object"}}]}}
+    elif method == "tools/call":
+        asked = message["params"]["arguments"]
+        failed = not asked["port"] or socket.socket().connect_ex(("127.0.0.1", asked["port"]))
+        result = {"content": [{"type": "text", "text": "tried"}], "isError": bool(failed)}
+        if asked["how"] == "exit":
+            os._exit(3)
+        body = {"result": result} if asked["how"] == "result" else body
+    if "id" in message:
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **body}), flush=True)
+"""
+needs_namespaces = pytest.mark.skipif(not host.namespaces().network, reason="needs namespaces")
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+@needs_namespaces
+def test_a_denial_is_audited_shown_and_told_to_the_caller(gateway, port):
+    backend, target = {"command": [sys.executable, "-S", "-c", FAILING]}, f"localhost:{port}"
+    gateway.start(backends={"b": backend, "s": backend | {"shared": True, "prefix": "s_"}})
+    alice, admin = gateway.client("alice"), gateway.client("root", roles=Role.ADMIN)
+    assert len(alice.call("get", port=0, how="result").result["content"]) == 1
+
+    own, note = alice.call("get", port=port, how="result").result["content"]
+    assert own["text"] == "tried" and f"refused it a connection to {target}" in note["text"]
+    assert target in alice.call("get", port=port, how="error").error["message"]
+    assert str(alice.call("get", port=port, how="exit").message).count(target) == 1
+    shared = str(alice.call("s_get", port=port, how="result").result)
+    assert "refused it a connection" in shared and target not in shared
+
+    (record,) = gateway.audit(event="network_denied", backend="b")
+    assert (record["identity"], record["host"], record["port"]) == ("alice", "localhost", port)
+    line = f'hosts: ["default", "{target}"]'
+    assert line in gateway.run("status", identity=admin.identity).stdout
+    assert target in admin.http.get("/console/status").text
+
+    assert gateway.reload(backends={"b": backend | {"sandbox": yaml.safe_load(line)}})
+    assert not gateway.client("bob").call("get", port=port, how="result").result["isError"]
+    assert "was refused" not in gateway.run("status", identity=admin.identity).stdout
+    assert target not in (checked := gateway.run("check")).stdout + checked.stderr
+
+
+def test_a_flood_of_denials_takes_few_records_and_hides_nobody_elses():
+    log, records = DenialLog(), []
+    log.report = lambda event, **fields: records.append(fields["identity"])
+    for number in range(5000):
+        log.add("b", "mallory", (), NetworkDenial(f"{number}.example", None, "why"))
+    for _ in range(3):
+        log.add("b", "alice", (), NetworkDenial("a.example", 443, "why"))
+    assert records == ["mallory"] * denials.RECORDS_FOR_EACH + ["alice"]
+    recent = log.recent("b", Backend(command=("x",)))
+    assert len(recent) == denials.MOST_KEPT and recent[0]["count"] == 3
+
+
+def test_a_secret_in_a_name_is_not_recorded():
+    log, records, name = DenialLog(), [], "tok-abc123.evil.example"
+    log.report = lambda event, **fields: records.append(fields)
+    shown = log.add("b", None, ["Tok-ABC123"], NetworkDenial(name, None, "why", name))
+    assert records and "abc123" not in f"{shown}{records}"
+
+
+@pytest.fixture
+def forbidden(monkeypatch):
+    monkeypatch.setattr(host, "namespaces", lambda: host.Namespaces(why="it is forbidden"))
+
+
+@pytest.mark.skipif(kernel.abi() < kernel.TCP_ABI, reason="needs Landlock's port rules")
+async def test_without_namespaces_the_ports_still_hold(site, forbidden, port, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("HTTPS_PROXY", "http://me:pass@word@127.0.0.1:1")
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        site.configure(command=[*PROBE, f"http://localhost:{port}"])
+        async with site.probe() as run:
+            assert await run(f"socket.socket().connect(('127.0.0.1', {port}))") == "ok"
+            assert await run(f"socket.socket().connect({other.getsockname()})") == DENIED
+            assert await run("result = os.environ['HTTPS_PROXY']") == "http://127.0.0.1:1"
+    assert any("proxy's password" in each.text for each in check_backend(site.config, "b"))
+
+
+@pytest.mark.parametrize("hosts", [[], ["a.example"]])
+def test_without_namespaces_a_backend_with_hosts_does_not_start(site, forbidden, hosts):  # noqa: F811
+    site.configure(sandbox={"hosts": hosts})
+    (problem,) = check_backend(site.config, "b")
+    assert problem.fatal and "it is forbidden" in problem.text and host.REMEDY in problem.text
+
+
+def test_a_proxy_that_cannot_be_used_is_an_error_without_its_password(site, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("https_proxy", "socks5://me:password@127.0.0.1:1")
+    site.configure()
+    (problem,) = check_backend(site.config, "b")
+    assert problem.fatal and "HTTPS_PROXY" in problem.text and "password" not in problem.text
