@@ -15,7 +15,8 @@ from mtlsgw.audit.writer import sole_writer
 from mtlsgw.backups.archive import HomePacker, add_digest, add_manifest
 from mtlsgw.controls import approvals
 from mtlsgw.daemon.state import STORE, store_has_gone_back
-from mtlsgw.sandbox.paths import hidden_paths, protected_paths
+from mtlsgw.sandbox.paths import real, within
+from mtlsgw.sandbox.plan import Planner
 from mtlsgw.secrets.storage import (
     FLEET,
     connect_store,
@@ -25,6 +26,7 @@ from mtlsgw.secrets.storage import (
     require_no_restore,
     require_whole_state,
 )
+from mtlsgw.settings.backend import Sandbox
 from mtlsgw.settings.model import Config
 from mtlsgw.store import commits
 from mtlsgw.store.heartbeat import Heartbeat, heartbeat_path
@@ -74,14 +76,23 @@ def _require_current_store(state_dir: Path) -> None:
 
 def exposure(config: Config, file: Path) -> str | None:
     """A warning, if a backend could read this backup. Backends run as the state's owner."""
-    state_dir = config.settings.state_dir
-    hidden = protected_paths(config, ()) | hidden_paths(config, ())
-    if file.stat().st_uid != state_dir.stat().st_uid or hidden & {*file.resolve().parents}:
+    state_dir, backends = config.settings.state_dir, config.settings.backends
+    if file.stat().st_uid != state_dir.stat().st_uid or within(real(file), [real(state_dir)]):
+        return None
+    if not any(_is_given(config, name, real(file)) for name in backends):
         return None
     return (
         f"backends run as the owner of {file}, so they can read the keys in it; move it off this"
         f" host or into {state_dir}"
     )
+
+
+def _is_given(config: Config, backend: str, file: Path) -> bool:
+    """Whether a backend has no sandbox, or one that names a folder which holds this file."""
+    if not isinstance(box := config.settings.backends[backend].sandbox, Sandbox):
+        return True
+    access = Planner(config, backend, None, {}).access(box, ())
+    return within(file, map(real, (*access.read, *access.write, *access.named)))
 
 
 def _add_store(archive: tarfile.TarFile, state_dir: Path) -> None:

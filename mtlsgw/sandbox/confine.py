@@ -31,8 +31,8 @@ PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS = 22, 38
 SECCOMP_MODE_FILTER = 2
 CAPABILITY_VERSION_3 = 0x20080522
 CAP_DAC_OVERRIDE = 1 << 1
-# CAP_NET_BIND_SERVICE, CAP_NET_ADMIN and CAP_SYS_ADMIN.
-CAPS_FOR_NAMESPACES = 1 << 10 | 1 << 12 | 1 << 21
+# CAP_NET_BIND_SERVICE, CAP_NET_ADMIN, CAP_NET_RAW and CAP_SYS_ADMIN.
+CAPS_FOR_NAMESPACES = 1 << 10 | 1 << 12 | 1 << 13 | 1 << 21
 SIGPIPE, SIGCHLD, SIGXFSZ, SIG_DFL, SIG_IGN = 13, 17, 25, 0, 1
 CLONE_PARENT, CLONE_NEWNS, CLONE_NEWIPC = 0x8000, 0x20000, 0x8000000
 CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET = 0x10000000, 0x20000000, 0x40000000
@@ -132,8 +132,8 @@ def build_root(root: dict[str, Any]) -> None:
     os.chmod(".", 0o755)
     for folder in root["folders"]:
         os.mkdir("." + folder)
-    for path, content in root["files"].items():
-        write("." + path, content)
+    for path in root["files"]:
+        write("." + path, b"")
     for path, target in root["links"].items():  # Last, so that none of the above follows one.
         os.symlink(target, "." + path)
     restrict_mount(top, READ_ONLY)
@@ -212,9 +212,10 @@ def become_init(init: str, lifeline: int, program: bytes, starter: int) -> None:
     # The backend gets an id that no other backend has, since programs name their locks by it.
     try_write("proc/sys/kernel/ns_last_pid", starter - 1)
     restrict_mount(os.open("proc", O_PATH), READ_ONLY)
+    null = os.open(os.devnull, os.O_WRONLY)
+    for stream, opened in enumerate((lifeline, null, null)):
+        os.dup2(opened, stream)
     enter_root()
-    for stream in range(3):
-        os.dup2(lifeline, stream)
     libc.signal(SIGCHLD, ctypes.c_void_p(SIG_IGN))  # The kernel then reaps orphans for us.
     confine(None, program)
     os.execve(init, ["cat"], {})

@@ -91,7 +91,7 @@ def _trial_root(init: str | None) -> Root:
             layout.links[str(path)] = os.readlink(path)
         else:
             layout.show(path, path.stat(), writable=False)
-    return layout.root(init, {})
+    return layout.root(init)
 
 
 def _failure(spec: SpawnSpec) -> str:

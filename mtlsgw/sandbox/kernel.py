@@ -151,7 +151,7 @@ ALLOW, FAIL = 0x7FFF0000, 0x00050000
 NUMBER_AT, MACHINE_AT, ARGUMENTS_AT = 0, 4, 16  # Offsets in struct seccomp_data.
 X32_CALLS = 0x40000000
 O_TRUNC, O_ACCMODE, MSG_FASTOPEN = 0o1000, 3, 0x20000000
-AF_SMC, IPPROTO_SMC, IPPROTO_MPTCP = 43, 256, 262
+AF_VSOCK, AF_SMC, IPPROTO_SMC, IPPROTO_MPTCP = 40, 43, 256, 262
 FALLOC_FL_PUNCH_HOLE = 2
 # FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE, which do what fallocate does.
 ALLOCATING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839)
@@ -189,6 +189,8 @@ def denials(*, ports: bool, unix_sockets: bool, landlock: bool = True) -> Iterat
         yield Denial("prlimit64", (ArgTest(0, 0, equal=False), ArgTest(half, 0, equal=False)))
     yield from _hidden_usage()
     yield from _namespaces()
+    # It leads to a virtual machine's host, past any network namespace or port rule.
+    yield Denial("socket", (ArgTest(0, AF_VSOCK),), errno.EAFNOSUPPORT)
     if not landlock:  # It would keep the child from taking over its namespace's init.
         yield from (Denial(name, error=errno.EPERM) for name in ("ptrace", "process_vm_writev"))
     # Operations through io_uring bypass this filter. On ENOSYS, programs do without it.

@@ -48,7 +48,7 @@ IN_ETC = (
     *("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "alternatives", "mtab"),
     *("localtime", "timezone", "locale.alias", "mime.types", "magic", "terminfo", "fonts"),
     *("gitconfig", "npmrc", "pip.conf", "uv", "chromium", "chromium.d", "perl", "php"),
-    *("ssh/ssh_config", "ssh/ssh_config.d", "ssh/ssh_known_hosts"),
+    *("ssh/ssh_config", "ssh/ssh_known_hosts"),
 )
 VERSIONED_IN_ETC = ("python3*", "java*", "ImageMagick*", "ld-musl-*")
 SYSTEM = (

@@ -167,7 +167,7 @@ class Root(NamedTuple):
     """A root folder for a child. `root.Layout` makes it."""
 
     folders: list[str]  # Each after its parent.
-    files: dict[str, bytes]
+    files: list[str]  # Empty ones, for binds to cover.
     links: dict[str, str]
     # Source, target, the source's device and inode, and whether the child may write it.
     binds: list[tuple[str, str, tuple[int, int], bool]]
@@ -192,7 +192,6 @@ class SpawnSpec:
     user_namespace: bool = False  # Any other namespace implies it.
     network: NetworkStep | None = None
     root: Root | None = None
-    files: Mapping[str, bytes] = field(default_factory=dict)  # To replace the host's in its root.
     lifeline: int | None = None  # For a PID namespace: a socket that its init reads until it ends.
 
     def descriptors(self) -> list[int]:

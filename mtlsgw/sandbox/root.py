@@ -8,7 +8,6 @@ anything else, which Landlock alone would let it do. confine.py carries the layo
 import os
 import shutil
 import stat
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,27 +53,26 @@ class Layout:
         for target in (TMPDIR,) if shared else (TMPDIR, SHARED_MEMORY):
             self.mounts[target] = Mount(str(path), os.lstat(path), True)
 
-    def root(self, init: str | None, files: Mapping[str, bytes]) -> Root:
-        """`files` are made up for this child. With an `init`, it has its own /proc."""
+    def root(self, init: str | None) -> Root:
+        """With an `init`, the child has its own /proc."""
         mounts = {
             target: mount
             for target, mount in sorted(self.mounts.items())
             if not (self._is_covered(target) or (init and PROC in (target, *_above(target))))
         }
         folders = self.folders | {t for t, m in mounts.items() if stat.S_ISDIR(m.status.st_mode)}
-        folders |= {f for path in (*folders, *mounts, *self.links, *files) for f in _above(path)}
-        placeholders = {target: b"" for target in mounts if target not in folders} | dict(files)
-        taken = folders | placeholders.keys()
+        folders |= {f for path in (*folders, *mounts, *self.links) for f in _above(path)}
+        taken = folders | mounts.keys()
         own_proc = {PROC: kernel.READ} if init else {}
         return Root(
             folders=sorted(folders - {"/"}),
-            files=placeholders,
+            files=[target for target in mounts if target not in folders],
             links={path: target for path, target in self.links.items() if path not in taken},
             binds=[
                 (mount.source, target, (mount.status.st_dev, mount.status.st_ino), mount.writable)
                 for target, mount in mounts.items()
             ],
-            rules={"/": kernel.READ_DIR, **own_proc, **dict.fromkeys(files, kernel.READ_FILE)},
+            rules={"/": kernel.READ_DIR, **own_proc},
             init=init,
         )
 

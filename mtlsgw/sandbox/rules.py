@@ -130,8 +130,7 @@ class Rules:
         self.ruleset = kernel.Ruleset(access.connect)
         self._layout = root.Layout()
         self._init = root.init_program() if self._host.processes else None
-        self._files = spec.files if self._has_root else {}
-        self._denied = {*access.protected, *access.hidden, *map(Path, self._files)}
+        self._denied = {*access.protected, *access.hidden}
         self._aliases: set[tuple[int, int] | None] = set()
         self._shows_sockets = False
 
@@ -190,7 +189,7 @@ class Rules:
             spec,
             ruleset=self.ruleset.descriptor if landlock else None,
             filter=kernel.compile_filter(denials) if kernel.supported() else b"",
-            root=self._layout.root(self._init, self._files) if self._has_root else None,
+            root=self._layout.root(self._init) if self._has_root else None,
         )
 
     def allow_installation(self, folder: Path) -> None:

@@ -113,7 +113,10 @@ def test_a_backup_replaces_newer_state(gateway, make):
 
 
 def test_a_backup_that_backends_could_read_brings_a_warning(gateway, tmp_path):
-    assert "they can read the keys" in gateway.start().run("backup", tmp_path / "a.tar").stderr
+    assert gateway.start().run("backup", tmp_path / "a.tar").stderr == ""
+    for name, box in [("b.tar", "off"), ("c.tar", {"read": [str(tmp_path)]})]:
+        gateway.configure(backends={"b": gateway.backend() | {"sandbox": box}})
+        assert "they can read the keys" in gateway.run("backup", tmp_path / name).stderr
     assert gateway.run("backup", gateway.state / "a.tar").stderr == ""
 
 

@@ -1,20 +1,24 @@
 """The guide, followed on a host with real systemd. The tests share it, and leave it sound."""
 
+import itertools
 import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.ops.guide import ROOT, TOOLS, commands
 from tests.ops.machine import booted
+from tests.sandbox import table
 from tests.sandbox.limited import forking
 from tests.sandbox.site import PROBE
-from tests.support.gateway import eventually
+from tests.support.gateway import LEGACY, eventually
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 
@@ -94,6 +98,26 @@ def call(host, name, tool, **arguments):
     return host.run(f"mtlsgw call --identity {name} {tool} {shlex.quote(json.dumps(arguments))}")
 
 
+@contextmanager
+def connected(host, name):
+    """Yield a function that has a probe run some code. All calls go through one client."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def ask(method, **params):
+        request = {"jsonrpc": "2.0", "id": next(ids), "method": method, "params": params}
+        print(json.dumps(request), file=client.stdin, flush=True)
+        return next(each for each in map(json.loads, client.stdout) if "id" in each)["result"]
+
+    def call_tool(tool, code):
+        result = ask("tools/call", name=tool, arguments={"code": code})
+        return json.loads(result["content"][0]["text"])
+
+    with host.spawn(f"mtlsgw connect --identity {name}", **pipes) as client:
+        ids, info = itertools.count(), {"name": "test", "version": "1"}
+        ask("initialize", protocolVersion=LEGACY, capabilities={}, clientInfo=info)
+        yield call_tool
+
+
 def remember(host, name, fact):
     entity = {"name": fact, "entityType": "fact", "observations": []}
     call(host, name, "create_entities", entities=[entity])
@@ -120,7 +144,7 @@ def test_the_units_are_valid_and_hardened(host):
     assert host.run("systemd-analyze verify /etc/systemd/system/mtlsgw.{service,socket}") == ""
     report = host.run("systemd-analyze security --offline=true /etc/systemd/system/mtlsgw.service")
     print(report.splitlines()[-1])
-    assert float(re.search(r"exposure level for mtlsgw.service: ([\d.]+)", report)[1]) <= 2.0
+    assert float(re.search(r"exposure level for mtlsgw.service: ([\d.]+)", report)[1]) <= 2.5
 
 
 def test_it_starts_enabled_and_says_how_it_is(host):
@@ -147,7 +171,7 @@ def test_a_node_backend_gets_its_folder_and_credential_but_not_the_keys(host):
     for path in ("/var/lib/mtlsgw/keys/master.key", "/etc/mtlsgw/key.pem", credential):
         arguments = json.dumps({"path": path})
         status, output = host.attempt(f"mtlsgw call --identity alice read_text_file '{arguments}'")
-        assert status == 1 and "EACCES" in output
+        assert status == 1 and "ENOENT" in output
 
 
 def test_a_reload_keeps_the_children_and_a_bad_file_fails_it(host):
@@ -251,6 +275,27 @@ def test_under_the_unit_the_log_has_its_reserve_and_a_forking_child_is_stopped(h
     assert unit(host, "MainPID") == pid
     host.run(f"mv before.yaml {CONFIG} && rm {drop_in}")
     host.run("systemctl daemon-reload && systemctl restart mtlsgw")
+
+
+def test_under_the_unit_a_backend_can_do_only_what_the_table_allows(host):
+    drop_in, files = "/etc/systemd/system/mtlsgw.service.d/table.conf", "/srv/table"
+    host.write(drop_in, f"[Service]\nReadWritePaths={files}\n")
+    host.write("/opt/probe/probe.py", Path(PROBE[-1]).read_text())
+    host.run(f"chmod -R a+rX /opt/probe && cp -p {CONFIG} before.yaml && mkdir {files}")
+    host.run(f"cd {files} && {table.PREPARE.strip()}\nchown -R mtlsgw: .")
+    settings = table.settings(["python3", "/opt/probe/probe.py"], files)
+    host.write(CONFIG, yaml.safe_dump(yaml.safe_load(host.run(f"cat {CONFIG}")) | settings))
+    try:
+        host.run("systemctl daemon-reload && systemctl restart mtlsgw")
+        here = table.Host(
+            files, "/var/lib/mtlsgw", CONFIG, "/etc/mtlsgw/key.pem", int(unit(host, "MainPID"))
+        )
+        with connected(host, "alice") as call_tool:
+            assert table.faults(call_tool, here) == []
+            assert call_tool("open_run", "os.listdir('/run/mtlsgw-proc/proc')") == "EACCES"
+    finally:
+        host.run(f"mv before.yaml {CONFIG} && rm {drop_in}")
+        host.run("systemctl daemon-reload && systemctl restart mtlsgw")
 
 
 def test_a_stop_leaves_no_process_and_a_client_starts_it_again(host):

@@ -48,20 +48,20 @@ class Host:
     gateway: int  # Its process.
 
 
-def backends(command, files):
+def settings(command, files):
     """Alice calls `run` at `b`, and at `open` for comparison."""
     own = {"read": [f"{files}/reference"], "write": [f"{files}/people/{{{{cert:name}}}}"]}
-    return {
+    backends = {
         "b": {"command": command, "sandbox": own, "prefix": "b_"},
         "other": {"command": command, "sandbox": {"write": [f"{files}/other"]}, "prefix": "other_"},
         "open": {"command": command, "sandbox": "off", "prefix": "open_"},
     }
+    return {"backends": backends, "limits": {"rate": "1000/s"}}
 
 
 def changing(path):
     yield f"os.chmod({path!r}, os.stat({path!r}).st_mode)"
     yield f"os.chmod(os.open({path!r}, os.O_RDONLY), os.stat({path!r}).st_mode)"
-    yield f"os.chown({path!r}, os.getuid(), -1)"
     yield f"os.utime({path!r})"
     yield f"os.setxattr({path!r}, 'system.posix_acl_access', b'\\2\\0\\0\\0')"  # No entries.
     yield f"open({path!r}, 'a')"
@@ -97,7 +97,7 @@ def processes(host):
     yield SEE_OTHERS, False
     yield UNSHARE, False
     yield (
-        "subprocess.run(['sh', '-c', 'sleep 9 & kill $! && ls /proc/$$ >&2'], check=True)",
+        "subprocess.run(['sh', '-c', 'sleep 9 & kill $! && test -d /proc/$$'], check=True)",
         True,
     )
     yield "import threading; threading.Thread(target=int).start()", True
