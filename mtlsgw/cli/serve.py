@@ -16,7 +16,9 @@ def command(config: Path) -> None:
     from mtlsgw.daemon.failure import exit_on_failure, keep_spare_threads
     from mtlsgw.daemon.logs import start_logging
     from mtlsgw.daemon.serve import serve
+    from mtlsgw.sandbox.resources import divide_cgroup
 
     start_logging()
+    divide_cgroup()
     keep_spare_threads()
     trio.run(exit_on_failure, serve, config)

@@ -30,6 +30,8 @@ from mtlsgw.sandbox import paths
 from mtlsgw.sandbox.homes import remove_tree
 from mtlsgw.sandbox.plan import LaunchPlan
 from mtlsgw.sandbox.process import Process
+from mtlsgw.sandbox.resources import Amount
+from mtlsgw.settings.backend import Sandbox
 from pki.errors import UserError
 from pki.files import opened, replace_file
 
@@ -220,6 +222,7 @@ class PackageInstaller:
             cwd=folder,
             home=folder,
             access=access,
+            bound=Amount(*map(max, plan.bound, (Sandbox().memory, Sandbox().processes))),
             network=plan.network and await _in_thread(_network, plan.network, command[0], settings),
         )
         output, status = bytearray(), f"it took over {SECONDS // 60} minutes"

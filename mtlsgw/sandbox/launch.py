@@ -18,7 +18,7 @@ from mtlsgw.sandbox import homes, host, paths, root
 from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
 from mtlsgw.sandbox.process import NetworkStep, Process, SpawnSpec, spawn
 from mtlsgw.sandbox.rules import Rules, require_enforceable
-from mtlsgw.sandbox.usage import UsageMonitor
+from mtlsgw.sandbox.usage import UsageMonitor, rlimits
 from mtlsgw.secrets.broker import REVISION, Secrets
 from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys
@@ -67,6 +67,7 @@ class Launcher:
                     _prepare, plan, scratch, step, rules, limiter=self._threads
                 )
                 child = await stack.enter_async_context(self.monitor.watching(plan, scratch))
+                spec = replace(spec, cgroup=str(child.cgroup.folder) if child.cgroup else None)
                 process = child.process = await stack.enter_async_context(spawn(spec))
                 if network:
                     network.start()
@@ -129,6 +130,8 @@ def _prepare(
         mark=scratch.mark,
         setup=setup,
         network=network,
+        limits=(limits := rlimits(plan)),
+        user_namespace=bool(limits),
     )
     if plan.access is None:
         return spec
