@@ -1,6 +1,7 @@
 """mtlsgw check"""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import click
@@ -9,11 +10,13 @@ from mtlsgw.cli._shared import bare_config_option, echo_json, json_option
 
 
 @click.command()
+@click.argument("backend", required=False)
 @bare_config_option
 @json_option
-def command(config: Path, as_json: bool) -> None:
+def command(backend: str | None, config: Path, as_json: bool) -> None:
     """Check a configuration as `serve` would, start each backend, and report every problem.
 
+    With BACKEND, it starts only that one. It proposes the paths and hosts that a sandbox lacks.
     It is safe beside a running gateway. Started by root, it runs as the owner of the state.
     """
     import logging
@@ -24,7 +27,7 @@ def command(config: Path, as_json: bool) -> None:
     from pki.names import printable
 
     logging.disable()  # All that matters is in the findings.
-    findings = trio.run(check, config)
+    findings = trio.run(partial(check, only=backend), config)
     if as_json:
         echo_json(asdict(findings))
         raise SystemExit(bool(findings.errors))
@@ -40,4 +43,5 @@ def command(config: Path, as_json: bool) -> None:
         raise click.ClickException(f"{config} has {count} error{'s' * (count != 1)}")
     count = len(findings.warnings)
     caveat = f", with {count} warning{'s' * (count != 1)}" if count else ""
-    click.echo(f"{config} is ready to serve{caveat}")
+    checked = f"backend {backend}" if backend else config
+    click.echo(f"{checked} is ready to serve{caveat}")

@@ -26,7 +26,7 @@ from mtlsgw.identity.trust import Trust
 from mtlsgw.packages.spec import fetches_at_each_start
 from mtlsgw.policy.lint import delegate_warnings
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.sandbox.advice import check_backend
+from mtlsgw.sandbox.advice import as_advice, check_backend, how_children_are_bounded, proposed_lines
 from mtlsgw.settings.documents import ConfigError
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
@@ -47,6 +47,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     backends: dict[str, int] = field(default_factory=dict)  # How many tools each one offers.
     held: list[str] = field(default_factory=list)  # Tools whose calls may need approval.
+    # By backend: the keys of its `sandbox` that probably lack something, with their new values.
+    proposals: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -57,13 +59,18 @@ class Findings:
                 self.errors.append(str(error))
 
 
-async def check(path: Path) -> Findings:
+async def check(path: Path, *, only: str | None = None) -> Findings:
+    """With `only`, no other backend is started."""
     findings = Findings()
     try:
         config = load_config(path)
         exposure.refuse_credentials(config)
     except ConfigError as error:
         return Findings(errors=list(error.problems))
+    names = [name for name in config.settings.backends if only in (None, name)]
+    if only is not None and not names:
+        known = ", ".join(config.settings.backends) or "none"
+        raise UserError(f"{path} has no backend {only!r} (it has {known})")
     findings.warnings += [*config.notes, *delegate_warnings(config.settings)]
     findings.warnings += exposure.probable_credentials(config)
     findings.warnings += exposure.ca_keys(config)  # Before root is dropped, so that it sees them.
@@ -80,7 +87,7 @@ async def check(path: Path) -> Findings:
             )
         await store.verify()
         await _check_trust(config.settings, store, findings)
-        backends = await _check_backends(config, store, findings)
+        backends = await _check_backends(config, names, store, findings)
         if not rule_errors:
             merged = MergedCatalog(config.settings, backends.catalogs(), backends.history.current)
             findings.errors += (fatal := errors(merged))
@@ -99,6 +106,8 @@ def _check_host(config: Config, findings: Findings) -> None:
     if audit.exists() and not os.access(audit, os.W_OK):
         findings.errors.append(f"cannot write to {audit}; give it to the owner of its folder")
     findings.errors += exposure.readable_keys(config)
+    if settings.backends and (lacking := how_children_are_bounded(config)):
+        findings.notes.append(lacking)
     for_service = config.path.parent == SERVICE_CONFIG_FOLDER
     if for_service and not settings.state_dir.is_relative_to(SERVICE_STATE):
         findings.warnings.append(
@@ -135,10 +144,12 @@ async def _check_trust(settings: Settings, store: Store, findings: Findings) -> 
         server_context(settings.tls.cert, settings.tls.key, authorities)
 
 
-async def _check_backends(config: Config, store: Store, findings: Findings) -> Supervisor:
+async def _check_backends(
+    config: Config, names: list[str], store: Store, findings: Findings
+) -> Supervisor:
     startable = {}
-    for name, backend in config.settings.backends.items():
-        found = check_backend(config, name)
+    for name in names:
+        backend, found = config.settings.backends[name], check_backend(config, name)
         for problem in found:
             into = findings.errors if problem.fatal else findings.warnings
             into.append(f"backend {name}: {problem.text}")
@@ -160,5 +171,9 @@ async def _check_backends(config: Config, store: Store, findings: Findings) -> S
             findings.warnings.append(f"backend {name} {unchecked}: {why}")
         else:
             findings.errors.append(f"backend {name} does not start: {why}")
+    for name in names:
+        if lines := proposed_lines(config, name, failures.get(name, "")):
+            findings.proposals[name] = lines
+            findings.warnings.append(f"backend {name}: {as_advice(lines)}")
     findings.backends = {c.backend: len(c.advertised.tools) for c in supervisor.catalogs()}
     return supervisor

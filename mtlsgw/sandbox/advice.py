@@ -5,18 +5,25 @@
 
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from mtlsgw.egress.policy import policy_for
+from mtlsgw.addresses import AddressClass, classify, parse_address
+from mtlsgw.egress.named import hosts_in, named_hosts, options
+from mtlsgw.egress.policy import WEB_PORTS, NetworkPolicy, policy_for
 from mtlsgw.egress.proxies import read_proxies
 from mtlsgw.sandbox import host, kernel, paths, resources, rules
 from mtlsgw.sandbox.paths import SandboxAccess, real, split_option, within
 from mtlsgw.sandbox.plan import LaunchPlan, Planner
 from mtlsgw.settings.backend import Backend, Sandbox
+from mtlsgw.settings.hosts import ANY, DEFAULT, HostRule
 from mtlsgw.settings.model import Config
-from mtlsgw.settings.templates import is_personal, references
+from mtlsgw.settings.templates import PLACEHOLDER, is_personal, references
+from mtlsgw.settings.units import MIB
 from pki.errors import UserError
 
 DROP_IN = "/etc/systemd/system/mtlsgw.service.d/backends.conf"
@@ -27,6 +34,19 @@ SERVICE_CGROUP = Path("/sys/fs/cgroup/system.slice/mtlsgw.service")
 NEVER_WRITTEN = tuple(map(Path, ("/usr", "/bin", "/lib", "/etc", "/proc", "/sys", "/dev")))
 # Files that are written through a journal or a temporary file beside them.
 DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".jsonl")
+# Options and variables whose folder a server only reads.
+ONLY_READ = re.compile(r"(?i)browsers_path|java_home|dotnet_root|plugin|template|cert|font")
+FILE_URL = re.compile(r"(?:file|sqlite[\w+]*|duckdb):/+")
+URL = re.compile(r"\w://\S*")
+PATH_IN_TEXT = re.compile(r"""(?<![^\s:,;='"(])/(?:\{\{[^}]*\}\}|[^\s:,;'"?])+""")
+READ_ONLY = re.compile(r"(?i)EROFS|read-only file system")
+NOT_OPENED = re.compile(
+    rf"{READ_ONLY.pattern}|ENOENT|EACCES|no such file|permission denied"
+    r"|not found|not exist|cannot find"
+)
+SETTINGS_FILE = re.compile(r"(?i)(?:config|\.(?:ya?ml|json|toml|ini|conf|cfg|env|properties))$")
+INTERNAL_DOMAINS = (".internal", ".local", ".localhost", ".lan", ".corp", ".home.arpa", ".svc")
+PUBLIC_WEB = NetworkPolicy(tuple(HostRule(ANY, port) for port in WEB_PORTS))
 
 
 @dataclass(frozen=True)
@@ -55,7 +75,7 @@ def check_backend(config: Config, backend: str) -> list[Problem]:
         return [Problem(True, str(error))]
     warnings = [*_path_warnings(plan, plan.access)] if plan.access else []
     warnings += _network_warnings(config.settings.backends[backend], plan)
-    return [Problem(False, text) for text in (*warnings, *_proposed(config, backend))]
+    return [Problem(False, text) for text in (*warnings, *_unit_warnings(config, backend))]
 
 
 def _network_warnings(backend: Backend, plan: LaunchPlan) -> Iterator[str]:
@@ -88,17 +108,8 @@ def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:
             yield f"this kernel cannot allow {path} alone; `sandbox.unix_sockets: true` allows all"
 
 
-def _proposed(config: Config, backend: str) -> Iterator[str]:
+def _unit_warnings(config: Config, backend: str) -> Iterator[str]:
     settings = config.settings.backends[backend]
-    proposal, logins = propose(settings), paths.login_paths()
-    if files := [path for path in proposal.read if within(real(path), logins)]:
-        yield f"it cannot read {', '.join(files)}; add `sandbox: {{read: {json.dumps(files)}}}`"
-    if folders := proposal.write:
-        yield (
-            f"it cannot write to {', '.join(folders)}; add"
-            f" `sandbox: {{write: {json.dumps(folders)}}}`,"
-            " or list that under sandbox.read if reading is enough"
-        )
     installed = config.settings.state_dir.is_relative_to(SERVICE_STATE)
     lines = drop_in(config, settings) if installed else []
     if missing := [line for line in lines if line not in _drop_ins()]:
@@ -123,26 +134,167 @@ def how_children_are_bounded(config: Config) -> str | None:
     )
 
 
+# Lines to paste.
+
+
+def proposed_lines(config: Config, backend: str, error: str = "") -> dict[str, list[str]]:
+    """The keys of `sandbox` that probably lack something, each with its whole new value.
+
+    `error` is why the backend did not start, with its last output.
+    """
+    settings = config.settings.backends[backend]
+    if not isinstance(box := settings.sandbox, Sandbox):
+        return {}
+    folder = config.path.parent
+    found, told = propose(settings, folder), _paths_in_error(settings, error)
+    protected, hidden = paths.protected_paths(config, ()), paths.hidden_paths(config, ())
+
+    def new(wanted: Iterable[str], have: Iterable[str]) -> list[str]:
+        allowable = (p for p in wanted if real(p) not in hidden and not within(real(p), protected))
+        return [path for path in dict.fromkeys(allowable) if not _covers(have, path, folder)]
+
+    write = new((*found.write, *told.write), box.write)
+    read = new((*found.read, *told.read), (*box.read, *box.write, *write))
+    hosts = _hosts_to_allow(settings, new((p.text for p in _paths_named(settings, folder)), ()))
+    lines = {
+        "read": (box.read, read),
+        "write": (box.write, write),
+        "hosts": ((DEFAULT,) if box.hosts is None else box.hosts, hosts),
+    }
+    return {key: [*stated, *more] for key, (stated, more) in lines.items() if more}
+
+
+def as_advice(lines: dict[str, list[str]]) -> str:
+    text = "it may need more than its sandbox allows. If so, write under its `sandbox:`"
+    if "write" in lines:
+        text += " (a folder that it only reads goes under `read`)"
+    shown = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in lines.items())
+    return "\n      ".join([text, *shown])
+
+
+# Hosts to allow.
+
+
+def _hosts_to_allow(backend: Backend, files: Iterable[str]) -> list[str]:
+    """The hosts in its settings and in these files that it cannot reach. No name is looked up."""
+    if (policy := policy_for(backend, {})) is None:
+        return []
+    urls = hosts_in(("", line) for file in files for line in _settings_in(file))
+    wanted = named_hosts(backend, {})
+    wanted += (rule for rule in urls if not _reaches(PUBLIC_WEB, rule))
+    lacking = (rule for rule in wanted if not _reaches(policy, rule))
+    return [str(rule) for rule in dict.fromkeys(lacking) if _class_of(rule) != "link-local"]
+
+
+def _reaches(policy: NetworkPolicy, rule: HostRule) -> bool:
+    def on(port: int) -> bool:
+        if kind := _class_of(rule):
+            return policy.allows(None, parse_address(rule.host), kind, port)
+        is_outside = not rule.host.endswith(INTERNAL_DOMAINS)
+        is_stated = HostRule(rule.host, port) in policy.rules
+        return is_stated or (is_outside and policy.allows_unresolved(rule.host, port))
+
+    return any(map(on, [rule.port] if rule.port else policy.ports()))
+
+
+def _class_of(rule: HostRule) -> AddressClass | None:
+    """None for a name."""
+    try:
+        return classify(parse_address(rule.host))
+    except ValueError:
+        return None
+
+
+def _settings_in(path: str) -> list[str]:
+    """The lines of a file of settings, such as a kubeconfig, without its comments."""
+    with suppress(OSError):
+        file = Path(path)
+        if SETTINGS_FILE.search(file.name) and file.is_file() and file.stat().st_size < MIB:
+            lines = file.read_text(errors="replace").splitlines()
+            return [line for line in lines if not line.lstrip().startswith(("#", "//", ";"))]
+    return []
+
+
 # Paths to allow.
 
 
-def propose(backend: Backend) -> Proposal:
+class NamedPath(NamedTuple):
+    """A path in a backend's command or environment."""
+
+    setting: str  # The option or the variable, if any.
+    text: str
+    is_readable: bool  # Without any entry under `sandbox`.
+
+
+def propose(backend: Backend, folder: Path | None = None) -> Proposal:
     """Guess from a backend's command and environment which paths it needs.
 
-    Folders and databases are taken to be for writing, and other files for reading.
+    Folders and databases are taken to be for writing, and other files for reading. Relative paths
+    count if `folder`, the configuration's, is given.
     """
     if not isinstance(box := backend.sandbox, Sandbox):
         return Proposal()
-    arguments = [split_option(word)[1] for word in backend.command[1:]]
-    words = dict.fromkeys(filter(_is_path, [*arguments, *backend.env.values()]))
-    stated = [Path(path) for path in (*box.read, *box.write)]
-    unstated = [word for word in words if not within(Path(word), stated)]
-    writable = {path: _path_to_write(path) for path in unstated}
-    files = (path for path in unstated if os.path.isfile(path) and not writable[path])
-    return Proposal(
-        read=tuple(path for path in files if path not in arguments),
-        write=tuple(dict.fromkeys(filter(None, writable.values()))),
-    )
+    read, write = [], []
+    for setting, path, is_readable in _paths_named(backend, folder):
+        if _covers((*box.read, *box.write), path, folder or Path()):
+            continue
+        if not ONLY_READ.search(setting) and (writable := _path_to_write(path)):
+            write.append(writable)
+        elif not is_readable and _can_be_allowed(path):
+            read.append(path)
+    return Proposal(tuple(dict.fromkeys(read)), tuple(dict.fromkeys(write)))
+
+
+def _covers(stated: Iterable[str], path: str, folder: Path) -> bool:
+    """Whether these entries of `sandbox` allow the path. The home does not cover its logins."""
+    entries = [Path(os.path.normpath(folder / os.path.expanduser(text))) for text in stated]
+    if logins := [login for login in paths.login_paths() if within(real(path), [login])]:
+        entries = [entry for entry in entries if within(real(entry), logins)]
+    return within(Path(path), entries)
+
+
+def _paths_named(backend: Backend, folder: Path | None) -> Iterator[NamedPath]:
+    """Also those within a list, a `file:` or `sqlite:` URL, or a shell's script."""
+    for option, word in options(backend.command):
+        if folder and word.startswith(("./", "../")):
+            word = os.path.normpath(folder / os.path.expanduser(backend.cwd or "") / word)
+        yield from (NamedPath(option, path, path == word) for path in _paths_in(word))
+    implied = ("PATH", *paths.CERTIFICATE_VARIABLES, *paths.LIBRARY_VARIABLES)
+    for name, value in backend.env.items():
+        yield from (
+            NamedPath(name, path, False) for path in _paths_in(value) if name not in implied
+        )
+
+
+def _paths_in(text: str) -> list[str]:
+    fixed = PLACEHOLDER.sub("", text)
+    if _is_path(text) and (os.path.exists(text) or not re.search(r"[:,;]| [-/]", fixed)):
+        return [text]
+    return list(filter(_is_path, PATH_IN_TEXT.findall(URL.sub("", FILE_URL.sub(" /", text)))))
+
+
+def _paths_in_error(backend: Backend, error: str) -> Proposal:
+    """The paths that a backend says it could not open, although they are there.
+
+    That is the backend's own word, so the logins of the gateway's user are left out.
+    """
+    read, write, logins = [], [], paths.login_paths()
+    for line in filter(NOT_OPENED.search, error.splitlines()):
+        for path in (os.path.normpath(each.rstrip(".)")) for each in _paths_in(line)):
+            if within(real(path), logins) or any(real(path) in each.parents for each in logins):
+                continue
+            if READ_ONLY.search(line) and not within(Path(path), NEVER_WRITTEN):
+                folder = path if os.path.isdir(path) else os.path.dirname(path)
+                write += [folder] if _can_be_allowed(folder) else []
+            elif _can_be_allowed(path) and path not in backend.command:
+                read.append(path)
+    return Proposal(tuple(read), tuple(write))
+
+
+def _can_be_allowed(path: str) -> bool:
+    """Whether it exists, and is neither readable anyway nor as wide as the home."""
+    is_given = within(real(path), [*paths.system_files(), Path("/dev")])
+    return os.path.exists(path) and not is_given and not paths.is_general(real(path))
 
 
 def _is_path(word: str) -> bool:

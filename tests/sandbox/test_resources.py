@@ -13,6 +13,7 @@ from mtlsgw.settings.units import GIB, MIB
 from pki.grant import Role
 from tests.sandbox.limited import delegated_cgroup, forking
 from tests.sandbox.site import PROBE, put
+from tests.support.gateway import eventually
 
 SMALL_HOST = Path(__file__).parents[1] / "backends" / "small_host"
 BOUNDED = {"b": {"command": PROBE, "sandbox": {"memory": "64MiB", "processes": 20}}}
@@ -42,6 +43,7 @@ def each_bound_ends_only_its_child(gateway):
 def the_largest_ends_when_all_are_too_large(gateway):
     """With 300 MiB for all children."""
     alice, bob = gateway.client("alice"), gateway.client("bob")
+    eventually(bob.tools)
     assert bob.call("run", code=taking(100, 0)).json == "ok"
     stopped = alice.call("run", code=taking(250))
     assert stopped.reason == "outcome_unknown" and "together ran out of memory" in stopped.text
@@ -54,6 +56,7 @@ def the_largest_ends_when_all_are_too_large(gateway):
 
 def test_a_measured_child_is_stopped_at_each_bound(gateway):
     each_bound_ends_only_its_child(gateway.start(backends=BOUNDED))
+    assert "only measured" in str(json.loads(gateway.run("check", "--json").stdout)["notes"])
 
 
 def test_pages_that_a_childs_processes_share_count_once(gateway):
@@ -115,8 +118,8 @@ def test_the_kernel_holds_a_child_to_each_bound(gateway):
     with delegated_cgroup(gateway) as cgroup:
         each_bound_ends_only_its_child(gateway.start(backends=BOUNDED))
         assert "oom_kill 0" not in (cgroup / "children" / "memory.events").read_text()
-        quits = "import threading, time\nfor _ in range(40):\n"
-        quits += "    threading.Thread(target=time.sleep, args=[9], daemon=True).start()"
+        quits = "import time\ntry:\n    all(os.fork() for _ in range(40))\n    time.sleep(9)\n"
+        quits += "finally:\n    os._exit(1)"
         assert "(sandbox.processes)" in gateway.client("carol").call("run", code=quits).text
         assert gateway.stop() == 0
         assert not list((cgroup / "children").glob("*/"))

@@ -8,7 +8,7 @@ import pytest
 
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox import host, paths, rules
-from mtlsgw.sandbox.advice import check_backend
+from mtlsgw.sandbox.advice import check_backend, proposed_lines
 from tests.sandbox.site import DENIED, PROBE, put, reading
 from tests.sandbox.table import OWN_SOCKET, REFUSALS, UNSHARE
 
@@ -155,7 +155,7 @@ async def test_the_users_own_logins_are_hidden_unless_named(site, hidden, monkey
     logins, notes = [put(home / name) for name in names], put(home / "notes" / "a")
     (home / ".bash_history").symlink_to("/dev/null")
     site.configure(command=[*PROBE, str(home)], env={"KEY": str(logins[0])})
-    assert f'read: ["{logins[0]}"]' in str([p.text for p in check_backend(site.config, "b")])
+    assert proposed_lines(site.config, "b")["read"] == [str(logins[0])]
     async with site.probe() as run:
         assert [await run(reading(path)) for path in logins] == [hidden] * 5
         assert await run(reading(notes)) == await run("open('/dev/null', 'w')") == "ok"
@@ -223,9 +223,9 @@ async def test_bundled_backends_run_from_a_hidden_checkout(site, namespaces):
 def test_check_proposes_paths_and_names_what_stays_hidden(site):
     data = put(site.root / "data" / "a").parent
     site.configure(command=[*PROBE, str(data), "."])
-    hidden, proposed = check_backend(site.config, "b")
-    assert "stays hidden" in hidden.text and f'write: ["{data}"]' in proposed.text
-    assert not hidden.fatal and not proposed.fatal
+    [hidden] = check_backend(site.config, "b")
+    assert "stays hidden" in hidden.text and not hidden.fatal
+    assert proposed_lines(site.config, "b") == {"write": [str(data)]}
 
 
 async def test_an_identity_that_setup_stores_is_hidden_even_from_a_running_child(
