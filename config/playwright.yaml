@@ -13,5 +13,5 @@ backends:
       - --executable-path=/usr/bin/chromium
       - "--user-data-dir={{home}}/profile"
     sandbox:
-      unix_sockets: true  # Chromium makes one for itself. Matters only below Landlock ABI 9.
+      unix_sockets: true  # Chromium makes one for itself. Needed only where namespaces are forbidden.
       # hosts: [default, wiki.internal]  # Pages reach only the public web, unless you add hosts.

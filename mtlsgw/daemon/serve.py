@@ -24,6 +24,7 @@ from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Reload, Runtime
 from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.protocol.refusals import Refused
+from mtlsgw.sandbox import host
 from mtlsgw.secrets.storage import load_keys, open_store
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.units import Address
@@ -73,6 +74,9 @@ class Daemon:
     async def run(self, signals: AsyncIterator[int]) -> None:
         runtime, config = self._runtime, self._runtime.snapshot.config
         _allow_many_files()
+        with suppress(OSError):  # The first child's start tries again, and reports it.
+            for lack in host.shortcomings(config.settings.backends.values()):
+                log.warning("%s", lack)
         await (join_fleet if runtime.store.shared else guard_store)(runtime)
         locked = await load_lock(config.settings, runtime.store)
         saved = await runtime.supervisor.saved_lists(config)

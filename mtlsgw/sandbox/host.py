@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from pathlib import Path
 from mtlsgw.sandbox import kernel, paths
 from mtlsgw.sandbox.process import CONFINE, NetworkStep, Root, SpawnSpec, started_by
 from mtlsgw.sandbox.root import Layout, init_program
+from mtlsgw.settings.backend import Backend, Sandbox
 
 REMEDY = "allow user namespaces, as docs/reference/sandbox.md describes"
 APPARMOR_SETTING = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
@@ -56,8 +57,10 @@ def namespaces() -> Namespaces:
     )
 
 
-def shortcomings() -> Iterator[str]:
-    """Say what the sandbox lacks on this host, and how to get it."""
+def shortcomings(backends: Iterable[Backend]) -> Iterator[str]:
+    """If a backend is sandboxed, say what the sandbox lacks on this host, and how to get it."""
+    if not (kernel.abi() and any(isinstance(each.sandbox, Sandbox) for each in backends)):
+        return
     found, lacks = namespaces(), []
     if not found.files:
         lacks += ["a child can change the modes and times of the gateway's user's files"]
@@ -69,7 +72,7 @@ def shortcomings() -> Iterator[str]:
         lacks += ["moving a file between folders fails with EXDEV, which stops `uvx`"]
     if not found.files and kernel.abi() < kernel.UNIX_ABI:
         lacks += ["a program that uses Unix sockets, as `tsx` does, needs `sandbox.unix_sockets`"]
-    if lacks and kernel.abi():
+    if lacks:
         yield f"the sandbox is weaker on this host ({found.why}): {'; '.join(lacks)}. {_how(found)}"
 
 

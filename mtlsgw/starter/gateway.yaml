@@ -42,7 +42,7 @@ state_dir: state
 #  keep: 365d
 
 # The stdio MCP servers. Each identity gets its own process, started on its first call.
-# A process is sandboxed: it cannot read this folder, and writes only to its own home.
+# A process is sandboxed: it reads only its program and the paths it is given, and writes its home.
 #   {{cert:name}}         the caller's name, or another attribute of its certificate
 #   {{home}}              the process's own folder
 #   {{secret:NAME}}       from `mtlsgw secrets set NAME` and `mtlsgw secrets grant NAME BACKEND`

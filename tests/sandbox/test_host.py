@@ -10,7 +10,8 @@ import pytest
 
 from mtlsgw.sandbox import host, kernel
 from mtlsgw.sandbox.process import NetworkStep, SpawnSpec, spawn
-from tests.sandbox.site import put, read_line
+from tests.sandbox.limited import _wrapped
+from tests.sandbox.site import DENIED, PROBE, put, read_line, reading
 
 LISTEN = """
 import socket
@@ -70,9 +71,22 @@ def test_the_trials_find_what_a_host_forbids(obstacle, works, advice):
     if why := host.namespaces().why:
         pytest.skip(why)
     code = """from mtlsgw.sandbox import host
+from mtlsgw.settings.backend import Backend
 print(*(name for name, value in vars(host.namespaces()).items() if value is True))
-print(*host.shortcomings())"""
+print(*host.shortcomings([Backend(command=('server',))]))"""
     script = f'{obstacle} && exec unshare --map-user=1000 --map-group=1000 "$@"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", sys.executable]
     found, said = subprocess.check_output([*command, "-c", code], text=True).splitlines()
     assert found == works and advice in said
+
+
+def test_where_namespaces_are_forbidden_landlock_holds_and_the_operator_is_told(gateway, tmp_path):
+    if why := host.namespaces().why:
+        pytest.skip(why)
+    user = 'exec unshare --map-user=1000 --map-group=1000 "$@"'
+    limit = f"echo 1 >/proc/sys/user/max_user_namespaces && {user}"
+    with _wrapped(gateway, f"exec unshare --map-root-user sh -c '{limit}' sh"):
+        gateway.start(backends={"b": {"command": PROBE}})
+        code = reading(put(tmp_path / "notes"))
+        assert gateway.client("alice").call("run", code=code).json == DENIED
+    assert "the sandbox is weaker" in gateway.log and "allow user namespaces" in gateway.log
