@@ -3,7 +3,6 @@
 import http.server
 import os
 import subprocess
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.gateway import Gateway, eventually
+from tests.support.gateway import eventually
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[2]
@@ -21,18 +20,7 @@ OWN_TOKEN = "{{user-secret:token}}"
 EACH_ITS_OWN = {("alice", "token-of-alice"), ("bob", "token-of-bob")}
 
 
-@pytest.fixture
-def gateway():
-    """In a short path, for Chromium's socket in TMPDIR."""
-    with tempfile.TemporaryDirectory() as folder:
-        gateway = Gateway(folder)
-        yield gateway
-        if gateway.process:
-            gateway.stop()
-        gateway.close()
-
-
-def serve(gateway, sample, tool, **arguments):
+def serve(gateway, sample, tool, hosts=(), **arguments):
     """Two clients that have logged in. `tool` is one that they were refused until then."""
     text = (ROOT / "config" / sample).read_text().replace("/srv/", f"{gateway.folder}/")
     path = os.pathsep.join([*TOOLS, os.environ["PATH"]])
@@ -40,6 +28,7 @@ def serve(gateway, sample, tool, **arguments):
     [(backend, entry)] = settings["backends"].items()
     # Only git has a use for a token, so the other samples do not make people log in.
     entry.setdefault("env", {}).setdefault("GIT_TOKEN" if backend == "git" else "TOKEN", OWN_TOKEN)
+    entry.setdefault("sandbox", {})["hosts"] = list(hosts)  # No server reaches a real service.
     gateway.start({"PATH": path}, **settings)
     clients = {name: gateway.client(name) for name in ("alice", "bob")}
     for client in clients.values():
@@ -120,10 +109,10 @@ class Page(http.server.BaseHTTPRequestHandler):
 
 
 def test_playwright(gateway):
-    clients = serve(gateway, "playwright.yaml", "browser_close")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
+        host = f"127.0.0.1:{server.server_port}"
+        clients, url = serve(gateway, "playwright.yaml", "browser_close", [host]), f"http://{host}"
         for name, client in clients.items():
             assert "[None]" in done(client.call("browser_navigate", url=f"{url}/set/{name}"))
         for name, client in clients.items():
