@@ -11,6 +11,7 @@ Long JSON is decoded a piece at a time, since all of it at once can take forty t
 """
 
 import base64
+import codecs
 import heapq
 import re
 import time
@@ -41,6 +42,7 @@ RESULT_KEYS_KEPT |= {"progressToken", "progress", "total", "level", "ttlMs", "ca
 BLOCK_KEYS_KEPT = {"type", "mimeType", "data", "blob", "annotations", "size", "role"}
 BLOCK_KEYS = {"text", "resource", "content", "uri", "uriTemplate", "name", "title", "description"}
 TEXT_TYPE = re.compile(r"(?i)^text/|[/+-](?:json|jsonl|ndjson|xml|yaml|csv|toml)\s*(?:;|$)")
+MEDIA_TYPE = re.compile(r"(?i)(?:image|audio|video)/")
 BLOCK_LISTS = {"content", "contents", "messages"}  # Of a tool, a resource and a prompt.
 # After `field:` or `field=` in text that is not JSON: a quoted value, or the rest of the line.
 # After an opening bracket it is the rest of the text, since no pattern can find the closing one.
@@ -148,7 +150,11 @@ class Redactor:
 
     def _part(self, key: str, value: Any) -> Any:
         if key in BLOCK_LISTS and isinstance(value, list):
-            return [self._block(block) for block in value]
+            blocks = [self._block(block) for block in value]
+            texts = (block.get("text") for block in blocks if isinstance(block, dict))
+            for _ in self._items(texts):  # Refuses a header whose rows are in the next block.
+                pass
+            return blocks
         return value if key in RESULT_KEYS_KEPT else self.value(value)
 
     def _is_piece(self, json: Raw | str) -> bool:
@@ -164,16 +170,24 @@ class Redactor:
             key: value if key in BLOCK_KEYS_KEPT else self._inner(key, value)
             for key, value in block.items()
         }
-        if "blob" in done and TEXT_TYPE.search(str(_parsed(done.get("mimeType")))):
-            done["blob"] = self._blob(str(_parsed(done["blob"])))
+        if "blob" in done:
+            kind = str(_parsed(done.get("mimeType")))
+            if (is_text := bool(TEXT_TYPE.search(kind))) or not MEDIA_TYPE.match(kind):
+                done["blob"] = self._blob(done["blob"], is_text)
         return done
 
-    def _blob(self, blob: str) -> str:
-        """Redact a resource that is text by its type, but was sent in base64."""
-        self._step(self._seconds_per_byte * len(blob))
-        text = base64.b64decode(blob).decode(errors="replace")
+    def _blob(self, blob: Any, is_text: bool) -> Any:
+        """Redact a resource in base64 that is text, by its type or because it decodes as text."""
+        self._step(self._seconds_per_byte * (len(blob) if isinstance(blob, str | Raw) else 0))
+        data = base64.b64decode(str(_parsed(blob)))
+        has_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        encoding = "utf-16" if has_mark else "utf-8"
+        try:
+            text = data.decode(encoding, "replace" if is_text else "strict")
+        except UnicodeDecodeError:
+            return blob
         cleaned = self.value(text)
-        return blob if cleaned == text else base64.b64encode(cleaned.encode()).decode()
+        return blob if cleaned == text else base64.b64encode(cleaned.encode(encoding)).decode()
 
     def _inner(self, key: str, value: Any) -> Any:
         if key not in BLOCK_KEYS and key.casefold() in self._fields:

@@ -1,5 +1,6 @@
 """Fields in tables and markup: no value survives, and the rest is unchanged."""
 
+import base64
 import csv
 import html
 import io
@@ -152,6 +153,8 @@ def test_json_whole_and_in_pieces(table, shape, size):
         " name | ssn | age\n------+-----+----\n Ann  | Z   |   9\n Bob  | Z   |\n(2 rows)\n",
         "+-----+-----+\n| ssn | age |\n+-----+-----+\n| Z   | 9   |\n+-----+-----+\n1 row in set",
         "┌─────┬─────┐\n│ age │ ssn │\n├─────┼─────┤\n│ 9   │ Z   │\n└─────┴─────┘",
+        "┏━━━━━┳━━━━━┓\n┃ age ┃ ssn ┃\n┡━━━━━╇━━━━━┩\n│ 9   │ Z   │\n└─────┴─────┘",
+        "║ age ║ ssn ║\n╠═════╬═════╣\n║ 9   ║ Z   ║",
         " ssn \n-----\n Z\n \n Z\n(3 rows)\nDone.",
         "ssn\r\nZ\r\n\r\nZ\r\n",
         "name, ssn, age\nAnn, Z, 9\n\nThat is all, I think, for now.",
@@ -190,6 +193,8 @@ def test_only_the_values_are_blanked(text):
         "| Report | Unnamed: 1 |\n|--|--|\n| ssn | name |\n| Z | Ann |",
         "-[ RECORD 1 ]-\nssn | Z\n-[ RECORD 2 ]-+--\nssn | Z",
         "ssn,1Z\nname,Ann",
+        "     1→ssn,name\n     2→Z,Ann",
+        "     1\tssn,name\n     2\tZ,Ann",
         'id,file\n1,"name,ssn\nAnn,Z"',
         "<ssn><ssn>Z</ssn><![CDATA[</ssn>Z]]><!-- </ssn> -->Z</ssn>",
         '<p ssn="Z\\"/><p ssn="Z"/>',
@@ -212,6 +217,20 @@ def test_doubt_blanks_more(text):
         "name   ssn  age\nAnn    Z    9",
         "  name ssn\n  ---- ---\n  Ann  Z",
         '"name" "ssn"\n"Ann" "Z"',
+        "name ssn\nAnn Z",
+        "\ufeffID SSN NAME\r\n1 Z Ann Smith",
+        "Name Ssn\nAnn 1Z",
+        "Name Ssn\nAnn Z\nBob Z",
+        "id ssn note\n1 Z\n2 Z late",
+        "name Ann\nssn 1Z",
+        "people[1]{name,ssn}:\n  Ann,Z",
+        "people[1|]{ssn|name}:\n  Z|Ann",
+        "columns:\n- name\n- ssn\nrows:\n- - Ann\n  - Z",
+        "columns: [name, ssn]\nrows: [[Ann, Z]]",
+        "rows:\n- [Ann, Z]\ncolumns:\n- name: id\n- name: ssn",
+        "Columns: name, ssn\nRows:\n('Ann', 'Z')",
+        "**Headers:** name, ssn\n\n**Data:**\nAnn, Z",
+        "Row  1: ['name', 'ssn']\nRow  2: ['Ann', 'Z']",
         "INSERT INTO p (name, ssn) VALUES ('Ann', 'Z');",
         "<p><ssn>Z",
         "Z</ssn></p>",
@@ -251,6 +270,11 @@ def test_what_cannot_be_located_is_withheld(text):
         "a: Ssn | None\nb: int | None",
         "## SSN\nA number.\n\n- ssn\n- age",
         "It ended.  Then ssn was dropped\nfrom the table",
+        "Enter your ssn\nthen press 1",
+        "Change ssn\nSaved it for later",
+        "ssn text\nage int",
+        "select ssn\nfrom t1",
+        "Columns: name, ssn\nRows: 500",
         "usage: find <ssn> [<name>]\n<b>Note</b>",
         '<h2>SSN</h2><p>The <b>ssn</b> is secret.</p><a href="ssn">SSN</a><p>More</p>',
         "name,note\nAnn,lost her ssn card\nBob,none",
@@ -264,6 +288,24 @@ def test_what_cannot_be_located_is_withheld(text):
 )
 def test_a_mention_changes_nothing(text):
     assert cleaned(text) == text
+
+
+def test_a_header_and_its_rows_in_separate_blocks_are_withheld():
+    content = [{"type": "text", "text": text} for text in ("name,ssn\n", "Ann,Z\nBob,Z")]
+    with pytest.raises(Refused, match="separate strings"):
+        REDACTOR({"content": content})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("kind", ["text/csv", "application/octet-stream", None])
+def test_text_in_base64_is_redacted_whatever_its_type(kind, encoding):
+    def through(data):
+        block = {"blob": base64.b64encode(data).decode()} | ({"mimeType": kind} if kind else {})
+        return base64.b64decode(REDACTOR({"contents": [block]})["contents"][0]["blob"])
+
+    assert through("é,ssn\n1,Z".encode(encoding)).decode(encoding) == f"é,ssn\n1,{BLANK}"
+    binary = b"\x89\xff ssn: 1"
+    assert (through(binary) == binary) is (kind != "text/csv")
 
 
 # Cost

@@ -14,6 +14,7 @@ SQL_TYPE = re.compile(
     r"(?i)(?:n?(?:var)?char2?|character(?: varying)?|text|string|(?:big)?int|integer|numeric|uuid)"
     r"(?: ?\([\d, ]+\))?"
 )
+LINE_NUMBER = re.compile(r"^\d+[\t→|]")  # As tools that read files put before each line.
 LIKE_A_VALUE = re.compile(r"[-+($]?\d|[^@ ]+@")
 
 Bytes = bytes | bytearray
@@ -47,7 +48,9 @@ class FieldNames:
         if (label := label.casefold()) in self.folded:
             return True
         bare = label.partition("(")[0] if label.endswith(")") else label
-        return re.split("[.:]", bare)[-1].strip(DECORATION + "[]") in self.folded
+        return (
+            re.split("[.:]", LINE_NUMBER.sub("", bare))[-1].strip(DECORATION + "[]") in self.folded
+        )
 
 
 class Columns:

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from mtlsgw.policy.formats.columns import (
+    LIKE_A_VALUE,
     MAX_COLUMNS,
+    SQL_TYPE,
     Bytes,
     Columns,
     FieldNames,
@@ -21,6 +23,7 @@ from mtlsgw.policy.formats.patterns import compile_pattern
 
 PUNCTUATION = (b",", b";")  # Prose has these too, but with a space after them.
 BARS = (b"|", "│".encode())
+OTHER_BARS = ("┃".encode(), "║".encode())  # Read as │, which has as many bytes.
 DELIMITERS = (*PUNCTUATION, b"\t", *BARS)
 BOM = "\ufeff".encode()
 
@@ -31,6 +34,12 @@ RULE = re.compile(rb"[ \t|+:]*+(?:[-=]|\xe2[\x94\x95].)(?:[ \t|+:=-]|\xe2[\x94\x
 FOOTER = re.compile(rb"\s*+(?:\(\d+ rows?\)\s*+\Z|\d+ rows? in set|```|~~~)")
 CODE = re.compile(r"[=:{}\[\]]|\([^()]*$|^[^(]*\)")  # No column's name has these.
 GAP = re.compile(rb"[^ .]  ++[^ ]")
+COLUMN_NAME = re.compile(r"[\ufeff\"']*\w(?:[\w.()/%-]*[\w)%])?[\"']?")
+# Words that make a line a sentence or a query, since no column has such a name.
+PROSE_WORD = re.compile(
+    r"(?i)the|an|and|or|is|are|was|were|be|has|have|of|for|with|not|no|this|that|your|my|our|his"
+    r"|her|their|its?|we|you|us|select|where"
+)
 
 
 def _cell_pattern(delimiter: bytes) -> re.Pattern[bytes]:
@@ -70,7 +79,23 @@ class TextTables:
         self._inserted = compile_pattern(
             rf"""(?i)\binsert\b[^;(]*\((?:[^()]*\W)?{name}(?:\W[^()]*)?\)\s*values\s*\([^)]*['\d]"""
         )
-        self._lists = compile_pattern(r"""(?:\[\s*[\[(]|[\])],?\s+[\[(])\s*(?:["'\d]|null|None)""")
+        row_label = r"(?:-\s+|(?:\w+ +)?\d+[:.)] *)?"
+        self._lists = compile_pattern(
+            rf"""(?:\[\s*[\[(]|[\])],?\s+{row_label}[\[(])\s*(?:["'\d]|null|None)"""
+        )
+        # A list of columns that stands apart from its rows: in TOON, or under labels, as in YAML.
+        self._toon = compile_pattern(
+            rf"""(?i)\[#?\d+[|\t]?\]\{{(?:[^{{}}\r\n]*[,|\t])?"?{name}"?(?:[,|\t].*)?\}}:"""
+        )
+        self._labelled_columns = compile_pattern(
+            r"(?im)^[ \t#*-]*(?:col(?:umn)?s|column[ _]names|headers?|fields)\**[:=]"
+            r"(?:.*\n(?:[ \t-].*\n)*[ \t-])?"
+            rf"""(?:.*[ ,\[("'])?{name}["']? *(?:[,\]()\r]|$)"""
+        )
+        self._labelled_rows = compile_pattern(
+            r"(?im)^[ \t#*-]*(?:rows|data|values|records)\**[:=][*\s]*"
+            r"(?:(?:- +)?[\[(]|-\s+- |[^:\r\n]*[^\d:\r\n],|\n[^:\r\n]*,)"
+        )
 
     def searches(self, data: Bytes, step: Step) -> Iterator[Iterator[Span]]:
         """Several searches, each with its spans in order. Raises Refused."""
@@ -80,6 +105,11 @@ class TextTables:
             raise withheld("lists that are not JSON by themselves")
         if self._inserted.search(data):
             raise withheld("an INSERT statement")
+        is_labelled = self._labelled_columns.search(data) and self._labelled_rows.search(data)
+        if is_labelled or self._toon.search(data):
+            raise withheld("a list of columns that is not JSON")
+        for bar in (bar for bar in OTHER_BARS if bar in data):
+            data = data.replace(bar, BARS[1])
         yield self._undelimited(data, step)
         for delimiter in DELIMITERS:
             if delimiter in data and self._beside[delimiter].search(data):
@@ -111,10 +141,35 @@ class TextTables:
                         covered = span[1]
                         yield span
                     covered = max(covered, end)
-            elif (has_words and (is_ruled or b'" "' in line)) or (
-                GAP.search(line) and (has_words or is_ruled or re.search(rb" \d", line))
+            elif (
+                (has_words and (is_ruled or b'" "' in line))
+                or (GAP.search(line) and (has_words or is_ruled or re.search(rb" \d", line)))
+                or self._is_single_spaced(_label(line), data, end)
             ):
                 raise withheld("a table that is aligned with spaces")
+
+    def _is_single_spaced(self, line: str, data: Bytes, end: int) -> bool:
+        """Whether a line of words is a field with its value, or a header with rows below it.
+
+        Prose looks much the same. So the next line must hold a number or an address, or else be
+        as long as a header that is in one letter case, or that has two such lines below it.
+        """
+        names = line.split()
+        if len(names) < 2:
+            return False
+        if self.fields.is_field(names[0]) and LIKE_A_VALUE.match(names[1]):
+            return True
+        if any(PROSE_WORD.fullmatch(name) or not COLUMN_NAME.fullmatch(name) for name in names):
+            return False
+        if SQL_TYPE.fullmatch(names[-1]) and len(names) == 2:
+            return False
+        below = NEXT_LINE.match(data, end)
+        assert below
+        first, second = _label(below[1]).split(), _label(_line_after(data, below.end())).split()
+        if len(first) > 1 and any(map(LIKE_A_VALUE.match, first)):
+            return True
+        is_one_case = line in (line.lower(), line.upper())
+        return len(first) == len(names) and (is_one_case or len(second) == len(names))
 
 
 def _label(text: bytes) -> str:

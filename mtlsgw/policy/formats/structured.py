@@ -75,8 +75,9 @@ class JsonTables:
                 columns = columns or Columns(self._fields)
                 yield self._row(item, columns)
                 continue
-            line = _label(item) if _is_text(item) else ""
-            if self._fields.mentioned(above) and self._text.is_header(above, line):
+            line = _label(item).strip() if _is_text(item) else ""
+            below = line.partition("\n")[0]
+            if self._fields.mentioned(above) and self._text.is_header(above, below):
                 raise withheld("a table whose lines are separate strings")
             above = "" if "\n" in line else line
             yield item
