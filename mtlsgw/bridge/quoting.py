@@ -5,6 +5,7 @@ value is escaped only if the language is recognised or the bridge file says how.
 that would need escaping is refused.
 """
 
+import html
 import re
 from typing import Any, Literal
 
@@ -38,6 +39,11 @@ NO_QUOTE = re.compile(r"(?<=\w)'(?:s|t|d|m|re|ve|ll)\b(?!')|```")  # As in don't
 # A query like those of SQL or JQL, and what comes before an operand in one.
 QUERY = re.compile(r"\b(?:SELECT|INSERT|WHERE|AND|OR|ORDER BY)\b|(?is:^\s*select\b.*\bfrom\b)")
 BEFORE_OPERAND = re.compile(r"(?:[=<>~(,+-]|\b(?:from|like|limit|offset|by))\s*\Z", re.IGNORECASE)
+# An operand in a filter of any language: after `tag:`, a comparison, or OData's `eq`.
+AFTER_OPERATOR = re.compile(r"(?:\w:|[\w)\]] ?(?:[=!<>~]=|=~?) ?|\w (?:eq|ne|[gl][te]|[<>]) )\Z")
+PLAIN_PATH = re.compile(r"/[^\s(?]*")  # Its values have rules of their own.
+OPERAND = re.compile(r"[\w.:+/@%=-]*")
+TAG = re.compile(r"<(/?)([A-Za-z][\w:.-]*)[^<>]*?(/?)>")
 WORD = re.compile(r"[\w.:+-]*")
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
@@ -102,7 +108,23 @@ def _in_unknown_text(text: str, before: str, after: str) -> str:
     is_quoted = any(left.count(quote) % 2 for quote in around)
     if not is_quoted and QUERY.search(before + after) and BEFORE_OPERAND.search(before):
         return _as_word(text, before)
+    if before.rfind("<![CDATA[") > before.rfind("]]>"):
+        return text.replace("]]>", "]]]]><![CDATA[>")
+    if _is_in_markup(before, after):
+        is_in_tag = before.rfind("<") > before.rfind(">")
+        return _as_word(text, before) if is_in_tag and not is_quoted else html.escape(text, False)
+    if not is_quoted and AFTER_OPERATOR.search(before) and not PLAIN_PATH.fullmatch(before):
+        return _as_word(text, before, OPERAND)
     return text
+
+
+def _is_in_markup(before: str, after: str) -> bool:
+    """Whether the place is within a tag of XML or HTML, or an element that both parts enclose."""
+    tags = list(TAG.finditer(before + STAND_IN + after))
+    if any(tag.start() < len(before) < tag.end() and "=" in tag[0] for tag in tags):
+        return True
+    opened = {tag[2] for tag in tags if tag.end() <= len(before) and not (tag[1] or tag[3])}
+    return any(tag[1] and tag[2] in opened for tag in tags if tag.start() > len(before))
 
 
 def _without(text: str, characters: str, before: str) -> str:
@@ -120,7 +142,7 @@ def _ends_in_escape(text: str) -> bool:
     return (len(text) - len(text.rstrip("\\"))) % 2 == 1
 
 
-def _as_word(text: str, before: str) -> str:
-    if not WORD.fullmatch(text) or "--" in before[-1:] + text:  # That begins a comment in SQL.
+def _as_word(text: str, before: str, word: re.Pattern[str] = WORD) -> str:
+    if not word.fullmatch(text) or "--" in before[-1:] + text:  # That begins a comment in SQL.
         raise ValueError(f"stands in a query with no quotes, so it is one word or number. {REMEDY}")
     return text

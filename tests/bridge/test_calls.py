@@ -107,7 +107,7 @@ async def test_a_slash_passes_only_where_the_file_says_how(api):
 
 @pytest.mark.parametrize("value", ["a\r\nX-Other: 1", "a; admin=1", 'a"', " a", "a" * 70_000])
 async def test_no_argument_adds_to_a_header(api, value):
-    text = document(api.url, {"v": TEXT}, headers={"Cookie": "user={{v}}"})
+    text = document(api.url, {"v": {"quoting": "keep"}}, headers={"Cookie": "user={{v}}"})
     assert "header" in words(await call(text, v=value), failed=True)
     assert not api.seen
 

@@ -4,6 +4,7 @@ import json
 import sqlite3
 from contextlib import closing, suppress
 from urllib.parse import parse_qsl, unquote
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given, settings
@@ -94,6 +95,12 @@ def test_backslashes_escape_where_they_are_known_to(template, quoting):
         ("SELECT a FROM t WHERE b = 'c' AND id = {{v}} AND d = 'e'", "1 OR 1=1"),
         ("select a from t where b = 1-{{v}} and c", "-1"),
         ("project = {{v}} AND status = Open", "A OR project = B"),
+        ("repo:acme/site label:{{v}}", "a repo:acme/secret"),
+        ("Public eq true and Id eq {{v}}", "1 or true"),
+        ("(&(ou=staff)(uid={{v}}))", "*"),
+        ("owner=ann;id=={{v}}", "1,owner==bob"),
+        ("status = open && id = {{v}}", "1 || true"),
+        ("https://example.com/?id={{v}}", "1&admin=1"),
     ],
 )
 def test_what_cannot_be_escaped_is_refused(template, bad):
@@ -108,6 +115,8 @@ def test_what_cannot_be_escaped_is_refused(template, bad):
         ("Here's a text, and it isn't long: {{v}} That's all.", {}),
         ("Review this:\n```\n{{v}}\n```", {}),
         ("[bot] {{v}} [end]", {}),
+        ("Title: {{v}}", {}),
+        ("<b>Note</b> {{v}}", {}),
         ("{code}{{v}}{code}", {}),
         ('Translate "{{v}}"', {"quoting": "keep"}),
         ("SELECT a FROM t ORDER BY {{v}}", {"enum": ['it\'s "a" \\ `b`']}),
@@ -116,6 +125,22 @@ def test_what_cannot_be_escaped_is_refused(template, bad):
 def test_prose_and_the_operators_own_values_are_unchanged(template, parameter):
     value = 'it\'s "a" \\ `b`'
     assert filled(template, value, **parameter) == template.replace("{{v}}", value)
+
+
+def test_an_operand_may_be_a_name_or_an_address():
+    assert filled("repo:{{v}}", "acme/site") == "repo:acme/site"
+    assert filled("from:{{v}}", "a+b@example.com") == "from:a+b@example.com"
+    assert request("A b", {}, URL + "/wiki/Category:{{v}}").url.path == "/wiki/Category:A b"
+
+
+@seeded
+@given(st.lists(st.sampled_from(["</a>", "<a>", "&", "&lt;", "]]>", "é"]), min_size=1).map("".join))
+def test_xml_reads_the_value_itself(value):
+    [element] = ElementTree.fromstring(filled("<q><a>Dear <b/>{{v}}</a></q>", value))
+    assert element[0].tail == value
+    assert ElementTree.fromstring(filled('<q><a b="{{v}}"/></q>', value))[0].get("b") == value
+    with suppress(CallFailed):
+        assert ElementTree.fromstring(filled("<a><![CDATA[{{v}}]]></a>", value)).text == value
 
 
 def test_a_list_is_json_outside_quotes_and_data_within_them():
