@@ -36,6 +36,7 @@ class BackendDraft:
     is_for_admin: bool = False
     shared: bool = False
     data_files: dict[str, Path] = field(default_factory=dict)  # To copy into the admin's home.
+    inner_paths: list[str] = field(default_factory=list)  # Those within a list, JSON or a URL.
     tagged_tools: list[str] | None = None  # None: the tag is the backend's.
     disabled_tools: list[str] = field(default_factory=list)
 
@@ -141,7 +142,7 @@ def _turn_off(draft: BackendDraft, why: str) -> None:
 
 
 def _propose_paths(draft: BackendDraft) -> None:
-    proposal = propose(Backend(command=tuple(draft.command), env=draft.env))
+    proposal = propose(Backend(command=(*draft.command, *draft.inner_paths), env=draft.env))
     wanted = {"read": list(proposal.read), "write": list(proposal.write)}
     if draft.cwd and draft.command[:2] == ["uv", "run"] and draft.cwd not in wanted["write"]:
         wanted["write"].append(draft.cwd)  # uv keeps the project's environment and lock file there.

@@ -16,6 +16,7 @@ from pki.errors import UserError
 
 TOKEN = "made-up-value"
 RANDOM = "a1B2" * 8
+ZED_TOOLS = {"tools": {"rm": False, "ls": True}}
 UUID = "12345678-abcd-4bcd-8bcd-1234567890ab"
 
 
@@ -222,6 +223,7 @@ def test_plain_settings_stay(imported):
         *("${PAT:-}", "${PAT-}", "${PAT:?unset}", "${PAT:-${OTHER}}", "${{ secrets.PAT }}"),
         *("<YOUR_TOKEN>", "YOUR_KEY_HERE", "your-api-key", "ghp_xxxxxxxx", "sk-...", "{{PAT}}"),
         *("xoxb-your-bot-token", "GITHUB_TOKEN", "[token]", "Bearer ntn_****", "REPLACE_ME"),
+        *("$pat", "$GitHubToken", "my-api-key", "api_key", "你的密钥", "op://vault/item/field"),
     ],
 )
 def test_a_token_that_is_missing_is_left_to_be_set(value, imported, monkeypatch):
@@ -248,6 +250,9 @@ def test_a_token_that_is_missing_is_left_to_be_set(value, imported, monkeypatch)
             {"x": None},
         ),
         ("$(gh auth token)", "{{user-secret:gh-auth-token}}", {"gh-auth-token": None}),
+        ("`gh auth token`", "{{user-secret:gh-auth-token}}", {"gh-auth-token": None}),
+        (f'"ghp_{RANDOM}"', "{{user-secret:v}}", {"v": f"ghp_{RANDOM}"}),
+        ("Run `ls` first", "Run `ls` first", {}),
         ("${DATABASE_URL}", "{{user-secret:database_url}}", {"database_url": None}),
         ("${API_KEY:-letmein}", "{{user-secret:api_key}}", {"api_key": "letmein"}),
     ],
@@ -271,6 +276,8 @@ def test_only_a_variable_that_is_a_credential_becomes_a_secret(
         [f"postgres://ada:{TOKEN}@db.example/main"],
         ["--header", f"Authorization: Bearer {TOKEN}"],
         ["-u", "ada", "-p", TOKEN],
+        ["-u", "ada", f"-p{TOKEN}"],
+        ["-uada", f"-p{TOKEN}"],
         ["--user", f"ada:{TOKEN}"],
         ["--config", json.dumps({"exaApiKey": TOKEN})],
         [f"https://example.com/mcp?api_key={TOKEN}"],
@@ -340,7 +347,43 @@ def test_codex_passes_on_the_variables_that_it_names(imported, monkeypatch):
     assert draft.env == {"REGION": "eu", "PAT": "{{user-secret:pat}}"}
 
 
+def test_a_password_managers_reference_is_kept_for_its_own_program(imported):
+    draft = imported(command="op run -- server", env={"PAT": "op://vault/item/field"})
+    assert draft.secrets == {"pat": "op://vault/item/field"}
+
+
 # Folders and files
+
+
+def test_a_bare_name_is_a_path_where_its_option_or_variable_says_so(imported, tmp_path):
+    (source := tmp_path / "src").mkdir()
+    env = {"PYTHONPATH": "src", "NODE_PATH": ".:./src", "DATA_DIR": "src", "PROFILE": "src"}
+    draft = imported(command="uv --directory src run x --root=src", env=env, share=["s"])
+    assert draft.command == ["uv", "--directory", str(source), "run", "x", f"--root={source}"]
+    assert list(draft.env.values()) == [str(source), f"{tmp_path}:{source}", str(source), "src"]
+    assert imported(command="npm --prefix src start").command[2] == str(source)
+    assert imported(command="server --project=src").command[1] == "--project=src"
+
+
+@pytest.mark.parametrize(
+    ("typed", "written"),
+    [
+        ("~/a,~/b", "H/a,H/b"),
+        ("H/a:H/b", "H/a:H/b"),
+        ('["H/a", "H/b"]', '["H/a", "H/b"]'),
+        ("file://H/a", "file://H/a"),
+        ('"H/a"', "H/a"),
+    ],
+)
+def test_folders_in_any_notation_can_be_reached(typed, written, imported, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", home := str(tmp_path / "home"))
+    monkeypatch.setattr(rules, "why_unavailable", lambda: None)
+    folders = [f"{home}/{name}" for name in "ab" if f"/{name}" in typed]
+    for folder in folders:
+        Path(folder).mkdir(parents=True)
+    choose_sandboxes([draft := imported(args=["--in", typed.replace("H", home)])])
+    assert draft.command[2] == written.replace("H", home)
+    assert draft.is_for_admin and draft.sandbox == {"write": folders}
 
 
 def test_paths_keep_their_meaning(tmp_path):
@@ -422,6 +465,7 @@ def test_a_data_file_is_each_persons_own(name, value, written, imported):
         ({"command": "docker run -v notes:/data image"}, True),
         ({"command": "docker run --mount type=bind,src=/srv,dst=/a image /a"}, True),
         ({"command": "docker run image /a"}, False),
+        ({"env": {"Path": "C:\\Windows"}}, False),
         ({"args": ["/opt/server/index.js", "/usr/bin/chromium"]}, False),
         ({"env": {"HOME": "/home/ada", "PATH": "/usr/bin:/bin", "URL": "http://a/tmp"}}, False),
     ],
@@ -456,10 +500,18 @@ def test_a_shared_database_has_one_writer_and_never_opens_the_whole_home(
         ({}, {"exclude_tools": "rm"}),
         ({"tools": {"exclude": ["s__rm", "other__ls"]}}, {}),
         ({"tools": {"s_rm": False, "s_ls": True}}, {}),
+        ({"permission": {"s_rm": "deny", "s_ls": "allow"}}, {}),
+        ({"permissions": {"deny": ["mcp__s__rm", "Bash(rm:*)"]}}, {}),
+        ({"agent": {"profiles": {"write": {"context_servers": {"s": ZED_TOOLS}}}}}, {}),
     ],
 )
 def test_an_excluded_tool_is_disabled(rest, entry, imported):
     assert imported(rest, **entry).disabled_tools == ["rm"]
+
+
+def test_an_excluded_tool_of_no_named_server_is_reported(imported):
+    draft = imported({"tools": {"exclude": ["drop", "s__rm", "other__ls"]}})
+    assert any(note.startswith("assumed: it has no tool drop,") for note in draft.notes)
 
 
 @pytest.mark.parametrize("key", ["includeTools", "enabled_tools", "tools"])
@@ -493,6 +545,7 @@ def test_a_server_that_the_file_turns_off_stays_off(rest, imported):
         ({"args": ["C:\\Users\\ada"]}, True, "is a path on the gateway's host, where it"),
         ({"env": {"API": "http://localhost:3000"}}, True, "localhost:3000 now means"),
         ({"command": "no-such-program"}, True, "is not installed"),
+        ({"args": ["--token", TOKEN]}, False, "take TOKEN_REMOVED and its option out"),
         ({"autoApprove": []}, True, "not carried over: autoApprove"),
         ({"envFile": ".env"}, False, "cannot read"),
         ({"env": {"SERVICE_KEY_2": TOKEN, "X_KEY": TOKEN}}, True, "assumed: X_KEY is a credential"),

@@ -29,6 +29,7 @@ IN_A_HOME = (".config", ".codeium", ".copilot", "Library", "AppData")
 URL_KEYS = {"url", "serverUrl", "httpUrl"}
 INCLUDE_KEYS = ("includeTools", "enabled_tools", "tools")
 EXCLUDE_KEYS = ("excludeTools", "disabledTools", "disabled_tools")
+BARE_TOOL = r"(?!mcp_)(?!.*__)[\w-]+"  # With no server's name in front.
 CARRIED_KEYS = {"command", "args", "env", "environment", "envFile", "env_vars", "cwd", "type"}
 CARRIED_KEYS |= {"disabled", "enabled", *INCLUDE_KEYS[:2], *EXCLUDE_KEYS}
 
@@ -55,6 +56,7 @@ class ClientEntry:
     inputs: dict[str, dict[str, Any]]  # VS Code's, by id.
     is_off: bool
     excluded_tools: list[str]
+    excluded_anywhere: list[str]  # Tools that are turned off with no server's name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +83,10 @@ def read_entries(path: Path) -> list[ClientEntry]:
     for project, scope in scopes:
         inputs = [*_list(scope.get("inputs")), *_list(_object(scope.get("mcp")).get("inputs"))]
         by_id = {str(each.get("id")): each for each in map(_object, inputs)}
+        bare = [name for name in map(str, _exclusions(scope)) if re.fullmatch(BARE_TOOL, name)]
         for title, members in _servers(scope):
             off, excluded = _is_turned_off(scope, title), [*_excluded_tools(scope, title)]
-            entry = ClientEntry(title, members, file, project, by_id, off, excluded)
+            entry = ClientEntry(title, members, file, project, by_id, off, excluded, bare)
             entries += [] if entry in entries else [entry]
     if not entries:
         raise UserError(f"{path} has no servers; it needs an object such as mcpServers or servers")
@@ -114,11 +117,19 @@ def _is_turned_off(scope: dict[str, Any], title: str) -> bool:
     return is_excluded or (isinstance(allowed, list) and bool(allowed) and title not in allowed)
 
 
+def _exclusions(scope: dict[str, Any]) -> list[Any]:
+    """Gemini CLI's lists of tools to turn off."""
+    return [*_list(scope.get("excludeTools")), *_list(_object(scope.get("tools")).get("exclude"))]
+
+
 def _excluded_tools(scope: dict[str, Any], title: str) -> Iterator[str]:
-    """The server's tools in the file's own lists, where each has the server's name in front."""
-    tools = _object(scope.get("tools"))
-    names = [*_list(scope.get("excludeTools")), *_list(tools.get("exclude"))]
-    names += [name for name, is_on in tools.items() if is_on is False]
+    """The server's tools in the file's own lists, and in the profile that Zed starts with."""
+    agent = _object(scope.get("agent"))
+    profile = _at(agent, "profiles", str(agent.get("default_profile", "write")))
+    yield from (n for n, on in _at(profile, "context_servers", title, "tools").items() if not on)
+    names = [*_exclusions(scope), *_list(_at(scope, "permissions").get("deny"))]
+    names += [name for name, is_on in _at(scope, "tools").items() if is_on is False]
+    names += [name for name, action in _at(scope, "permission").items() if action == "deny"]
     for name in map(str, names):
         if found := re.fullmatch(rf"(?:mcp__?)?{re.escape(title)}__?(.+)", name):
             yield found[1]
@@ -128,6 +139,12 @@ def _excluded_tools(scope: dict[str, Any], title: str) -> Iterator[str]:
 
 def _object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
+
+
+def _at(members: dict[str, Any], *keys: str) -> dict[str, Any]:
+    for key in keys:
+        members = _object(members.get(key))
+    return members
 
 
 def _list(value: object) -> list[Any]:

@@ -159,6 +159,26 @@ def split_options(draft: BackendDraft, questions: Questions) -> None:
     draft.command = words
 
 
+def unquote_values(draft: BackendDraft, questions: Questions) -> None:
+    """Take off quotes that were typed around a whole value, as for a shell."""
+
+    def unquoted(text: str, what: str) -> str:
+        found = re.fullmatch(r"""(--[\w-]+=|)(["'])([^"']+)\2""", text)
+        is_habit = found and questions.confirm(
+            f"Take off the quotes around {what}?",
+            assume=True,
+            assumption=f"the quotes around {what} are no part of it",
+        )
+        return found[1] + found[3] if found and is_habit else text
+
+    script = script_index(draft.command)
+    draft.command = [
+        word if index == script else unquoted(word, f"argument {index}")
+        for index, word in enumerate(draft.command)
+    ]
+    draft.env = {name: unquoted(text, f"the value of {name}") for name, text in draft.env.items()}
+
+
 def use_standard_program(draft: BackendDraft) -> None:
     """Write `npx` for `npx.cmd` or for another machine's `/opt/homebrew/bin/npx`, and so on.
 

@@ -77,8 +77,9 @@ EXAMPLE = re.compile(
     r"(?i)<[a-z][\w .:/'-]*>|(?<![a-z0-9])(?:your|(?:insert|replace|paste|enter)(?!.{0,3}$))[-_ ]"
     r"|[-_ ]here(?![a-z0-9])|placeholder|(?<![a-z0-9])x{3,}(?![a-z0-9])|x{8}|\*{3}|\.{3}(?!/)|…"
     r"|^(?:todo|tbd|fixme|redacted|replace_?me|change_me|your(?:api|access)?(?:key|token|password)"
-    r"|\[[a-z_ -]+\]|\{[\w -]+\})$|(?:^|/)path/to/"
+    r"|\[[a-z_ -]+\]|\{[\w -]+\})$|(?:^|/)path/to/|^[你您]的"
 )
+NAME_AS_VALUE = re.compile(r"(?i)(?:my[-_ ]?)?(?:api|access|auth)[-_ ]?(?:key|token)")
 
 
 def judge(name: str, value: str) -> Verdict:
@@ -143,5 +144,6 @@ def is_example(value: str) -> bool:
 
 def is_example_credential(value: str) -> bool:
     """The same, where a credential's name, such as GITHUB_TOKEN, also stands for its value."""
-    is_a_name = re.fullmatch(r"[A-Z]+(?:_[A-Z]+)+", value) and SECRET_NAME.search(value.lower())
-    return is_example(value) or bool(is_a_name)
+    is_a_name = re.fullmatch(r"[A-Z]+(?:_[A-Z]+)+|\$[A-Za-z_]+", value)
+    is_a_name = is_a_name if SECRET_NAME.search(_words(value)) else None
+    return is_example(value) or bool(is_a_name or NAME_AS_VALUE.fullmatch(value))

@@ -45,14 +45,17 @@ CODE_SUFFIXES = (*SCRIPTS, ".mts", ".jar", ".dll", ".php", ".whl", ".tgz")
 ABSOLUTE = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
 DATA_LABEL = re.compile(r"(?i)memory|(?<![a-z])(db|data|database|store|storage|state)(?![a-z])")
 DATABASE_URL = re.compile(r"(?:sqlite|duckdb)[\w+]*:///|file:(?://)?(?=/)")
+PATH_LABEL = re.compile(r"(?i)(path|(?<![a-z])(dir|directory|folder|root|file|cwd))s?=?$")
+PROJECT_TOOLS = ("uv", "npm", "pnpm", "yarn", "bun", "poetry", "dotnet", "go", "make")
+LIST_MARK = re.compile(r"([,:])(?!//)")
 MOUNTS = ("-v", "--volume", "--mount", "--env-file")
 
 
 def drop_host_variables(draft: BackendDraft) -> None:
     dropped = [name for name in draft.env if HOST_VARIABLES.fullmatch(name)]
-    path = draft.env.get("PATH")
-    if path is not None and not any(map(os.path.isdir, path.split(":"))):
-        dropped.append("PATH")
+    for name, path in draft.env.items():
+        if name.upper() == "PATH" and not any(map(os.path.isdir, path.split(":"))):
+            dropped.append(name)
     for name in dropped:
         del draft.env[name]
     if dropped:
@@ -80,11 +83,15 @@ def resolve_paths(draft: BackendDraft, questions: Questions) -> None:
         draft.notes.append(f"it runs in {folder}, as it did for the client")
     base = Path(draft.cwd) if draft.cwd else questions.known_project
 
-    def resolved(text: str) -> str:
+    def resolved(text: str, label: str = "") -> str:
+        items = LIST_MARK.split(text)
+        if items[1:] and all(_is_path_in(base, item, label) for item in items[::2]):
+            return "".join(i if n % 2 else resolved(i, label) for n, i in enumerate(items))
         path = _slashes(text)
         if re.match(r"~(/|$)", path) or (text.startswith("/") and path != text):
             return os.path.expanduser(path)
-        is_here = base and re.match(r"[\w.].*[./]", path) and os.path.exists(base / path)
+        is_named = re.match(r"[\w.]" if PATH_LABEL.search(label) else r"[\w.].*[./]", path)
+        is_here = base and is_named and os.path.exists(base / path)
         is_script = re.fullmatch(r"\w[\w./-]*", path) and path.endswith(SCRIPTS) and "/" in path
         if is_here or re.match(r"\.\.?(/|$)", path) or is_script:
             return os.path.normpath(base / path) if base else absolute(path, questions)
@@ -97,11 +104,28 @@ def resolve_paths(draft: BackendDraft, questions: Questions) -> None:
             draft.command[index] = re.sub(r"(?<![^\s=])~(?=/)", lambda _: str(Path.home()), word)
         elif _is_mount(draft.command, index):
             host, colon, rest = value.partition(":")
-            draft.command[index] = option + resolved(host) + colon + rest
+            draft.command[index] = (
+                option + resolved(host, _label(draft.command, index)) + colon + rest
+            )
         elif not runs_container(draft.command) or not index:
-            draft.command[index] = option + resolved(value)
+            label = _label(draft.command, index)
+            is_tool = program_name(draft.command[0]) in PROJECT_TOOLS
+            label = "folder" if is_tool and NAMES_PROJECT.match(f" {label} ") else label
+            draft.command[index] = option + resolved(value, label)
     if not runs_container(draft.command):
-        draft.env = {name: resolved(value) for name, value in draft.env.items()}
+        draft.env = {name: resolved(value, name) for name, value in draft.env.items()}
+
+
+def _is_path_in(base: Path | None, text: str, label: str) -> bool:
+    """Whether an item of a list is a path, by its form or because it is in the project."""
+    is_here = base and text and PATH_LABEL.search(label) and os.path.exists(base / text)
+    return bool(is_here or re.match(r"/|(~|\.\.?)(/|$)", text))
+
+
+def _label(words: list[str], index: int) -> str:
+    """The option that a word holds the value of, if any."""
+    before = words[index - 1] if index else ""
+    return split_option(words[index])[0] or (before if before.startswith("-") else "")
 
 
 def _working_folder(command: list[str], questions: Questions) -> Path | None:
@@ -150,7 +174,7 @@ def assign_paths(draft: BackendDraft, questions: Questions) -> None:
         words = list(draft.command)
         for index, word in enumerate(words[1:], start=1):
             option, value = split_option(word)
-            label = option or (words[index - 1] if words[index - 1].startswith("-") else "")
+            label = _label(words, index)
             if index != script_index(words):
                 draft.command[index] = option + _assign(label, value, own, questions)
         draft.env = {name: _assign(name, text, own, questions) for name, text in draft.env.items()}
@@ -170,13 +194,16 @@ def _assign(label: str, text: str, own: list[str], questions: Questions) -> str:
         return text
     if _is_data_file(label, path):
         return scheme + _data_file(draft, path, questions) + query
-    if not ABSOLUTE.match(path):
-        own += [p for p in _paths_within(text) if not within(Path(p), NEVER_WRITTEN)]
+    listed = [p for p in _paths_within(text) if not within(Path(p), NEVER_WRITTEN)]
+    if not ABSOLUTE.match(path) or (listed[1:] and not os.path.exists(path)):
+        own += listed
+        draft.inner_paths += listed
         return text
     path = _checked(path, questions)
     is_key = names_credential(re.sub(r"(?i)[-_]?(file|path)=?$", "", label))
     if is_key or not (path.endswith(CODE_SUFFIXES) or within(Path(path), NEVER_WRITTEN)):
         own.append(path)
+        draft.inner_paths += [path] if scheme else []
     return scheme + path + query
 
 

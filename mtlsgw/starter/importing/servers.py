@@ -63,6 +63,11 @@ def _fill(draft: BackendDraft, entry: ClientEntry, at_terminal: bool) -> None:
     if server.other_keys:
         draft.notes.append(f"not carried over: {', '.join(server.other_keys)}")
     _filter_tools(draft, server)
+    if entry.excluded_anywhere:
+        draft.assume(
+            f"it has no tool {' or '.join(entry.excluded_anywhere)}, which the file turns off for"
+            " all servers. If it has, give that tool `disabled: true`"
+        )
     if server.env_file:
         text = values.with_settings("envFile", with_places(server.env_file, entry, questions))
         _add_env_file(draft, Path(locations.absolute(text, questions)))
@@ -71,6 +76,7 @@ def _fill(draft: BackendDraft, entry: ClientEntry, at_terminal: bool) -> None:
     if "connect" in draft.command and "mtlsgw" in map(commands.program_name, draft.command):
         raise NotImportable("it is this program's own way into a gateway")
     commands.split_options(draft, questions)
+    commands.unquote_values(draft, questions)
     if not all(name and "=" not in name for name in draft.env):
         raise NotImportable("a name in its env is blank or malformed")
     values.inherit([*server.inherited, *commands.move_container_variables(draft)])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from mtlsgw.secrets.values import COMMON_TEXT, clean_value, is_common_text
 from mtlsgw.starter.draft import BackendDraft, as_name, unique
 from mtlsgw.starter.importing.clients import ClientEntry, as_text
-from mtlsgw.starter.importing.commands import script_index
+from mtlsgw.starter.importing.commands import program_name, script_index
 from mtlsgw.starter.importing.credentials import (
     Verdict,
     is_example,
@@ -37,6 +37,7 @@ TOKEN_VARIABLES = {
     ("@stripe/mcp", "--api-key"): "STRIPE_SECRET_KEY",
     ("figma-developer-mcp", "--figma-api-key"): "FIGMA_API_KEY",
 }
+USER_OPTIONS = ("-u", "-U", "--user", "--username")
 SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`|\$\w+")
 SET_BY_THE_GATEWAY = ("PATH", "PWD", "TMPDIR", "USER", "LANG")
 
@@ -154,6 +155,15 @@ class ValueResolver:
         if value is not None and is_example_credential(value):
             self.draft.assume(f"the value of {label} is an example, and not a real one")
             value = None
+        elif (
+            value
+            and value.startswith("op://")
+            and "op" not in map(program_name, self.draft.command)
+        ):
+            self.draft.notes.append(
+                f"the value of {label} is a reference that only 1Password reads"
+            )
+            value = None
         value = value or self.questions.text(f"Your {label}", hide=True)
         try:
             value = value and clean_value(value, f"the value of {label}")
@@ -234,7 +244,8 @@ class ValueResolver:
         name = self._add_to_env(label or "argument", text)
         self.draft.disable(
             f"argument {index} is a credential, and anyone on this host can read a command line."
-            f" It is now {name} in env: rename that to the variable that the server reads"
+            f" It is now {name} in env: rename that to the variable that the server reads, and take"
+            f" {REMOVED} and its option out of the command"
         )
         return REMOVED
 
@@ -256,6 +267,8 @@ def _label(words: list[str], index: int) -> tuple[str, str]:
     word, before = words[index], words[index - 1] if index else ""
     if assignment := re.match(r"([\w.-]+)=(?!=|$)", word):
         return assignment[1], assignment[0]
+    if re.match(r"-p[^-=]", word) and _names_user(words):  # As MySQL's programs take a password.
+        return "-p", "-p"
     is_value = re.fullmatch(r"--?\w[\w.-]*", before) and not word.startswith("-")
     return before if is_value else "", ""
 
@@ -269,12 +282,13 @@ def _is_credential_at(words: list[str], index: int) -> bool:
 
 def _follows_user(words: list[str], label: str, value: str) -> bool:
     """Whether it is the password in `-u ada -p WORD` or `-u ada:WORD`."""
-    users = ("-u", "-U", "--user", "--username")
-    if label in users:
+    if label in USER_OPTIONS:
         return bool(re.fullmatch(r"\D[^:]*:.+", value))
-    return (
-        label in ("-p", "-P") and not re.fullmatch(r"[\d.:]*", value) and bool({*users} & {*words})
-    )
+    return label in ("-p", "-P") and not re.fullmatch(r"[\d.:]*", value) and _names_user(words)
+
+
+def _names_user(words: list[str]) -> bool:
+    return any(re.fullmatch(r"-[uU]\w*|--user(name)?(=.*)?", word) for word in words)
 
 
 def _runs(words: list[str], package: str) -> bool:

@@ -20,6 +20,7 @@ VARIABLE = re.compile(
     r"|\$(?P<powershell>env:\w+)"
     rf"|{_START}\$(?P<bare>[A-Z_][A-Z0-9_]+|[a-z]+(?:_[a-z]+)+){_END}"
     rf"|{_START}\$\((?P<command>[^()]+)\){_END}"
+    r"|(?:^|(?<=[=:])|(?<=Bearer ))`(?P<backquoted>[^`]+ [^`]+)`$"
     rf"|{_START}%(?P<windows>CD|[A-Za-z_]\w{{2,}})%{_END}"
 )
 PARTS = re.compile(
@@ -51,7 +52,7 @@ def substitute(text: str, value_of: Callable[[Variable], str | None]) -> str:
         parts = PARTS.fullmatch(match[match.lastgroup or 0])
         assert parts
         before, after = (VARIABLE.sub("", t) for t in (text[: match.start()], text[match.end() :]))
-        usual = "command" if match["command"] else "env"
+        usual = "command" if match["command"] or match["backquoted"] else "env"
         source = (parts["source"] or usual).lower().removeprefix("local")
         value = value_of(Variable(match[0], source, parts["name"], parts["default"], before, after))
         return match[0] if value is None else value
