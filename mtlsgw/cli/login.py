@@ -18,6 +18,7 @@ def command(api: Api, backend: str, name: str | None, forget: bool) -> None:
     The gateway stores it encrypted, passes it only to your own process of that backend, and shows
     it to nobody.
     """
+    from mtlsgw.secrets.values import COMMON_TEXT, is_common_text
     from pki.names import printable
 
     if forget:
@@ -27,6 +28,8 @@ def command(api: Api, backend: str, name: str | None, forget: bool) -> None:
     secrets = _read([name] if name else [printable(each) for each in needed], backend)
     api("POST", "login", {"backend": backend, "secrets": secrets})
     click.echo(f"Stored your {', '.join(secrets)} for {backend}.")
+    for each in (each for each, value in secrets.items() if is_common_text(value.strip())):
+        click.echo(f"Your {each} {COMMON_TEXT}.", err=True)
 
 
 def _read(names: list[str], backend: str) -> dict[str, str]:

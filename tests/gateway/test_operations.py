@@ -102,7 +102,9 @@ def test_each_person_logs_in_with_a_token_of_their_own(gateway):
     assert "echo" in alice.tools()
     assert "mtlsgw login b" in alice.call("echo").text
     done = gateway.run("login", "b", identity=alice.identity, input="alices-token\r\n")
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
+    word = gateway.run("login", "b", identity=gateway.issue("carol", tools=["*/*"]), input="sesame")
+    assert "scrubbed only where it is labelled" in word.stderr and "sesame" not in word.stderr
     assert "alices-token" not in alice.call("inspect").json["env"]["TOKEN"]
     assert bob.call("echo").reason == "login_required"
     assert gateway.run("login", "b", "--forget", identity=alice.identity).returncode == 0
