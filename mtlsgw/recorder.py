@@ -59,6 +59,7 @@ class HistoryRecorder:
         self._unsaved: list[Change] = []
         self._saved_lists: dict[str, Json] = {}  # Of backends that have no record yet.
         self._first_lists: dict[str, tuple[object, float]] = {}  # Their source, and when.
+        self._first_children: dict[str, object] = {}  # The session of each first list.
         self._denies: dict[str, tuple[SeenDenies, float]] = {}  # By identity, with their end.
         self._unsaved_denies: dict[str, tuple[SeenDenies, float]] = {}
         self._saving = trio.Lock()
@@ -99,7 +100,11 @@ class HistoryRecorder:
         first = first_source is source and time.monotonic() - since < SETTLING_SECONDS
         if not first:
             self._first_lists.pop(backend, None)
-        if self._apply(lambda history: history.listed(catalog, identity, first=first)):
+        if backend not in self.current.records or self.current.of(backend).awaits_prompts:
+            self._first_children[backend] = source
+        first_child = self._first_children.get(backend) is source
+        listed = partial(History.listed, catalog=catalog, identity=identity)
+        if self._apply(partial(listed, first=first, first_child=first_child)):
             with suppress(Refused):
                 await self._save()
 
@@ -237,6 +242,7 @@ def _upgraded(saved_lists: dict[str, Json], history: History) -> History:
         record = BackendRecord(
             backend, programs=(str(saved.get("program")),), common=tools, accepted=tools | personal
         )
+        record = msgspec.structs.replace(record, awaits_prompts=True)
         if record.accepted:  # Else nothing was served, so it starts like any new backend.
             history = history.with_record(backend, record)
         if settings := configured.get(backend):

@@ -9,7 +9,7 @@ import msgspec
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.backends.pool import Pool
 from mtlsgw.catalog import lint
-from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
+from mtlsgw.catalog.backend import PROMPT, AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.history import History, NewTool, description_of, why_new
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.gateway.runtime import Runtime
@@ -41,9 +41,9 @@ def new_tools_of(pool: Pool, history: History) -> Iterator[Json]:
     new = dict(history.of(backend.name).new)
     for slot in pool.all_slots():
         if its := slot.catalog if slot.caller else backend.catalog:
-            for name in its.definitions.keys() - history.of(backend.name).accepted:
+            for name in its.acceptable.keys() - history.of(backend.name).accepted:
                 identity = slot.caller.name if slot.caller else None
-                new.setdefault(name, NewTool(description_of(its.definitions[name]), identity))
+                new.setdefault(name, NewTool(description_of(its.acceptable[name]), identity))
     catalog = backend.make_catalog(AdvertisedLists())
     for name, tool in sorted(new.items()):
         if history.is_new(catalog, name) and _could_be_served(catalog, name):
@@ -57,7 +57,9 @@ def new_tools_of(pool: Pool, history: History) -> Iterator[Json]:
 
 
 def _could_be_served(catalog: BackendCatalog, name: str) -> bool:
-    """Under a lock, `mtlsgw lock` comes first."""
+    """Under a lock, `mtlsgw lock` comes first. Prompts are not locked."""
+    if name.startswith(PROMPT):
+        return True
     return (catalog.locked is None or name in catalog.locked) and not catalog.disabled(name)
 
 

@@ -15,6 +15,7 @@ from mtlsgw.protocol.messages import Json, encode
 from mtlsgw.settings.backend import Backend
 
 SHORTEST_COMPARED, LONGEST_COMPARED = 5, 128  # Characters of a name.
+PROMPT = "prompt:"  # Before a prompt's name, where it stands among tools that are new or accepted.
 
 
 class AdvertisedLists(msgspec.Struct, frozen=True):
@@ -79,6 +80,16 @@ class BackendCatalog:
         self.advertised = advertised
         self.definitions = by_name(advertised.tools)
         self.prompts = by_name(advertised.prompts)
+
+    @cached_property
+    def acceptable(self) -> dict[str, Json]:
+        """What can be new: its tools, and the prompts that have no tool's rules to take."""
+        lone = {PROMPT + n: each for n, each in self.prompts.items() if not self.has_namesake(n)}
+        return lone | self.definitions
+
+    def has_namesake(self, prompt: str) -> bool:
+        """An entry with the prompt's name counts even once the tool is gone, so no rule lapses."""
+        return prompt in self.definitions or prompt in self.named
 
     @cached_property
     def uris(self) -> UriMatcher:

@@ -3,6 +3,7 @@
 - A name that clients see belongs to the first backend that got it, until that is released.
 - The tools of a backend's first list are accepted. Any later one is *new* until the operator
   accepts it, or names it in an entry. Locking does not accept it, since `lock` takes every tool.
+  The same holds for a prompt with no namesake tool, which is recorded as `prompt:NAME`.
 - A backend that appears in place of a removed one, and resembles it, takes over its denies and its
   accepted tools. If it is the very same program, it also takes over its names.
 
@@ -18,7 +19,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog, program_digest
+from mtlsgw.catalog.backend import PROMPT, AdvertisedLists, BackendCatalog, program_digest
 from mtlsgw.catalog.lock import Locked
 from mtlsgw.catalog.names import Names
 from mtlsgw.policy.tool import Aliases
@@ -61,6 +62,7 @@ class BackendRecord(msgspec.Struct, frozen=True):
     prompts: frozenset[str] = frozenset()
     schemes: frozenset[str] = frozenset()  # Of its resources.
     awaits_caller: bool = False  # It lists no tools without a caller's values, and had none yet.
+    awaits_prompts: bool = False  # No child has given it a first list yet.
     accepted: frozenset[str] = frozenset()
     new: dict[str, NewTool] = {}
 
@@ -73,6 +75,7 @@ class BackendRecord(msgspec.Struct, frozen=True):
         known = self.common.issuperset(catalog.definitions) and not self.new
         return (
             known
+            and not self.awaits_prompts
             and self.prompts >= catalog.prompts.keys()
             and self.schemes >= catalog.uris.schemes
         )
@@ -144,15 +147,29 @@ class History:
         return History(self.settings, {**self.records, backend: record}, self.locked)
 
     def listed(
-        self, catalog: BackendCatalog, identity: str | None = None, *, first: bool = False
+        self,
+        catalog: BackendCatalog,
+        identity: str | None = None,
+        *,
+        first: bool = False,
+        first_child: bool = False,
     ) -> "History":
-        """After a backend has listed. With `first`, this still counts as its first list."""
+        """After a backend has listed. With `first`, this still counts as its first list.
+
+        With `first_child`, it is from the child that gave the first. Its prompts may come late.
+        """
         backend, tools = catalog.backend, _grown(frozenset(), catalog.definitions)
         record = self.records.get(backend) or self._first_record(catalog)
         if record.awaits_caller or (first and not record.predecessors):
             accepted = _grown(record.accepted, tools)
             awaits = record.awaits_caller and not tools
             record = replace(record, accepted=accepted, awaits_caller=awaits)
+        is_late = first_child and not (record.prompts or record.predecessors)
+        if record.awaits_prompts or is_late or (first and not record.predecessors):
+            accepted = _grown(record.accepted, (PROMPT + name for name in catalog.prompts))
+            is_listed = catalog.advertised.capabilities and not record.awaits_caller
+            awaits = record.awaits_prompts and not is_listed
+            record = replace(record, accepted=accepted, awaits_prompts=awaits)
         if identity is None:
             removed = _grown(record.removed, record.common) - tools
             record = replace(
@@ -224,7 +241,9 @@ class History:
         if not replaced:
             awaits = not tools and catalog.settings.is_personal
             accepted = _grown(frozenset(), tools)
-            return BackendRecord(lineage, accepted=accepted, awaits_caller=awaits)
+            return BackendRecord(
+                lineage, accepted=accepted, awaits_caller=awaits, awaits_prompts=True
+            )
         olds = replaced.values()
         return BackendRecord(
             lineage,
@@ -268,7 +287,7 @@ def _new_tools(
     record: BackendRecord, catalog: BackendCatalog, identity: str | None
 ) -> dict[str, NewTool]:
     """The record's new tools, with those of this list, and without those that have left it."""
-    tools = catalog.definitions
+    tools = catalog.acceptable
     new = {n: each for n, each in record.new.items() if n in tools or each.identity != identity}
     for name in sorted(tools.keys() - record.accepted):
         if name not in new and len(new) < MAX_NEW and len(name) <= LONGEST_NAME:

@@ -112,6 +112,9 @@ def _backend_problems(catalog: BackendCatalog, history: History) -> Iterator[str
             yield f"{about} is withheld: {why_new(backend, tool.own_name)}"
         elif faults := input_validator(tool.definition.get("inputSchema"))[1]:
             yield f"{about} has a faulty inputSchema: {'; '.join(faults)}"
+    for name in sorted(catalog.acceptable.keys() - catalog.definitions.keys()):
+        if history.is_withheld(catalog, name):
+            yield f"{backend}: {quoted(name)} is withheld: {why_new(backend, name)}"
     if len(tools) < len(catalog.advertised.tools):
         yield f"{backend} offers several tools of one name; the first one counts"
     for key, pattern, rule in catalog.settings.entries():

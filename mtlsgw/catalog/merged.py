@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mtlsgw.catalog.backend import BackendCatalog
+from mtlsgw.catalog.backend import PROMPT, BackendCatalog
 from mtlsgw.catalog.history import History, why_new
 from mtlsgw.catalog.names import Names, Origin
 from mtlsgw.policy.grants import deniable_names
@@ -47,13 +47,9 @@ class MergedCatalog:
         return self._found[name]
 
     def namesake(self, prompt: Origin) -> Tool | str | None:
-        """The tool whose rules a prompt takes, or why that is not served. None if it has none.
-
-        An entry with the prompt's name counts even once the tool is gone, so no rule lapses.
-        """
+        """The tool whose rules a prompt takes, or why that is not served. None if it has none."""
         if prompt not in self._namesakes:
-            catalog = self.backends[prompt.backend]
-            has_one = prompt.own_name in catalog.definitions or prompt.own_name in catalog.named
+            has_one = self.backends[prompt.backend].has_namesake(prompt.own_name)
             found = self._build(self.name_of(*prompt), *prompt) if has_one else None
             self._namesakes[prompt] = found
         return self._namesakes[prompt]
@@ -79,9 +75,19 @@ class MergedCatalog:
 
     def why_unaccepted(self, tool: Tool, denies: Sequence[Selector]) -> str | None:
         """Why a tool is withheld from a caller with these denies, if it is new to them."""
-        is_new = self.history.is_new(self.backends[tool.backend], tool.own_name)
-        if is_new and any(self.bears_on(deny, tool.backend) for deny in denies):
-            return why_new(tool.backend, tool.own_name)
+        return self._why_new(tool.backend, tool.own_name, denies)
+
+    def why_prompt_unaccepted(self, prompt: Origin, denies: Sequence[Selector]) -> str | None:
+        """The same for a prompt with no namesake tool."""
+        backend, name = prompt.backend, PROMPT + prompt.own_name
+        if self.history.is_withheld(self.backends[backend], name):
+            return why_new(backend, name)
+        return self._why_new(backend, name, denies)
+
+    def _why_new(self, backend: str, own_name: str, denies: Sequence[Selector]) -> str | None:
+        is_new = self.history.is_new(self.backends[backend], own_name)
+        if is_new and any(self.bears_on(deny, backend) for deny in denies):
+            return why_new(backend, own_name)
         return None
 
     def bears_on(self, deny: Selector, backend: str) -> bool:

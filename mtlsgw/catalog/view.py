@@ -78,10 +78,12 @@ class CallerView:
         return self.merged.backends[origin.backend], origin.own_name
 
     def _why_no_prompt(self, origin: Origin | None) -> str | None:
-        """A prompt is not served if its namesake tool is withheld or denied."""
+        """A prompt is not served if it is new, or its namesake tool is withheld or denied."""
         if origin is None or not self._covers(Kind.PROMPTS, origin.backend):
             return "no granted backend has it"
         why = tool = self.merged.namesake(origin)
+        if tool is None:
+            return self.merged.why_prompt_unaccepted(origin, self.grants.denies)
         if isinstance(tool, Tool):
             why = self.grants.denial(tool) or self.merged.why_unaccepted(tool, self.grants.denies)
         return f"for the tool of its name, {why}" if why else None
@@ -94,7 +96,7 @@ class CallerView:
         order, history = list(self.merged.settings.backends), self.merged.history
         away = (b for b in order if b not in self.merged.backends)
         schemes = {b: history.of(b).schemes for b in away if self._covers(Kind.RESOURCES, b)}
-        return ResourceRouter(self.resource_backends, schemes, order)
+        return ResourceRouter(self.resource_backends, schemes, order, self.merged.backends)
 
     # What the caller's lists hold
 

@@ -226,6 +226,8 @@ class Pipeline:
             reply = await forward.send(context, permit, session, redact)
         # 9. Redact. A stored result too, since the rules may have become stricter.
         reply = await forward.redact_reply(context, reply, redact)
+        for _ in context.view.resources.qualify_links(decision.backend, reply.result):
+            await context.exchange.account.share.pause()
         if replay and reply.result is not None:
             reply.result["_meta"] = {**reply.result.get("_meta", {}), REPLAYED_KEY: True}
         elif reply.needs_input:

@@ -20,6 +20,10 @@ def answer(method, params):
         return {"protocolVersion": params["protocolVersion"], **about}
     if (kind := method.removesuffix("/list")) in offers:
         return {kind: offers[kind]}
+    if link := method == "prompts/get" and params["arguments"].get("link"):
+        return {"messages": [{"role": "user", "content": {"type": "resource_link", "uri": link}}]}
+    if blocks := method == "tools/call" and params["arguments"].get("blocks"):
+        return {"content": blocks}
     if method == "prompts/get":
         text = {"type": "text", "text": json.dumps(params["arguments"])}
         return {"messages": [{"role": "user", "content": text}]}

@@ -132,6 +132,45 @@ def test_a_new_tool_beside_a_ruled_one_waits_to_be_accepted(gateway, site):
     assert site.api("status")["backends"][0]["state"] == "ready"
 
 
+@pytest.mark.parametrize("at_first", [[], ["help"]])
+@pytest.mark.parametrize("rules", [{"read": UNDER}, {}], ids=["rules", "deny"])
+def test_a_new_prompt_waits_to_be_accepted_too(gateway, site, rules, at_first):
+    def offer(*prompts):
+        lists = {"tools": [definition("read", "path")], "prompts": [{"name": n} for n in prompts]}
+        site.offer("b").write_text(json.dumps(lists))
+
+    def prompts(client):
+        return [each["name"] for each in client.request("prompts/list").result["prompts"]]
+
+    settings = site.backend("b", tools=rules)
+    offer(*at_first)
+    gateway.start(backends={"b": settings})
+    alice = site.person("alice", "*/*", "prompts:b", deny=[] if rules else ["b/read"])
+    eventually(lambda: prompts(alice) == at_first)
+    offer(*at_first, "show")
+    site.api("restart", {"backend": "b"})
+    eventually(lambda: "b/prompt:show: withheld" in site.run("accept").stdout)
+    assert alice.request("prompts/get", {"name": "show"}).reason == "prompt_not_allowed"
+    assert prompts(alice) == at_first
+    eventually(lambda: "accept b/prompt:show" in json.dumps(site.api("status")))
+    assert ("accept b/prompt:show" in gateway.run("check").stderr) == bool(rules)
+    assert ("show" in prompts(site.person("bob", "prompts:b"))) != bool(rules)
+    assert site.run("accept", "b").returncode == 0
+    assert alice.request("prompts/get", {"name": "show"}).reason is None
+
+
+def test_first_prompts_that_come_late_are_not_new():
+    configured = settings({"b": {"tools": {"read": UNDER}}})
+    lists = {"capabilities": {"prompts": {}}, "tools": [definition("read", "path")]}
+    early, late = (
+        BackendCatalog("b", configured.backends["b"], AdvertisedLists(**lists, prompts=prompts))
+        for prompts in ([], [{"name": "help"}])
+    )
+    history = History(configured).listed(early)
+    assert history.listed(late).is_withheld(late, "prompt:help")
+    assert not history.listed(late, first_child=True).is_withheld(late, "prompt:help")
+
+
 def test_a_backup_keeps_what_is_accepted_and_what_is_not(gateway, site):
     gateway.start(backends={"files": site.backend("files", "read", tools={"read": UNDER})})
     site.upgrade("files", "read", "good", "bad")

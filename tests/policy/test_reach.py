@@ -149,6 +149,31 @@ def test_two_backends_that_list_one_uri_are_both_reachable(gateway, version):
     assert only_a.request("resources/read", {"uri": second}).reason == "resource_not_allowed"
 
 
+def test_a_link_in_a_result_leads_to_the_backend_that_gave_it(gateway):
+    offers = {"tools": [definition("t")], "prompts": [PROMPT], "resources": [{"uri": "db://x"}]}
+    rules = {"a": {}, "b": {}, "c": {"t": {"redact": ["ssn"]}}}
+    backends = {n: backend(gateway, offers, n, prefix=n, tools=rules[n]) for n in "abc"}
+    gateway.start(backends=backends)
+    alice = issue(gateway, "alice", grant(*EVERYTHING))
+    eventually(lambda: len(alice.tools()) == len(listed(alice)) == 3)
+
+    def blocks(uri):
+        embedded = {"type": "resource", "resource": {"uri": uri, "text": "db://x"}, "n": 10**30}
+        web = {"type": "resource_link", "uri": "https://example.com/", "name": "web"}
+        return [{"type": "resource_link", "uri": uri, "name": "x"}, embedded, web, {"uri": 1}, 1]
+
+    for name, uri in (("a", "db://x"), ("b", "mtlsgw:b/db://x"), ("c", "mtlsgw:c/db://x")):
+        assert alice.call(f"{name}t", blocks=blocks("db://x")).result["content"] == blocks(uri)
+        assert alice.request("resources/read", {"uri": uri}).result["contents"][0]["uri"] == uri
+        got = alice.request(
+            "prompts/get", {"name": f"{name}fetch", "arguments": {"link": "db://x"}}
+        )
+        assert got.result["messages"][0]["content"]["uri"] == uri
+    for readable, uri in (("a", "mtlsgw:b/db://x"), ("b", "db://x")):
+        bob = issue(gateway, "bob", grant("*/*", f"resources:{readable}"))
+        assert bob.call("bt", blocks=blocks("db://x")).result["content"] == blocks(uri)
+
+
 def test_a_uri_does_not_move_while_its_backend_is_away(gateway):
     backends = {name: gateway.backend(record=name) for name in "ab"}
     gateway.start(backends=backends).stop()
