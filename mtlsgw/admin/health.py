@@ -52,8 +52,8 @@ def _package(runtime: Runtime, backend: str) -> Json:
 
 def _report(pool: Pool, history: History, withheld: dict[str, str]) -> Json:
     backend, health, state, now = pool.backend, pool.backend.health, pool.state, time.monotonic()
-    catalog = backend.catalog
-    served = len(_served(catalog, withheld)) if catalog else None
+    catalogs = _catalogs(pool) if pool.traits.needs_caller else [*filter(None, [backend.catalog])]
+    served = max((len(_served(each, withheld)) for each in catalogs), default=None)
     if state == "ready":
         state = health.state(now)
     if withheld and not _serves_any(pool, history):

@@ -33,7 +33,9 @@ class Traits:
 
     modern: bool | None = None  # It speaks the modern version, perhaps beside a legacy one.
     answers_ping: bool | None = None
+    answers_notifications: bool = False
     needs_caller: bool = False  # It lists nothing without a caller's own values.
+    listed_for_caller: bool = False
 
 
 async def handshake(

@@ -20,12 +20,12 @@ class Pool:
 
     @property
     def state(self) -> str:
-        """`starting`, `ready` or `failing`, as the base slot shows it."""
+        """`starting`, `untried`, `ready` or `failing`, as the starts of its sessions show it."""
         base, listed = self.base, self.backend.listed
         if self.traits.needs_caller:  # Only a caller's session can show that it works.
             if self.backend.in_doubt and not self.running:
                 return "failing"
-            return "ready" if self.backend.start_succeeded else "starting"
+            return "ready" if self.traits.listed_for_caller else "untried"
         if base.failures and not (base.session and base.session.ready and listed):
             return "failing" if base.needed or self.backend.in_doubt else "ready"
         return "ready" if listed else "starting"

@@ -175,7 +175,7 @@ class RpcClient:
         self.replies = 0  # Only replies show life: the timers of a hung server still run.
         self.served = False  # It has answered a caller's request.
         self.on_stream: Callable[[int, bool], None] = lambda id, ended: None  # Ended, or has begun.
-        self._nameless = backend_side.NamelessErrors()
+        self.nameless = backend_side.NamelessErrors()
         self._connection, self._output = connection, output
         self._on_notification, self._on_closed = on_notification, on_closed
         self._max_message = request_size + ENVELOPE_ROOM
@@ -235,13 +235,16 @@ class RpcClient:
         return self.calls.pop(call.id).id
 
     def notify(self, method: str, params: Json) -> None:
-        self.last_id += 1
-        self._connection.send(encode(notification(method, params)))
+        self._send_one_way(notification(method, params))
 
     def respond(self, id: RequestId, reply: Reply) -> None:
         if not self._backed_up:
-            self.last_id += 1
-            self._connection.send(encode(response(id, reply)))
+            self._send_one_way(response(id, reply))
+
+    def _send_one_way(self, message: Json) -> None:
+        self.last_id += 1
+        self.nameless.sent(self.last_id, time.monotonic())
+        self._connection.send(encode(message))
 
     def _send(self, call: Call, method: str, params: Json) -> Call:
         if self._closed:
@@ -254,6 +257,7 @@ class RpcClient:
         call.last_byte, call.method_size = self._connection.queued + len(message), len(method)
         self._connection.send(message)
         self.calls[call.id] = call
+        self.nameless.sent(call.id)
         if self._early_roots_request:
             waiting, self._early_roots_request = self._early_roots_request, None
             self._route_request(waiting)
@@ -328,10 +332,9 @@ class RpcClient:
         return self._scrubber(data) if self._scrubber else data
 
     def _route_reply(self, line: backend_side.Line, size: int) -> None:
-        id, nameless = line.id if isinstance(line.id, int) else 0, self._nameless
+        id = line.id if isinstance(line.id, int) else 0
         if line.id is None:
             self._output.log("an error that names no request", encode(line.error))
-            nameless.add(self.calls.keys(), self.last_id)
         elif (call := self.calls.get(id)) is None:
             self.on_stream(id, True)  # Or it is late: the call was cancelled, or ran out of time.
         else:
@@ -343,9 +346,7 @@ class RpcClient:
             else:
                 del self.calls[id]
                 self.served = self.served or call.request is not None
-        if nameless.last_answered < id <= self.last_id:
-            nameless.last_answered = id
-        for failed in nameless.settle(id, self.calls.keys()) if nameless.causes else ():
+        for failed in self.nameless.settle(None if line.id is None else id, time.monotonic()):
             self._fail(failed, "it answered with an error that names no request")
 
     def _route_notification(self, method: str, params: Json, size: int) -> None:

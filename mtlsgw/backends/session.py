@@ -7,6 +7,7 @@ its open ones have. For a stdio backend, a session is one child process.
 
 import logging
 import math
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 CHILD_MEMORY = 64 * MIB  # What a child is expected to take, until it has started.
 MOST_STOPPED = 4  # Idle sessions that one start may stop for their memory.
+NOTIFICATION_SECONDS = 2  # Within which a server that answers notifications is taken to have.
 LINGER_SECONDS, LEAVE_SECONDS = 2, 10  # For the catalog's session to finish, and for any to go.
 
 
@@ -82,8 +84,10 @@ class BackendSession:
             backend.limits.request_size,
             self.output,
             owner.on_notification,
-            self.fail,
+            self._on_closed,
         )
+        if owner.traits.answers_notifications:  # Otherwise a first call's error would be in doubt.
+            self.rpc.nameless.grace = NOTIFICATION_SECONDS
         self.watcher = ChangeWatcher(self.rpc, owner.on_notification)
         self.info = ServerInfo()
         self.settled = trio.Event()  # It is ready, or never will be.
@@ -91,6 +95,7 @@ class BackendSession:
         self.ready = self.ended = self.retired = False
         self.opening = False  # It has its turn to start, and is not yet ready.
         self.may_exit = False  # An exit now would be the gateway's doing, and no failure.
+        self.modern_first = self.in_handshake = self.died_in_handshake = False
         self.failure: Refused | None = None
         self.noted = -math.inf  # When its use was last recorded.
         self.started = self.last_used = self._last_heard = time.monotonic()
@@ -146,16 +151,19 @@ class BackendSession:
 
     async def _start(self) -> None:
         owner, seconds = self.owner, self.backend.limits.backend_start
-        first, pinned = owner.modern_first, self.backend.settings.protocol
+        self.modern_first, pinned = owner.modern_first, self.backend.settings.protocol
+        self.in_handshake = True
         self.info = await handshake(
-            self.rpc, seconds, owner.traits, modern_first=first, pinned=pinned
+            self.rpc, seconds, owner.traits, modern_first=self.modern_first, pinned=pinned
         )
+        self.in_handshake = False
         self.watcher.watch_lists(self.info.capabilities)
         began = time.monotonic()
         await owner.list_tools(self)
         self._list_seconds = time.monotonic() - began
         await trio.lowlevel.checkpoint_if_cancelled()
         self.ready, self.last_used = True, time.monotonic()
+        self.rpc.nameless.grace = NOTIFICATION_SECONDS
         self.after = self.beside = []
         self._settle()
         version = MODERN if self.rpc.modern else self.info.protocol_version
@@ -183,6 +191,7 @@ class BackendSession:
         if not self.ready or self.ended:
             return None
         self.watcher.tick(now)
+        self.owner.traits.answers_notifications |= self.rpc.nameless.answers_notifications
         if self.rpc.replies != self._replies or self.connection.is_behind:
             self._replies, self._last_heard = self.rpc.replies, now
             if self._probe:
@@ -225,6 +234,10 @@ class BackendSession:
         if not self.ready or not self.busy:
             self.end("it was replaced")
 
+    def _on_closed(self, why: str) -> None:
+        self.died_in_handshake = self.in_handshake
+        self.fail(why)
+
     def fail(self, why: str) -> None:
         could_share = self.connection.address and not self.backend.settings.is_personal
         if (
@@ -237,6 +250,9 @@ class BackendSession:
                 " allows one copy, and all callers may see each other's data, use `shared: true`"
             )
         message = f"Backend {self.backend.name} is not available: {why}. The call did not run."
+        if self.connection.address and not self.ready and self.backend.settings.uses("user-secret"):
+            login = f"mtlsgw login {shlex.quote(self.backend.name)}"
+            message += f" If your token is wrong or has expired, run `{login}`."
         self.end(why, Refused(Reason.BACKEND_UNAVAILABLE, message, detail=why))
 
     def end(self, why: str, failure: Refused | None = None) -> None:

@@ -61,6 +61,7 @@ class Slot:
         self._waiters = 0
         self._subscribers: dict[str, set[Listener]] = {}  # By URI.
         self._wants_modern, self._skips_probe = True, False
+        self._other_order: bool | None = None  # `modern_first` for a caller's second try.
         self._after: list[BackendSession] = []  # What the next session must wait for.
         self._lists = {kind: lists.ListState() for kind in LIST_CHANGES.values()}
         self._adopting = trio.Lock()
@@ -77,6 +78,14 @@ class Slot:
             return self.session
         finally:
             self._waiters -= 1
+
+    def match_version(self, unused: BackendSession, modern: bool) -> None:
+        """End a session that has had no call, if a new one might have its first call's version."""
+        if self._waiters or self.backend.settings.protocol or self.traits.modern is False:
+            return
+        if modern != self._wants_modern and not (unused.ready and unused.rpc.modern == modern):
+            self._after, self._other_order = [unused], None
+            unused.end("it was started for a client of another protocol version")
 
     async def _await_start(self, modern: bool) -> None:
         if self.session is None and (pause := self._retry_at - time.monotonic()) > 0:
@@ -116,7 +125,7 @@ class Slot:
     def restart(self) -> None:
         """Retire the session, so that the next call starts a new one at once."""
         self.reset_backoff()
-        self._skips_probe = False
+        self._skips_probe, self._other_order = False, None
         if self.session:
             self.session.retire()
 
@@ -129,13 +138,22 @@ class Slot:
         if failure.reason is Reason.OVERLOADED:
             self._retry_at = now + FIRST_BACKOFF
         if failure.reason is not Reason.BACKEND_UNAVAILABLE or session.may_exit:
-            return  # Not the backend's fault: a missing login, for example.
+            return None  # Not the backend's fault: a missing login, for example.
         launched_only = session.connection.address and not session.ready
         if self.caller and launched_only and not session.after and (leaving := session.leaving()):
             # Some servers allow only one copy of themselves, so try again when those have gone.
             log.info("%s: %s, beside a child that is about to stop", self.label, why)
             self._after, session.failure = leaving if self._waiters else [], None
-            return
+            return None
+        tried_both, self._other_order = self._other_order is not None, None
+        if not tried_both and self._may_need_other_order(session):
+            log.info("%s: %s in the handshake; trying the other protocol version", self.label, why)
+            self._other_order, self._after, session.failure = (
+                not session.modern_first,
+                [session],
+                None,
+            )
+            return self.start_if_room(caller=session.last_caller)
         if session.rpc.served or (session.ready and now - session.started > STABLE_SECONDS):
             self.failures = 0
         pause = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(self.failures - 1, 16))
@@ -146,7 +164,7 @@ class Slot:
         log.warning("%s failed: %s", self.label, why)
         if self.failures == 1:
             backend.services.report("backend_failed", backend=backend.name, why=why)
-        if launched_only and self.traits.modern is None:
+        if launched_only and self.traits.modern is None and not self.caller:
             # Some legacy servers die of a method that they do not know, so try both orders.
             self._skips_probe = not self._skips_probe
         if self.caller is None and self.failures > 1:
@@ -157,6 +175,15 @@ class Slot:
             backend.start_failed = now
         elif not session.ready:
             backend.is_down = True
+
+    def _may_need_other_order(self, session: BackendSession) -> bool:
+        """Some servers die of a method that they do not know, as of the other version's first.
+
+        A caller's failure may be its own doing, so nothing is concluded from it for later starts.
+        """
+        if not (self.caller and session.died_in_handshake) or self.backend.settings.protocol:
+            return False
+        return self.traits.modern in (None, not session.modern_first)
 
     def tick(self, now: float) -> None:
         """Start a session that is needed although no call waits, or end one that is idle."""
@@ -187,6 +214,8 @@ class Slot:
 
     @property
     def modern_first(self) -> bool:
+        if self._other_order is not None:
+            return self._other_order
         return self._wants_modern and self.traits.modern is not False and not self._skips_probe
 
     def is_spare(self, session: BackendSession) -> bool:
@@ -212,7 +241,7 @@ class Slot:
 
     async def list_tools(self, session: BackendSession) -> None:
         """Put a new session's own tools in force, or refuse."""
-        backend = self.backend
+        backend, self._other_order = self.backend, None
         if self._skips_probe and self.traits.modern is None:
             self.traits.modern = False
         supplies_all = not self.caller or self.traits.needs_caller
@@ -232,6 +261,7 @@ class Slot:
         if supplies_all and backend.is_down:  # That explains the calls that failed.
             backend.is_down = False
             backend.health.reset()
+        self.traits.listed_for_caller |= bool(self.caller)
         if supplies_all:
             backend.start_succeeded = time.monotonic() if self.caller else session.started
         no_tools = "tools" in session.info.capabilities and not fields["tools"]

@@ -13,7 +13,7 @@ from mtlsgw.backends.pool import Pool
 from mtlsgw.backends.rpc import Permit
 from mtlsgw.backends.session import BackendSession, SessionSet
 from mtlsgw.backends.slot import Slot
-from mtlsgw.backends.state import BackendState, Relisting, Services
+from mtlsgw.backends.state import BackendState, LastError, Relisting, Services
 from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.catalog.backend import AdvertisedLists, BackendCatalog
 from mtlsgw.catalog.cache import ViewCache
@@ -21,6 +21,7 @@ from mtlsgw.catalog.lock import LockFile
 from mtlsgw.identity.caller import Caller
 from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.packages.pins import Release
+from mtlsgw.policy.grants import may_use
 from mtlsgw.protocol.messages import Reply, Request
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.recorder import HistoryRecorder
@@ -71,6 +72,8 @@ class Supervisor:
     async def ready_session(self, backend: str, caller: Caller, request: Request) -> BackendSession:
         """The session that serves this caller. Waits only if it must be started first."""
         slot = self._pool(backend).slot(caller)
+        if slot.session and slot.session.is_unused:
+            slot.match_version(slot.session, request.headers is not None)
         session = slot.session
         if not (session and session.ready):
             session = await slot.ready_session(request.headers is not None)
@@ -147,18 +150,47 @@ class Supervisor:
             for pool in self.pools.values():
                 await pool.backend.first_listing.wait()
 
-    async def list_once(self, backends: Collection[str]) -> None:
-        """In place of `run`: keep only these backends, ask those with no catalog, and stop."""
+    async def list_once(self, backends: Collection[str], caller: Caller | None) -> None:
+        """In place of `run`: keep only these backends, ask those with no catalog, and stop.
+
+        One that lists nothing without a caller's values gets this caller's catalog, or else none.
+        """
         config = self._services.config
         kept = {name: pool for name, pool in self.pools.items() if name in backends}
-        self.pools = {name: pool for name, pool in kept.items() if pool.backend.catalog is None}
+        self.pools = {name: pool for name, pool in kept.items() if _must_ask(pool.backend)}
+        for pool in self.pools.values():
+            pool.backend.first_listing = trio.Event()
         async with trio.open_nursery() as tasks:
             await tasks.start(self.run)
             await self._launcher.await_installations(config, self.pools)
             await self.await_catalogs(config.settings.limits.backend_start + 1)
+            personal = [pool for pool in self.pools.values() if pool.traits.needs_caller]
+            own = [await self._list_for(pool, caller) for pool in personal]
             await self.stop()
             tasks.cancel_scope.cancel()
+        for pool, catalog in zip(personal, own, strict=True):
+            pool.backend.catalog = catalog
         self.pools = kept
+        self.views.clear()
+
+    async def _list_for(self, pool: Pool, caller: Caller | None) -> BackendCatalog | None:
+        """From a child in an empty home, since the caller's own may be in use."""
+        backend, began = pool.backend, time.time()
+        why, aliases = "it lists no tools", self.history.current.aliases(backend.name)
+        if caller and may_use(caller, backend.name, backend.settings, aliases):
+            with self._launcher.in_empty_home(self._services.config):
+                try:
+                    await pool.slot(caller).ready_session(True)
+                    return pool.catalog_for(caller)
+                except Refused as refusal:
+                    why = refusal.detail or refusal.message
+                finally:
+                    await self.end_sessions("its lists are read", caller.owner)
+        elif caller:
+            why = f"{caller.name} is not granted it"
+        if not backend.last_error or (caller and backend.last_error.time < began):
+            backend.last_error = LastError(began, why, [])
+        return None
 
     async def stop(self) -> None:
         """End every session, and start no more."""
@@ -275,3 +307,9 @@ class Supervisor:
         if slot.caller is None:  # A new secret, for example, that serves everyone.
             slot.backend.health.reset()
         session.retire()
+
+
+def _must_ask(backend: BackendState) -> bool:
+    """A saved list with no tools may only show that the backend needs a caller's values."""
+    catalog = backend.catalog
+    return catalog is None or (backend.settings.is_personal and not catalog.advertised.tools)

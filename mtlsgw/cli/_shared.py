@@ -130,6 +130,25 @@ bare_config_option = click.option(
 )
 
 
+def as_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--as`, and pass on its certificate as `leaf`. It is read before root is dropped."""
+
+    def read(_context: click.Context, _option: click.Parameter, path: Path | None) -> bytes | None:
+        from mtlsgw.daemon.loading import read_certificate
+
+        return read_certificate(path) if path else None
+
+    return click.option(
+        "--as",
+        "leaf",
+        metavar="CERT",
+        type=click.Path(exists=True, path_type=Path),
+        callback=read,
+        help="A certificate or identity folder. A backend that lists nothing without a caller's"
+        " values is started with this one's, and with its login.",
+    )(command)
+
+
 def config_option(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add `--config`, and run the command as the user who owns the gateway's state."""
 

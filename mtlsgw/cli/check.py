@@ -5,13 +5,14 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._shared import bare_config_option, echo_json, json_option
+from mtlsgw.cli._shared import as_option, bare_config_option, echo_json, json_option
 
 
 @click.command()
+@as_option
 @bare_config_option
 @json_option
-def command(config: Path, as_json: bool) -> None:
+def command(leaf: bytes | None, config: Path, as_json: bool) -> None:
     """Check a configuration as `serve` would, start each backend, and report every problem.
 
     It is safe beside a running gateway. Started by root, it runs as the owner of the state.
@@ -24,7 +25,7 @@ def command(config: Path, as_json: bool) -> None:
     from pki.names import printable
 
     logging.disable()  # All that matters is in the findings.
-    findings = trio.run(check, config)
+    findings = trio.run(check, config, leaf)
     if as_json:
         echo_json(asdict(findings))
         raise SystemExit(bool(findings.errors))

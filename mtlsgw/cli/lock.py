@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mtlsgw.cli._shared import bare_config_option, echo_differences, echo_json, json_option
+from mtlsgw.cli._shared import (
+    as_option,
+    bare_config_option,
+    echo_differences,
+    echo_json,
+    json_option,
+)
 from pki.errors import UserError
 
 if TYPE_CHECKING:
@@ -17,10 +23,16 @@ if TYPE_CHECKING:
 @click.argument("backends", metavar="[BACKEND]...", nargs=-1)
 @click.option("--check", is_flag=True, help="Write nothing; exit with 1 if any tool differs.")
 @click.option("--remove", is_flag=True, help="Take the named backends out of the lock.")
+@as_option
 @bare_config_option
 @json_option
 def command(
-    backends: tuple[str, ...], check: bool, remove: bool, config: Path, as_json: bool
+    backends: tuple[str, ...],
+    check: bool,
+    remove: bool,
+    leaf: bytes | None,
+    config: Path,
+    as_json: bool,
 ) -> None:
     """Record the backends' tool definitions and packages' versions in a file to review.
 
@@ -44,7 +56,7 @@ def command(
         new, changes = {name: tools for name, tools in old.items() if name not in backends}, {}
         packages = {name: each for name, each in packages.items() if name in new}
     else:
-        found = _advertised(loaded, backends or _default_backends(loaded, old, check), lock)
+        found = _advertised(loaded, backends or _default_backends(loaded, old, check), lock, leaf)
         changes = {n: differences(old.get(n, {}), tools) for n, tools in found.backends.items()}
         new = old | found.backends
         packages = {n: each for n, each in packages.items() if n not in changes} | found.packages
@@ -75,23 +87,30 @@ def _require_known(names: tuple[str, ...], known: list[str], where: str) -> None
         raise UserError(f"{unknown[0]!r} is not {where}; there are: {', '.join(known) or 'none'}")
 
 
-def _advertised(config: "Config", names: tuple[str, ...], old: "LockFile") -> "LockFile":
+def _advertised(
+    config: "Config", names: tuple[str, ...], old: "LockFile", leaf: bytes | None
+) -> "LockFile":
     """The tools and versions of these backends, which are started to ask them."""
     from contextlib import closing
 
     import trio
 
     from mtlsgw.catalog.lock import LockFile
-    from mtlsgw.daemon.loading import list_backends, open_dry_store
+    from mtlsgw.daemon.loading import AS_ADVICE, list_backends, listing_caller, open_dry_store
     from mtlsgw.daemon.state import as_owner
     from mtlsgw.packages.spec import recognise
 
     async def ask() -> LockFile:
         lock = LockFile(packages=old.packages)  # Only `mtlsgw upgrade` changes a version.
         with closing(open_dry_store(config)) as store:
-            supervisor, failures = await list_backends(config, store, lock, fresh=True, only=names)
+            caller = await listing_caller(config, store, leaf)
+            supervisor, failures = await list_backends(
+                config, store, lock, fresh=True, only=names, caller=caller
+            )
         if failures:
             causes = "".join(f"{b} did not list its tools: {why}\n" for b, why in failures.items())
+            if not caller and any(supervisor.pools[b].traits.needs_caller for b in failures):
+                causes += f"If one needs a caller's own values, {AS_ADVICE}.\n"
             raise UserError(f"{causes}Nothing was written. Fix that, or name the other backends.")
         packages = {
             name: release.locked(spec)

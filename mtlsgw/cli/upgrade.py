@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mtlsgw.cli._shared import bare_config_option, echo_differences
+from mtlsgw.cli._shared import as_option, bare_config_option, echo_differences
 from pki.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,8 +18,20 @@ if TYPE_CHECKING:
 @click.option("--to", "version", metavar="VERSION", help="This version, in place of the newest.")
 @click.option("--back", is_flag=True, help="The version that ran before this one.")
 @click.option("--yes", is_flag=True, help="Go ahead without being asked.")
+@as_option
+@click.option(
+    "--untried", is_flag=True, help="Switch although neither version can be started here."
+)
 @bare_config_option
-def command(backend: str, version: str | None, back: bool, yes: bool, config: Path) -> None:
+def command(
+    backend: str,
+    version: str | None,
+    back: bool,
+    yes: bool,
+    leaf: bytes | None,
+    untried: bool,
+    config: Path,
+) -> None:
     """Move a backend that runs with npx or uvx to another version of its package.
 
     It installs that version beside the present one, shows how the tools change and which rules stop
@@ -39,12 +51,17 @@ def command(backend: str, version: str | None, back: bool, yes: bool, config: Pa
     if backend not in (known := loaded.settings.backends):
         raise UserError(f"{backend!r} is not a backend in {config}; there are: {', '.join(known)}")
     click.echo("Installing that version, and comparing it with the present one.", err=True)
-    plan = as_owner(loaded, lambda: trio.run(plan_upgrade, loaded, backend, version, back))
+    plan = as_owner(
+        loaded, lambda: trio.run(plan_upgrade, loaded, backend, version, back, leaf, untried)
+    )
     if isinstance(plan, str):
         return click.echo(plan)
     lock, path = read_lock(loaded.settings), loaded.settings.lock_file
     if backend in lock.backends and plan.after.failure:
-        raise UserError(f"{backend} is locked, but did not list its tools: {plan.after.failure}")
+        raise UserError(
+            f"{backend} is locked, but did not list its tools: {plan.after.failure}"
+            + plan.after.advice
+        )
     _echo_plan(backend, plan, lock.backends.get(backend))
     if not yes:
         click.confirm("Switch to it?", abort=True)
@@ -73,6 +90,8 @@ def _echo_plan(backend: str, plan: "UpgradePlan", locked: "dict[str, Json] | Non
     click.secho(printable(f"{backend}: {new.name}, {what}"), bold=True)
     if plan.after.failure:
         click.echo(f"Its tools cannot be compared, since it lists none here: {plan.after.failure}")
+    elif plan.before.failure and locked is None:
+        click.echo(f"All its tools show as added, since {old.version} fails: {plan.before.failure}")
     elif not changes:
         click.echo("Its tools are unchanged.")
     for kind in ("added", "removed", "changed"):

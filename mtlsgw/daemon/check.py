@@ -15,8 +15,10 @@ from mtlsgw.catalog.lock import LockFile
 from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.config import load_config
 from mtlsgw.daemon.loading import (
+    AS_ADVICE,
     check_settings,
     list_backends,
+    listing_caller,
     load_lock,
     open_dry_store,
     token_port,
@@ -57,7 +59,7 @@ class Findings:
                 self.errors.append(str(error))
 
 
-async def check(path: Path) -> Findings:
+async def check(path: Path, leaf: bytes | None = None) -> Findings:
     findings = Findings()
     try:
         config = load_config(path)
@@ -77,7 +79,7 @@ async def check(path: Path) -> Findings:
             )
         await store.verify()
         await _check_trust(config.settings, store, findings)
-        backends = await _check_backends(config, store, findings)
+        backends = await _check_backends(config, store, findings, leaf)
         if not rule_errors:
             merged = MergedCatalog(config.settings, backends.catalogs(), backends.history.current)
             findings.errors += (fatal := errors(merged))
@@ -134,7 +136,9 @@ async def _check_trust(settings: Settings, store: Store, findings: Findings) -> 
         server_context(settings.tls.cert, settings.tls.key, authorities)
 
 
-async def _check_backends(config: Config, store: Store, findings: Findings) -> Supervisor:
+async def _check_backends(
+    config: Config, store: Store, findings: Findings, leaf: bytes | None
+) -> Supervisor:
     startable = {}
     for name, backend in config.settings.backends.items():
         found = check_backend(config, name)
@@ -152,11 +156,14 @@ async def _check_backends(config: Config, store: Store, findings: Findings) -> S
     locked = LockFile()
     with findings.catching():
         locked = await load_lock(config.settings, store)
-    supervisor, failures = await list_backends(config, store, locked, fresh=True, only=startable)
+    caller = await listing_caller(config, store, leaf)
+    supervisor, failures = await list_backends(
+        config, store, locked, fresh=True, only=startable, caller=caller
+    )
     for name, why in failures.items():
-        if supervisor.pools[name].traits.needs_caller:
-            unchecked = "does not start without a caller's own values, so its tools are unchecked"
-            findings.warnings.append(f"backend {name} {unchecked}: {why}")
+        if supervisor.pools[name].traits.needs_caller and not caller:
+            unchecked = "is broken or needs a caller's own values, so its tools are unchecked"
+            findings.warnings.append(f"backend {name} {unchecked} ({AS_ADVICE}): {why}")
         else:
             findings.errors.append(f"backend {name} does not start: {why}")
     findings.backends = {c.backend: len(c.advertised.tools) for c in supervisor.catalogs()}

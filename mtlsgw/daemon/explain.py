@@ -6,20 +6,23 @@ is properly configured would really start.
 
 import difflib
 import time
-import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw import symlinks
 from mtlsgw.catalog.view import CallerView
-from mtlsgw.client.onboarding.identities import read_zip
 from mtlsgw.controls.service import Controls
-from mtlsgw.daemon.loading import list_backends, load_lock, open_dry_store, read_config
+from mtlsgw.daemon.loading import (
+    list_backends,
+    load_lock,
+    open_dry_store,
+    read_certificate,
+    read_config,
+)
 from mtlsgw.daemon.state import enter_state
 from mtlsgw.gateway import routes
 from mtlsgw.gateway.authentication import acting_caller
@@ -36,8 +39,6 @@ from mtlsgw.settings.model import Config
 from mtlsgw.shares import loop_shares
 from mtlsgw.store.store import Store
 from pki.errors import UserError
-from pki.identity_folder import CERT_FILE
-from pki.pem import load_certificates, read_certificates
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Explanation:
 
 async def explain(config_path: Path, identity: Path, name: str, text: str | None) -> Explanation:
     """With no arguments in `text`, the question is only whether the tool is listed."""
-    arguments, leaf = None if text is None else _parse(text), _read_certificate(identity)
+    arguments, leaf = None if text is None else _parse(text), read_certificate(identity)
     config, answer = read_config(config_path), Explanation()
     enter_state(config)  # After reading the certificate, which may be root's alone.
     with closing(open_dry_store(config)) as store:
@@ -97,7 +98,7 @@ async def _run(
     caller = acting_caller(trust, holder, None, routes.CALLER)
 
     locked = await load_lock(config.settings, store)
-    backends, failures = await list_backends(config, store, locked, fresh=False)
+    backends, failures = await list_backends(config, store, locked, fresh=False, caller=caller)
     for backend, why in failures.items():
         answer.facts.append(("Unknown", f"{backend} did not list its tools: {why}"))
     view = backends.views.of(caller)
@@ -143,17 +144,6 @@ def _about_name(view: CallerView, name: str) -> Iterator[Fact]:
         meant = [shown for shown, at in known.items() if name in (at.own_name, "/".join(at))]
         if close := meant or difflib.get_close_matches(name, known):
             yield "Similar", ", ".join(map(quoted, close))
-
-
-def _read_certificate(path: Path) -> bytes:
-    """The holder's own certificate, from its file, an identity folder or an identity's zip."""
-    if not zipfile.is_zipfile(path):
-        found = read_certificates(path / CERT_FILE if path.is_dir() else path)
-    elif content := read_zip(path).get(CERT_FILE):
-        found = load_certificates(content)
-    else:
-        raise UserError(f"{path} has no {CERT_FILE}; it should come from `mtlsgw-ca issue --zip`")
-    return found[0].public_bytes(Encoding.DER)
 
 
 def _parse(text: str) -> Json:

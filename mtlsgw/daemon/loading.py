@@ -3,16 +3,21 @@
 Loading changes nothing that a running gateway depends on, until it can no longer fail.
 """
 
+import time
+import zipfile
 from collections.abc import Collection
 from pathlib import Path
 
 import trio
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from mtlsgw.backends.state import LastError
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.lock import LockFile, read_lock
+from mtlsgw.client.onboarding.identities import read_zip
 from mtlsgw.config import load_config
 from mtlsgw.gateway.runtime import Snapshot
+from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
 from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.policy.lint import check_rules, check_token_rules
@@ -23,8 +28,11 @@ from mtlsgw.store import typed
 from mtlsgw.store.store import Store
 from mtlsgw.transport.tls import server_context
 from pki.errors import UserError
+from pki.identity_folder import CERT_FILE
+from pki.pem import load_certificates, read_certificates
 
 LOCK = "lock"  # The kind of the record that says whether a lock is in force.
+AS_ADVICE = "give --as CERT, to start it with that identity's values and login"
 
 
 def read_config(path: Path) -> Config:
@@ -78,6 +86,26 @@ async def build_snapshot(config: Config, store: Store, previous: Trust | None = 
     return Snapshot(config, trust, context, for_tokens)
 
 
+def read_certificate(path: Path) -> bytes:
+    """The holder's own certificate, from its file, an identity folder or an identity's zip."""
+    if not zipfile.is_zipfile(path):
+        found = read_certificates(path / CERT_FILE if path.is_dir() else path)
+    elif content := read_zip(path).get(CERT_FILE):
+        found = load_certificates(content)
+    else:
+        raise UserError(f"{path} has no {CERT_FILE}; it should come from `mtlsgw-ca issue --zip`")
+    return found[0].public_bytes(Encoding.DER)
+
+
+async def listing_caller(config: Config, store: Store, leaf: bytes | None) -> Caller | None:
+    """Whom a command's `--as` names. Refuses a certificate that the gateway would refuse."""
+    if leaf is None:
+        return None
+    trust = await Trust.load(config.settings, store)
+    trust.check(caller := trust.identify(leaf, time.time()), time.time())
+    return caller
+
+
 async def list_backends(
     config: Config,
     store: Store,
@@ -86,16 +114,18 @@ async def list_backends(
     fresh: bool,
     only: Collection[str] | None = None,
     launcher: PackageLauncher | None = None,
+    caller: Caller | None = None,
 ) -> tuple[Supervisor, dict[str, str]]:
     """A stopped supervisor with the backends' catalogs, and why each other backend gave none.
 
-    A backend is started to ask it, unless its saved lists can be used and `fresh` is false.
+    A backend is started to ask it, unless its saved lists can be used and `fresh` is false. One
+    that lists nothing without a caller's values is started with those of `caller`.
     """
     launcher = launcher or PackageLauncher(store, load_keys(config))
     supervisor = Supervisor(config, store, launcher, _ignore)
     saved = await supervisor.saved_lists(config)
     supervisor.configure(config, locked, {} if fresh else saved)
-    await supervisor.list_once(config.settings.backends if only is None else only)
+    await supervisor.list_once(config.settings.backends if only is None else only, caller)
     backends = (pool.backend for pool in supervisor.pools.values())
     return supervisor, {each.name: _why(each.last_error) for each in backends if not each.catalog}
 

@@ -92,7 +92,7 @@ class GatewayCollector(Collector):
         families = [
             kind(f"mtlsgw_{name}", about, labels=["backend"])
             for kind, name, about in (
-                (gauge, "backend_up", "0 while starting or failing."),
+                (gauge, "backend_up", "0 while starting or failing; absent while untried."),
                 (gauge, "backend_withheld_tools", "Tools that it offers, but nobody is served."),
                 (gauge, "children", "Running child processes."),
                 (counter, "backend_restarts", "Children that failed, and so have to be restarted."),
@@ -101,11 +101,12 @@ class GatewayCollector(Collector):
             )
         ]
         for each in self.backends:
-            up = each["state"] not in ("starting", "failing")
+            up = {"starting": 0, "failing": 0, "untried": None}.get(each["state"], 1)
             now = up, each["withheld"], each["children"]
             totals = each["failures"], each["calls"], each["errors"]
             for family, value in zip(families, (*now, *totals), strict=True):
-                family.add_metric([each["name"]], value)
+                if value is not None:
+                    family.add_metric([each["name"]], value)
         yield from families
 
     def _expiries(self) -> tuple[Metric, ...]:

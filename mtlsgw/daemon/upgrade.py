@@ -4,21 +4,26 @@ Nothing that the gateway uses changes before `commit`. Both versions are tried i
 that one which is then declined has not touched anyone's data.
 """
 
-import secrets
 from contextlib import closing
 from dataclasses import dataclass
 
 from mtlsgw.catalog.lint import problems
 from mtlsgw.catalog.lock import LockFile
 from mtlsgw.catalog.merged import MergedCatalog
-from mtlsgw.daemon.loading import list_backends, load_lock, open_dry_store
+from mtlsgw.daemon.loading import (
+    AS_ADVICE,
+    list_backends,
+    listing_caller,
+    load_lock,
+    open_dry_store,
+)
+from mtlsgw.identity.caller import Caller
 from mtlsgw.packages import pins
-from mtlsgw.packages.installer import TRIAL, Installation, PackageInstaller
+from mtlsgw.packages.installer import Installation, PackageInstaller
 from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.packages.pins import Pins, Release
 from mtlsgw.packages.spec import PackageSpec
 from mtlsgw.protocol.messages import Json
-from mtlsgw.sandbox import homes
 from mtlsgw.secrets.storage import load_keys, open_store
 from mtlsgw.settings.model import Config
 from mtlsgw.store.records import Transaction
@@ -33,6 +38,7 @@ class Trial:
     tools: dict[str, Json]
     problems: list[str]  # As `mtlsgw check` would warn.
     failure: str | None  # Why it gave no list.
+    advice: str  # Lines to follow the failure.
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,14 @@ class UpgradePlan:
 
 
 async def plan_upgrade(
-    config: Config, backend: str, version: str | None, back: bool
+    config: Config, backend: str, version: str | None, back: bool, leaf: bytes | None, untried: bool
 ) -> UpgradePlan | str:
-    """The plan, or else why there is nothing to do."""
+    """The plan, or else why there is nothing to do. `leaf` is the certificate of `--as`.
+
+    A new version that was not seen to start is refused, unless the old one fails too and `untried`.
+    """
     with closing(open_dry_store(config)) as store:
+        caller = await listing_caller(config, store, leaf)
         launcher = PackageLauncher(store, load_keys(config))
         spec, install = await launcher.installer_for(config, backend)
         lock = await load_lock(config.settings, store)
@@ -73,10 +83,16 @@ async def plan_upgrade(
                 await launcher.discard(config, new)
             return _nothing_newer(spec, old)
         try:
-            before = await _try(config, store, backend, await launcher.repeat(install, old))
-            after = await _try(config, store, backend, new)
+            before = await _try(config, store, backend, await launcher.repeat(install, old), caller)
+            after = await _try(config, store, backend, new, caller)
             if after.failure and not before.failure:
                 raise UserError(f"{new.release.version} does not start: {after.failure}")
+            if after.failure and not (back or untried):
+                raise UserError(
+                    f"neither {old.version} nor {new.release.version} starts here, so nobody knows"
+                    f" whether it works: {after.failure}{after.advice}\n"
+                    "To switch all the same, give --untried."
+                )
         except BaseException:
             if not back:
                 await launcher.discard(config, new)
@@ -125,19 +141,18 @@ def _nothing_newer(spec: PackageSpec, old: Release) -> str:
     return f"{said} Its command allows only {spec.text}; edit that, and run this before you reload."
 
 
-async def _try(config: Config, store: Store, backend: str, installation: Installation) -> Trial:
+async def _try(
+    config: Config, store: Store, backend: str, installation: Installation, caller: Caller | None
+) -> Trial:
     launcher = PackageLauncher(store, load_keys(config))
-    state_dir = config.settings.state_dir.resolve()
-    launcher.trial_home = home = state_dir / "packages" / f"{TRIAL}{secrets.token_hex(8)}"
     launcher.trial = installation
-    try:
+    with launcher.in_empty_home(config):
         supervisor, failures = await list_backends(
-            config, store, LockFile(), fresh=True, only=[backend], launcher=launcher
+            config, store, LockFile(), fresh=True, only=[backend], launcher=launcher, caller=caller
         )
-    finally:
-        if home.exists():
-            homes.remove_tree(home)
     catalogs = supervisor.catalogs()
     tools = catalogs[0].definitions if catalogs else {}
     merged = MergedCatalog(config.settings, catalogs, supervisor.history.current)
-    return Trial(tools, problems(merged), failures.get(backend))
+    lacks_caller = supervisor.pools[backend].traits.needs_caller and not caller
+    advice = f"\nIf it needs a caller's own values, {AS_ADVICE}." if lacks_caller else ""
+    return Trial(tools, problems(merged), failures.get(backend), advice)

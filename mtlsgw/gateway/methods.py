@@ -86,8 +86,9 @@ class LocalMethods:
     async def _subscribe(
         self, context: RequestContext, groups: list[list[str]], listener: Listener
     ) -> None:
+        method, headers = context.request.method, context.request.headers
         for uris in groups:
-            request = SubscribeRequest(0, context.request.method, {}, {}, {}, None, uris=uris)
+            request = SubscribeRequest(0, method, {}, {}, {}, None, headers, uris=uris)
             part = context.derive(request)
             part.listener = listener
             reply = await self._run(part)

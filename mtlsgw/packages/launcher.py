@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import os
+import secrets
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,12 @@ import trio
 from mtlsgw.catalog.lock import LockedPackage, LockFile
 from mtlsgw.identity.caller import Caller
 from mtlsgw.packages import installer, pins
-from mtlsgw.packages.installer import Installation, PackageInstaller, folder_of
+from mtlsgw.packages.installer import TRIAL, Installation, PackageInstaller, folder_of
 from mtlsgw.packages.pins import Pins, Release
 from mtlsgw.packages.registry import is_login
 from mtlsgw.packages.spec import PackageSpec, fetches, is_local, recognise
 from mtlsgw.protocol.refusals import Reason, Refused
-from mtlsgw.sandbox.homes import CATALOG
+from mtlsgw.sandbox.homes import CATALOG, remove_tree
 from mtlsgw.sandbox.launch import Launcher, unavailable
 from mtlsgw.sandbox.plan import InstalledProgram, LaunchPlan
 from mtlsgw.settings.model import Config
@@ -73,6 +74,18 @@ class PackageLauncher(Launcher):
                     return _from_installation(plan, spec, found, self._store.dry_run)
             patience = config.settings.limits.backend_start if caller else float("inf")
             await self._await_installation(config, backend, spec, patience if wait else 0)
+
+    @contextmanager
+    def in_empty_home(self, config: Config) -> Iterator[None]:
+        """Give the children that start meanwhile a new home, which is then deleted."""
+        home = config.settings.state_dir.resolve() / "packages" / f"{TRIAL}{secrets.token_hex(8)}"
+        before, self.trial_home = self.trial_home, home
+        try:
+            yield
+        finally:
+            self.trial_home = before
+            if home.exists():
+                remove_tree(home)
 
     async def await_installations(self, config: Config, backends: Iterable[str]) -> None:
         """Wait until each one's package is installed, or has failed to be."""

@@ -9,7 +9,7 @@ backend's result (`as_reply`), so that neither can forge them.
 
 import codecs
 import re
-from collections.abc import Set
+from collections import deque
 from typing import Any
 
 import msgspec
@@ -294,33 +294,62 @@ def as_own_reply(line: Line, size: int) -> Reply:
 class NamelessErrors:
     """Works out which requests were answered by errors with no id, as JSON-RPC allows.
 
-    Each message sent has a number. Such an error may be for any open request, or for any message
-    after the last request that was answered: some servers answer notifications too. A request is
-    given up only once every other cause is ruled out.
+    A request is given up only once every other cause is ruled out. Each message sent has a number.
+    Such an error may be for any request with no answer so far, even a cancelled one, since answers
+    come in any order. Some servers answer notifications and responses too. One of those is ruled
+    out when a later request has been answered, and `grace` seconds have passed.
     """
 
-    MOST, MOST_CAUSES = 16, 4096
+    MOST, MOST_UNANSWERED = 16, 4096
 
     def __init__(self) -> None:
-        self.causes: list[set[int]] = []  # The possible ones, for each error.
-        self.last_answered = 0
+        self.grace = 0.0
+        self.answers_notifications = False  # An error has come that was for no request.
+        self._requests: set[int] = set()
+        self._others: deque[tuple[int, float]] = deque()  # Each with the end of its grace.
+        self._causes: list[set[int]] = []  # The possible ones, for each error.
+        self._last_answered = 0
+        self._lost_track = False
 
-    def add(self, unanswered: Set[int], last_sent: int) -> None:
-        if last_sent - self.last_answered > self.MOST_CAUSES:
-            return
-        causes = {*unanswered, *range(self.last_answered + 1, last_sent + 1)}
-        self.causes = [*self.causes[1 - self.MOST :], causes]
+    def sent(self, number: int, now: float | None = None) -> None:
+        """Note a request or, with the time, a message that should get no answer."""
+        if now is None:
+            self._requests.add(number)
+        else:
+            self._rule_out(now)
+            self._others.append((number, now + self.grace))
+        if len(self._requests) + len(self._others) > self.MOST_UNANSWERED:
+            self._requests, self._others, self._lost_track = set(), deque(), True
 
-    def settle(self, answered: int, unanswered: Set[int]) -> set[int]:
-        """Rule out a request that has its own answer. Returns those now known to have failed."""
-        causes = [each - {answered} for each in self.causes]
+    def settle(self, answered: int | None, now: float) -> set[int]:
+        """Note an answer, or with None such an error. Returns what is now known to have failed."""
+        if answered in self._requests:
+            self._requests.remove(answered)
+            self._last_answered = max(self._last_answered, answered)
+        elif answered is None and not self._lost_track:
+            self._rule_out(now)
+            possible = self._requests.union(number for number, _ in self._others)
+            self._causes = [*self._causes[1 - self.MOST :], possible]
+        if not self._causes:
+            return set()
+        causes = [rest for each in self._causes if (rest := each - {answered})]
+        # As many errors as a set has members, and each from within it: so all of them failed.
         certain = (each for each in causes if sum(other <= each for other in causes) >= len(each))
         failed = set[int]().union(*certain)
-        self.causes = [
-            rest for each in causes if not (rest := each - failed).isdisjoint(unanswered)
-        ]
-        self.last_answered = max({self.last_answered, *failed})
+        self.answers_notifications |= (
+            len(causes) < len(self._causes) or not failed <= self._requests
+        )
+        self._causes = [rest for each in causes if (rest := each - failed)]
+        if failed:
+            self._last_answered = max({self._last_answered, *(failed & self._requests)})
+            self._requests -= failed
+            self._others = deque(each for each in self._others if each[0] not in failed)
         return failed
+
+    def _rule_out(self, now: float) -> None:
+        others = self._others
+        while others and others[0][0] < self._last_answered and others[0][1] <= now:
+            others.popleft()
 
 
 def _without_gateway_keys(meta: Raw) -> Json:

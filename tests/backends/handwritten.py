@@ -60,6 +60,9 @@ def resources(page):
 def call(id, act):
     if act == "nameless":
         send(None, error={"code": -32603, "message": "boom"})
+    elif act == "late":  # The error of an earlier message comes while this call is open.
+        call(None, "nameless")
+        call(id, None)
     elif act == "both":
         send(id, result={"content": []}, error={"code": -32603, "message": "boom"})
     elif act == "batch":
@@ -96,7 +99,7 @@ def answer(id, method, params):
         send(None if has("nameless-errors") else id, error=error)
 
 
-if has("checks-token") and os.environ["TOKEN"] == "_catalogue":
+if has("checks-token") and os.environ["TOKEN"] in ("_catalogue", "a-wrong-token"):
     sys.exit("bad token")
 if has("one-copy"):
     try:

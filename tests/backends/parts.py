@@ -23,8 +23,8 @@ def started(gateway, name, since=0):
     return sorted(re.findall(rf"backend (\S+) for {name}: started", gateway.log[since:]))
 
 
-def log_in(client):
-    body = {"backend": "b", "secrets": {"token": "a-token-of-her-own"}}
+def log_in(client, token="a-token-of-her-own"):
+    body = {"backend": "b", "secrets": {"token": token}}
     assert client.http.post("/api/v1/login", json=body).status_code == 200
 
 

@@ -57,10 +57,35 @@ def test_a_callers_child_is_not_started_to_list_what_it_may_not_use(gateway):
     assert started(gateway, "(?:bob|carol)") == []
 
 
-def test_check_only_warns_of_a_server_that_needs_a_login(gateway):
-    gateway.configure(backends={"b": handwritten(gateway, "checks-token", env=TOKEN)})
-    checked = gateway.run("check")
-    assert checked.returncode == 0 and "its tools are unchecked" in checked.stdout + checked.stderr
+def test_status_says_what_is_known_of_a_server_that_needs_a_login(gateway):
+    gateway.start(backends={"b": handwritten(gateway, "checks-token", env=TOKEN)})
+    eventually(lambda: "each caller's child will" in gateway.log)
+    assert backend_status(gateway)["state"] == "untried"
+    log_in(alice := gateway.client("alice"), "a-wrong-token")
+    assert "`mtlsgw login b`" in alice.call("who").text
+    assert backend_status(gateway)["state"] == "failing"
+    log_in(alice)
+    assert alice.call("who").reason is None
+    status = backend_status(gateway)
+    assert (status["state"], status["tools"]) == ("ready", 2)
+
+
+@pytest.mark.parametrize("habit", ["checks-token", "lists-nothing"])
+def test_commands_list_a_server_that_rejects_the_catalog_as_a_caller(gateway, habit):
+    gateway.configure(backends={"b": handwritten(gateway, habit, env={"TOKEN": "{{cert:name}}"})})
+    alice = gateway.issue("alice", tools=["*/*"])
+    checked, locked = gateway.run("check"), gateway.run("lock")
+    assert checked.returncode == 0 and "its tools are unchecked" in checked.stderr
+    assert locked.returncode == 1 and "--as" in locked.stderr and "--as" in checked.stderr
+    assert "b: started, 2 tools" in gateway.run("check", "--as", alice).stdout
+    wrong = gateway.run("check", "--as", gateway.issue("a-wrong-token", tools=["*/*"]))
+    assert wrong.returncode == (habit == "checks-token") == ("bad token" in wrong.stderr)
+    assert "bob is not granted it" in gateway.run("lock", "--as", gateway.issue("bob")).stderr
+    assert list(gateway.state.glob("homes/b/alice*")) == []
+    assert "b: 2 tools" in gateway.run("lock", "--as", alice).stdout
+    set_habits(gateway, "changed")
+    assert gateway.start().client("bob").tools() == ["other"]
+    assert gateway.run("explain", alice, "other", "{}").returncode == 0
 
 
 def test_tools_do_not_wait_for_resources(gateway):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.backends.parts import HERE, backend_status, log_in
+from tests.backends.parts import HERE, backend_status, log_in, started
 from tests.support.gateway import LEGACY, META, MODERN, PATIENCE, Gateway, eventually
 
 COMMAND = [sys.executable, str(HERE / "sdk_server.py")]
@@ -40,6 +40,26 @@ def test_a_child_that_starts_at_a_login_has_its_listeners_version(gateway):
         log_in(alice)
         assert "tools/list_changed" in notifications.get(timeout=PATIENCE)["method"]
     assert alice.call("version").text == LEGACY
+
+
+def test_a_child_that_starts_for_a_subscription_has_its_callers_version(site):
+    dave, uri = site.client("dave", tools=["b/*"], resources=["b"]), "sdk://note"
+    with dave.listening([uri]):
+        assert dave.acknowledged == {"resourceSubscriptions": [uri]}
+        assert dave.call("version").text == MODERN
+
+
+def test_a_child_that_started_ahead_gives_way_to_its_first_callers_version(gateway):
+    gateway.start(backends={"b": {"command": COMMAND}})
+    eventually(gateway.client("bob").tools)
+    gateway.client("alice").call("version")
+    gateway.stop()
+    since = len(gateway.log)
+    gateway.start()
+    gateway.client("alice").tools()
+    eventually(lambda: started(gateway, "alice", since))
+    assert gateway.client("alice", LEGACY).call("version").text == LEGACY
+    assert gateway.client("alice").call("version").text == LEGACY  # It may have state by now.
 
 
 def test_protocol_pins_a_version(site):

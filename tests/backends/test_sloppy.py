@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.parts import handwritten, started
-from tests.support.gateway import LEGACY, Gateway, eventually
+from tests.support.gateway import LEGACY, MODERN, Gateway, eventually
 
 HABITS = """string-ids float-ids no-jsonrpc null-members empty-error echoes-method logs-json pretty
 runs-together no-line-end crlf empty-arrays text-errors nameless-errors answers-notifications
@@ -57,6 +57,26 @@ def test_a_nameless_error_ends_only_the_call_that_it_is_for(site):
     assert (slow.result(30).json, failed.result(30).reason) == (pid, "outcome_unknown")
 
 
-def test_a_modern_server_that_ignores_initialize_serves_a_legacy_client(gateway):
-    gateway.start(backends={"b": handwritten(gateway, "modern", "ignores-unknown")})
+def test_the_late_error_of_an_abandoned_call_ends_no_other(gateway):
+    gateway.start(backends={"b": handwritten(gateway, timeout="1s")})
+    alice = gateway.client("alice")
+    assert alice.call("who", act="defer").reason == "outcome_unknown"
+    pid = alice.call("who").json
+    assert alice.call("who", act="late").json == pid
+
+
+@pytest.mark.parametrize("habit", ["ignores-unknown", "dies-of-unknown"])
+def test_a_modern_server_that_lacks_initialize_serves_a_legacy_client(gateway, habit):
+    gateway.start(backends={"b": handwritten(gateway, "modern", habit)})
+    eventually(lambda: "its catalog is read" in gateway.log)
     assert gateway.client("alice", LEGACY).call("who").json > 0
+    assert "failed" not in gateway.log
+
+
+@pytest.mark.parametrize(("habits", "version"), [(["modern"], LEGACY), ([], MODERN)])
+def test_a_server_of_unknown_version_may_die_of_the_first_request(gateway, habits, version):
+    env = {"TOKEN": "{{cert:name}}"}
+    backend = handwritten(gateway, "checks-token", "dies-of-unknown", *habits, env=env)
+    gateway.start(backends={"b": backend})
+    for name in ("alice", "bob"):
+        assert gateway.client(name, version).call("who").json > 0

@@ -62,6 +62,8 @@ def answer(method, params):
     return {"result": {"content": [{"type": "text", "text": json.dumps(found)}]}}
 
 def main():
+    if "_catalogue" in sys.argv:
+        sys.exit("no such person")
     for message in map(json.loads, sys.stdin):
         if "id" in message:
             end = answer(message["method"], message.get("params"))

@@ -105,6 +105,22 @@ def test_a_new_host_and_a_renamed_backend_get_the_pinned_versions(gateway, regis
     assert alice.call("r_note").json["version"] == "1.0.0"
 
 
+def test_a_server_that_rejects_the_catalog_is_upgraded_only_if_tried(gateway, registry):
+    gateway.start(backends={"b": {"command": [*COMMANDS["uv"], "{{cert:name}}"]}})
+    alice = gateway.client("alice")
+    eventually(alice.tools, 120)
+    registry.publish("2.0.0", broken=True)
+    code, said = upgrade(gateway)
+    assert code == 1 and "--as" in said and "--untried" in said
+    code, said = upgrade(gateway, "--as", alice.identity)
+    assert code == 1 and "2.0.0 does not start" in said
+    registry.publish("3.0.0", CHANGED)
+    code, said = upgrade(gateway, "--as", alice.identity)
+    assert code == 0 and "1.0.0 to 3.0.0" in said and "Tools added: erase" in said
+    eventually(lambda: "erase" in alice.tools())
+    assert upgrade(gateway, "--back")[0] == upgrade(gateway, "--untried")[0] == 0
+
+
 def test_an_install_script_sees_no_secret_and_no_login(gateway, registry):
     gateway.configure(backends={"b": {"command": NPX, "env": {"KEY": "{{secret:key}}"}}})
     assert gateway.run("secrets", "set", "key", input="backend-secret").returncode == 0
