@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from mtlsgw.admin import approvals, audit, catalog, identities, leavers, logins, operations
+from mtlsgw.admin import approvals, audit, catalog, identities, leavers, logins, operations, renames
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.gateway.http import HttpExchange
 from mtlsgw.gateway.runtime import Runtime
@@ -38,6 +38,7 @@ HANDLERS: dict[str, Handler] = {
     "status": operations.status,
     "publish": operations.publish,
     "restart": with_body(operations.RestartBody, operations.restart),
+    "move": with_body(renames.MoveBody, renames.move),
     "tools_new": catalog.new_tools,
     "tools_accept": with_body(catalog.AcceptToolsBody, catalog.accept),
     "tools_release": with_body(catalog.ReleaseBody, catalog.release),

@@ -9,6 +9,7 @@ from mtlsgw.admin.audit import verification
 from mtlsgw.admin.catalog import catalog_warnings
 from mtlsgw.admin.health import backend_reports, unready
 from mtlsgw.admin.identities import list_blocks
+from mtlsgw.admin.renames import rename_warnings
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.protocol.messages import GATEWAY_INFO, Json
 from mtlsgw.protocol.refusals import Reason, Refused
@@ -38,6 +39,7 @@ async def status(request: AdminRequest) -> Json:
         blocks, readable = await list_blocks(request), True
         warnings += await runtime.store.transact(repair_warnings)
         warnings += await catalog_warnings(runtime)
+        warnings += await rename_warnings(runtime.supervisor.history.current, runtime.store)
     except Refused as refusal:  # Status matters most when something is down.
         blocks, readable = [], False
         warnings.append(f"the store is unavailable: {refusal.detail}")

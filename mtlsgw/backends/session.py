@@ -300,6 +300,9 @@ class SessionSet:
             raise Refused(Reason.BACKEND_UNAVAILABLE, "The gateway is stopping.")
         if backend.removed:
             raise Refused(Reason.BACKEND_UNAVAILABLE, f"Backend {backend.name} was removed.")
+        if backend.pause.locked():
+            message = f"Backend {backend.name} is paused for a moment; try again soon."
+            raise Refused(Reason.BACKEND_UNAVAILABLE, message)
         if caller := owner.caller:
             own = [s for s in self if s.owner.caller and s.owner.caller.name == caller.name]
             _make_room(own, backend.limits.children, owner, "Your identity")

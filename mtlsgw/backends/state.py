@@ -63,6 +63,7 @@ class BackendState:
         self.listed = False  # The catalog came from a session started as now configured.
         self.first_listing = trio.Event()  # Set once it has a catalog, or has failed to give one.
         self.removed = False  # It is no longer configured, so no session may start.
+        self.pause = trio.Lock()  # While it is held, no session may start.
         self.starts = trio.CapacityLimiter(self.limits.starts)
         self.health = CallHealth()
         self.restarted = 0.0  # When an administrator last restarted it.

@@ -1,7 +1,8 @@
 """All the backends: which sessions run, and for how long. The gateway reaches them only here."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -210,6 +211,22 @@ class Supervisor:
                 session.end(why)
             for session in chosen:
                 await session.gone.wait()
+
+    @asynccontextmanager
+    async def paused(self, earlier_name: str, name: str) -> AsyncIterator[None]:
+        """Within this, a backend has no session under either name. Calls first get `drain`."""
+        pool = self._pool(name)
+        async with pool.backend.pause:
+            self.restart(name)
+            chosen = [each for each in self._sessions if each.backend.name in (earlier_name, name)]
+            with trio.move_on_after(pool.backend.limits.drain):
+                for session in chosen:
+                    await session.gone.wait()
+            for session in chosen:
+                session.end("its backend was paused")
+            for session in chosen:
+                await session.gone.wait()
+            yield
 
     async def saved_lists(self, config: Config) -> SavedLists:
         """From the store, for the backends that `config` adds. It also loads their history."""

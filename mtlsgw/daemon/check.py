@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mtlsgw.admin.renames import rename_warnings
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.lint import errors, problems
 from mtlsgw.catalog.lock import LockFile
@@ -80,6 +81,7 @@ async def check(path: Path, leaf: bytes | None = None) -> Findings:
         await store.verify()
         await _check_trust(config.settings, store, findings)
         backends = await _check_backends(config, store, findings, leaf)
+        findings.warnings += await rename_warnings(backends.history.current, store)
         if not rule_errors:
             merged = MergedCatalog(config.settings, backends.catalogs(), backends.history.current)
             findings.errors += (fatal := errors(merged))

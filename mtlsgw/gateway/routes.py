@@ -104,6 +104,7 @@ ROUTES = (
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/forget", "forget"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/confirm", "confirm"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/restart", "restart"),
+    Route(MTLS, HOLDER, ADMIN, "POST /api/v1/move", "move"),
     Route(MTLS, HOLDER, ADMIN, "GET /api/v1/tools/new", "tools_new"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/tools/accept", "tools_accept"),
     Route(MTLS, HOLDER, ADMIN, "POST /api/v1/tools/release", "tools_release"),

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import cbor2
 import trio
 
 from mtlsgw.protocol.sealing import BrokenSeal, canonical
@@ -157,6 +158,22 @@ class Secrets:
         """Remove the secrets of every identity of this name, and count them."""
         return await self._change(lambda records: forget(records, name, records.now))
 
+    async def move_backend(self, old: str, new: str) -> tuple[int, int]:
+        """Move a backend's logins and grants, and count each. A login at `new` is kept."""
+
+        def move(records: Transaction) -> tuple[int, int]:
+            logins, grants = held_by(records, old)
+            for key, sealed in logins.items():
+                moved, value = _prefix(*_parts(key)[:-1], new), self._open(sealed, [USERS, key])
+                if value is not None and records.get(USERS, moved) is None:
+                    records.put(USERS, moved, self._sealer.seal(value, [USERS, moved]))
+                records.delete(USERS, key)
+            for name in grants:
+                records.put(GRANTS, name, sorted({*_grants(records, name), new} - {old}))
+            return len(logins), len(grants)
+
+        return await self._change(move)
+
     async def user_value(self, caller: Owner, name: str, backend: str) -> str | None:
         """Return a user's secret. None if there is none, or if it cannot be decrypted."""
         key = _user_key(caller, name, backend)
@@ -240,8 +257,15 @@ def forget_login(records: Transaction, identity: str, backend: str) -> None:
     """Remove an identity's secrets for one backend. `identity` is as the audit log names it."""
     owner = "/".join(identity.split("/")[-2:])  # Without any delegate.
     for key in records.scan(USERS, _prefix(owner)):
-        if key.endswith(_prefix(backend)):
+        if _is_for(key, backend):
             records.delete(USERS, key)
+
+
+def held_by(records: Transaction, backend: str) -> tuple[dict[str, bytes], list[str]]:
+    """The users' sealed secrets for a backend, by key, and the secrets that it is granted."""
+    users = typed.scan(records, USERS, "", bytes, b"")
+    granted = [name for name in records.scan(GRANTS) if backend in _grants(records, name)]
+    return {key: sealed for key, sealed in users.items() if _is_for(key, backend)}, granted
 
 
 def unreadable(records: Transaction, keys: Keys) -> Iterator[str]:
@@ -312,6 +336,16 @@ def _grants(records: Transaction, name: str) -> list[str]:
 
 def _user_key(caller: Owner, name: str, backend: str) -> str:
     return _prefix(caller.owner, caller.key, name, backend)
+
+
+def _parts(user_key: str) -> list[str]:
+    parts: list[str] = cbor2.loads(b"\x84" + bytes.fromhex(user_key))  # As an array of four.
+    return parts
+
+
+def _is_for(user_key: str, backend: str) -> bool:
+    """The end of a key can also be that of a longer name, as with `git` and `cgit`."""
+    return user_key.endswith(_prefix(backend)) and _parts(user_key)[-1] == backend
 
 
 def _prefix(*parts: str) -> str:
