@@ -30,7 +30,10 @@ SERVERS = {
     ),
     "mcp-server-time": (["uvx", "mcp-server-time"], "get_current_time", {"timezone": "UTC"}),
 }
-SETTLE_SECONDS = 3
+PAUSE_SECONDS = 3
+# Node gives back a third of its memory about 8 s after it starts. Both sides are measured after
+# that, or the side whose processes start sooner would be measured at a younger age.
+SETTLE_SECONDS = 30
 
 
 def pss(pids):
@@ -66,8 +69,9 @@ def directly(folder, people, command, tool, arguments):
                 print('{"jsonrpc":"2.0","method":"notifications/initialized"}', file=child.stdin)
                 ask(child, "tools/call", {"name": tool, "arguments": arguments})
                 waits.append(time.perf_counter() - began)
-            time.sleep(SETTLE_SECONDS)
-            memory = pss(pids) / count
+            if count == people:
+                time.sleep(SETTLE_SECONDS)
+                memory = pss(pids) / count
     return statistics.median(waits), memory
 
 
@@ -96,8 +100,8 @@ def behind_gateway(folder, people, command, tool, arguments):
         disk = sum(f.lstat().st_blocks for home in homes for f in home.rglob("*")) / 2048 / people
         site.stop()
         site.start()
-        time.sleep(SETTLE_SECONDS)
-        returning = [first_call(each, SETTLE_SECONDS) for each in identities[:5]]
+        time.sleep(PAUSE_SECONDS)
+        returning = [first_call(each, PAUSE_SECONDS) for each in identities[:5]]
     finally:
         site.cleanup.close()
         site.stop()
