@@ -247,6 +247,8 @@ def test_doubt_blanks_more(text):
         '{"columns": [{"id": "c1", "label": "ssn"}], "rows": [{"c1": "Z"}]}',
         '{"schema": {"fields": ["a", "ssn"]}, "data": {"values": [[1, 2], ["Z", "Z"]]}}',
         '{"columns": ["a", "ssn"], "rows": "1,Z"}',
+        '[{"Data": [{"VarCharValue": "ssn"}]}, {"Data": [{"VarCharValue": "Z"}]}]',
+        '[{"values": [{}, {"formattedValue": "SSN"}]}, {"values": [{}, {"formattedValue": "Z"}]}]',
     ],
 )
 def test_what_cannot_be_located_is_withheld(text):

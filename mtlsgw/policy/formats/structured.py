@@ -68,9 +68,13 @@ class JsonTables:
 
     def items(self, items: Iterable[Any], columns: Columns | None = None) -> Iterator[Any]:
         """A list's items. Those that are lists are taken as rows. Raises Refused."""
-        above = ""
-        for item in items:
+        above, first = "", None
+        for index, item in enumerate(items):
             self._step()
+            if index == 0:
+                first = item
+            elif index == 1 and self._is_header_of_objects(first):
+                raise withheld("a table whose cells are objects")
             if _is_list(item):
                 columns = columns or Columns(self._fields)
                 yield self._row(item, columns)
@@ -81,6 +85,19 @@ class JsonTables:
                 raise withheld("a table whose lines are separate strings")
             above = "" if "\n" in line else line
             yield item
+
+    def _is_header_of_objects(self, row: Any) -> bool:
+        """Whether it names a field as Athena's and Google Sheets' first rows do."""
+        if isinstance(row, Raw) and kind_of(row) != "{":
+            return False
+        members = _opened(row)
+        return isinstance(members, dict) and any(
+            key.endswith("Value") and self._fields.is_field(label)
+            for name, cells in members.items()
+            if ROWS_KEY.fullmatch(name) and _is_list(cells)
+            for cell in _opened(cells)[:MAX_COLUMNS]
+            for key, label in _labels(cell).items()
+        )
 
     def _row(self, row: Any, columns: Columns) -> Any:
         if isinstance(row, Raw) and not columns.by_width and self._is_bulk(memoryview(row)):
