@@ -6,14 +6,15 @@ from pathlib import Path
 
 import click
 
-from mtlsgw.cli._shared import bare_config_option, echo_json, json_option
+from mtlsgw.cli._shared import as_option, bare_config_option, echo_json, json_option
 
 
 @click.command()
 @click.argument("backend", required=False)
+@as_option
 @bare_config_option
 @json_option
-def command(backend: str | None, config: Path, as_json: bool) -> None:
+def command(backend: str | None, leaf: bytes | None, config: Path, as_json: bool) -> None:
     """Check a configuration as `serve` would, start each backend, and report every problem.
 
     With BACKEND, it starts only that one. It proposes the paths and hosts that a sandbox lacks.
@@ -27,7 +28,7 @@ def command(backend: str | None, config: Path, as_json: bool) -> None:
     from pki.names import printable
 
     logging.disable()  # All that matters is in the findings.
-    findings = trio.run(partial(check, only=backend), config)
+    findings = trio.run(partial(check, only=backend), config, leaf)
     if as_json:
         echo_json(asdict(findings))
         raise SystemExit(bool(findings.errors))

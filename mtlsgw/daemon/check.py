@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mtlsgw.admin.renames import rename_warnings
 from mtlsgw.backends.supervisor import Supervisor
 from mtlsgw.catalog.lint import errors, problems
 from mtlsgw.catalog.lock import LockFile
@@ -15,8 +16,10 @@ from mtlsgw.catalog.merged import MergedCatalog
 from mtlsgw.config import load_config
 from mtlsgw.daemon import exposure
 from mtlsgw.daemon.loading import (
+    AS_ADVICE,
     check_settings,
     list_backends,
+    listing_caller,
     load_lock,
     open_dry_store,
     token_port,
@@ -59,7 +62,7 @@ class Findings:
                 self.errors.append(str(error))
 
 
-async def check(path: Path, *, only: str | None = None) -> Findings:
+async def check(path: Path, leaf: bytes | None = None, *, only: str | None = None) -> Findings:
     """With `only`, no other backend is started."""
     findings = Findings()
     try:
@@ -87,7 +90,8 @@ async def check(path: Path, *, only: str | None = None) -> Findings:
             )
         await store.verify()
         await _check_trust(config.settings, store, findings)
-        backends = await _check_backends(config, names, store, findings)
+        backends = await _check_backends(config, names, store, findings, leaf)
+        findings.warnings += await rename_warnings(backends.history.current, store)
         if not rule_errors:
             merged = MergedCatalog(config.settings, backends.catalogs(), backends.history.current)
             findings.errors += (fatal := errors(merged))
@@ -145,7 +149,7 @@ async def _check_trust(settings: Settings, store: Store, findings: Findings) -> 
 
 
 async def _check_backends(
-    config: Config, names: list[str], store: Store, findings: Findings
+    config: Config, names: list[str], store: Store, findings: Findings, leaf: bytes | None
 ) -> Supervisor:
     startable = {}
     for name in names:
@@ -164,11 +168,14 @@ async def _check_backends(
     locked = LockFile()
     with findings.catching():
         locked = await load_lock(config.settings, store)
-    supervisor, failures = await list_backends(config, store, locked, fresh=True, only=startable)
+    caller = await listing_caller(config, store, leaf)
+    supervisor, failures = await list_backends(
+        config, store, locked, fresh=True, only=startable, caller=caller
+    )
     for name, why in failures.items():
-        if supervisor.pools[name].traits.needs_caller:
-            unchecked = "does not start without a caller's own values, so its tools are unchecked"
-            findings.warnings.append(f"backend {name} {unchecked}: {why}")
+        if supervisor.pools[name].traits.needs_caller and not caller:
+            unchecked = "is broken or needs a caller's own values, so its tools are unchecked"
+            findings.warnings.append(f"backend {name} {unchecked} ({AS_ADVICE}): {why}")
         else:
             findings.errors.append(f"backend {name} does not start: {why}")
     for name in names:
