@@ -26,7 +26,6 @@ from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.output import OutputLogger
 from mtlsgw.identity.caller import Caller
 from mtlsgw.protocol import backend_side
-from mtlsgw.protocol.client_side import LISTS
 from mtlsgw.protocol.messages import (
     CALLER_KEY,
     CLIENT_INFO_KEY,
@@ -42,9 +41,6 @@ from mtlsgw.protocol.messages import (
 )
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, METHOD_NOT_FOUND, Reason, Refused
 from mtlsgw.secrets.scrub import Scrubber
-
-OWN_METHODS = LISTS | {"server/discover", "initialize", "ping", "logging/setLevel"}
-OWN_METHODS |= {"subscriptions/listen", "resources/subscribe", "resources/unsubscribe"}
 
 ENVELOPE_ROOM = 2**16  # What the gateway may add to a request of the largest size.
 BACKLOG_REQUESTS = 4  # How many of the largest requests may wait for a backend that does not read.
@@ -225,7 +221,7 @@ class RpcClient:
 
     def request(self, method: str, params: Json, seconds: float) -> Call:
         """Send one of the gateway's own requests."""
-        if method not in OWN_METHODS:
+        if method not in backend_side.OWN_METHODS:
             raise ValueError(f"{method} needs a permit")
         params = {**params, "_meta": backend_side.envelope({})} if self.modern else params
         return self._send(Call(self, seconds, None), method, params)

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Raw
 
 from mtlsgw.protocol import messages
+from mtlsgw.protocol.client_side import LISTS
 from mtlsgw.protocol.counting import STEP
 from mtlsgw.protocol.messages import (
     GATEWAY_INFO,
@@ -31,6 +32,9 @@ from mtlsgw.protocol.messages import (
 from mtlsgw.protocol.refusals import INTERNAL_ERROR, Reason, Refused
 
 BACKEND_VERSIONS = (*LEGACY, "2024-11-05")
+# The requests that the gateway makes for itself. None of them runs a tool or reads a resource.
+OWN_METHODS = LISTS | {"server/discover", "initialize", "ping", "logging/setLevel"}
+OWN_METHODS |= {"subscriptions/listen", "resources/subscribe", "resources/unsubscribe"}
 # In `_meta`, only the gateway sets these.
 RESERVED = (messages.MCP_PREFIX, OWN_PREFIX, "progressToken")
 MAX_VALUES = messages.MAX_VALUES

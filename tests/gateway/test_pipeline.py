@@ -11,9 +11,9 @@ import pytest
 import trio
 
 import mtlsgw
-from mtlsgw.backends.rpc import OWN_METHODS
 from mtlsgw.gateway.decide import DECIDERS, ROOTS_CHANGED
 from mtlsgw.gateway.forward import FORWARDED
+from mtlsgw.protocol.backend_side import OWN_METHODS
 from mtlsgw.protocol.client_side import LEGACY_METHODS, MODERN_METHODS
 from mtlsgw.protocol.messages import Request, encode
 from tests.support.gateway import LEGACY, MODERN, eventually
