@@ -18,6 +18,8 @@ from mtlsgw.settings.model import Config
 from mtlsgw.shares import Share
 
 JUST_BEFORE_SECONDS = 5  # A denial this long before a call may still be why it fails.
+DENIAL = "the sandbox has just refused it a connection"
+MOST_NAMED, LONGEST_SEARCHED = 3, 2**14  # Hosts in a note; bytes of an error that may name them.
 
 
 class NeverSent(Refused):
@@ -82,6 +84,7 @@ class BackendConnection(ABC):
 
     secrets: frozenset[str] = frozenset()  # All that the backend is given. Set by `prepare`.
     share: Share  # Who pays for the time and memory that its messages take.
+    is_shared = False  # Whether it serves more than one identity.
     address: str | None = None  # For the log. Set once it has been opened.
 
     # Bytes since the start: those given to `send`, and those that the backend may have read.
@@ -94,19 +97,34 @@ class BackendConnection(ABC):
         """Whether the gateway itself has stopped reading. Silence then shows nothing."""
         return False
 
-    async def denial_since(self, moment: float) -> str | None:
-        """Its last denial since then, on the performance counter, in words for a caller."""
-        return None
+    async def refused_since(self, moment: float) -> list[str]:
+        """The hosts that it was refused since then, on the performance counter. Newest first."""
+        return []
+
+    async def denial(self, began: float, error: bytes = b"") -> str | None:
+        """Say what the backend was refused during something that has failed, or just before.
+
+        A browser also calls hosts of its own, so those that the error mentions come first.
+        """
+        if not (targets := await self.refused_since(began - JUST_BEFORE_SECONDS)):
+            return None
+        if self.is_shared:  # The hosts may be another caller's.
+            return DENIAL
+        text = error[:LONGEST_SEARCHED].decode(errors="replace").replace("127.0.0.1", "localhost")
+        targets.sort(key=lambda each: each not in text and each.rsplit(":", 1)[0] not in text)
+        return f"{DENIAL} to {', '.join(targets[:MOST_NAMED])}"
 
     async def explained(self, failure: Reply | Refused, began: float) -> Reply | Refused:
         """Add to a call's error that the backend has just been refused a connection, if it has."""
-        if not (denial := await self.denial_since(began - JUST_BEFORE_SECONDS)):
+        content = b""
+        if isinstance(failure, Reply):
+            content = encode(failure.result.get("content", []) if failure.result else failure.error)
+        if not (denial := await self.denial(began, content)):
             return failure
         note = f"Note: {denial}. `mtlsgw status` shows the gateway's operator how to allow it."
         if isinstance(failure, Refused):
-            failure.message += "" if denial in failure.message else f" {note}"
+            failure.message += "" if DENIAL in failure.message else f" {note}"
         elif failure.result is not None:
-            content = encode(failure.result.get("content", [])).strip()
             if content.startswith(b"["):  # It may be large, so it is not parsed.
                 before = content[:-1].rstrip()
                 added = encode({"type": "text", "text": note})

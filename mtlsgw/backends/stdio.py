@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import msgspec
 import trio
 
-from mtlsgw.backends.connection import JUST_BEFORE_SECONDS, BackendConnection, Receiver
+from mtlsgw.backends.connection import BackendConnection, Receiver
 from mtlsgw.backends.mailbox import Mailbox
 from mtlsgw.backends.parsing import is_reply
 from mtlsgw.egress.network import ChildNetwork
@@ -57,6 +57,7 @@ class StdioConnection(BackendConnection):
     async def prepare(self) -> None:
         self._plan = await self._launcher.plan(self._config, self._backend, self._caller)
         self.secrets = self._plan.secrets
+        self.is_shared = self._config.settings.backends[self._backend].shared
 
     async def is_current(self, config: Config) -> bool:
         plan = await self._launcher.plan(config, self._backend, self._caller, wait=False)
@@ -83,12 +84,8 @@ class StdioConnection(BackendConnection):
     def is_behind(self) -> bool:
         return self._stdout is not None and self._stdout.is_behind
 
-    async def denial_since(self, moment: float) -> str | None:
-        if not (denial := self._network and await self._network.denial_since(moment)):
-            return None
-        if self._config.settings.backends[self._backend].shared:  # It may be another caller's.
-            return "the sandbox has just refused it a connection"
-        return f"the sandbox has just refused it a connection to {denial.target}"
+    async def refused_since(self, moment: float) -> list[str]:
+        return await self._network.refused_since(moment) if self._network else []
 
     async def _pump(self, process: Process, receiver: Receiver) -> None:
         """Move lines until the process ends, or closes its input or output."""
@@ -124,7 +121,7 @@ class StdioConnection(BackendConnection):
         why = "it closed its input or output"
         with trio.move_on_after(0.01):
             why = _describe_exit(await process.wait())
-        if denial := await self.denial_since(time.perf_counter() - JUST_BEFORE_SECONDS):
+        if denial := await self.denial(time.perf_counter()):
             why += f" ({denial})"
         receiver.on_closed(self._launcher.monitor.why_ended(process) or why)
 

@@ -25,9 +25,11 @@ from mtlsgw.daemon.loading import (
     token_port,
 )
 from mtlsgw.daemon.state import SERVICE_STATE, STORE, enter_state, store_has_gone_back
+from mtlsgw.egress.denials import describe
 from mtlsgw.identity.trust import Trust
 from mtlsgw.packages.spec import fetches_at_each_start
 from mtlsgw.policy.lint import delegate_warnings
+from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox.advice import as_advice, check_backend, how_children_are_bounded, proposed_lines
 from mtlsgw.settings.documents import ConfigError
@@ -52,6 +54,7 @@ class Findings:
     held: list[str] = field(default_factory=list)  # Tools whose calls may need approval.
     # By backend: the keys of its `sandbox` that probably lack something, with their new values.
     proposals: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    denials: dict[str, list[Json]] = field(default_factory=dict)  # By backend, as in the status.
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -182,5 +185,10 @@ async def _check_backends(
         if lines := proposed_lines(config, name, failures.get(name, "")):
             findings.proposals[name] = lines
             findings.warnings.append(f"backend {name}: {as_advice(lines)}")
+    supervisor.denials.load(config.settings.state_dir)
+    for name, backend in startable.items():
+        if denials := supervisor.denials.recent(name, backend):
+            findings.denials[name] = denials
+            findings.warnings += (f"backend {name} {describe(each)}" for each in denials)
     findings.backends = {c.backend: len(c.advertised.tools) for c in supervisor.catalogs()}
     return supervisor

@@ -6,7 +6,6 @@ the next use starts another.
 """
 
 import logging
-import math
 import os
 import select
 import socket
@@ -29,6 +28,7 @@ RELAY = (sys.executable, "-P", "-c", "from mtlsgw.egress.relay import main; main
 RETRY_SECONDS = 1
 FLUSH_SECONDS = 2  # Enough for the relay to start.
 LONGEST_REPORT = 4096
+MOST_REMEMBERED = 32
 
 
 class RelayProcess:
@@ -102,7 +102,7 @@ class ChildNetwork:
         self._attached, self._flushed = trio.Event(), trio.Event()
         self._flushing = trio.Lock()
         self._scope, self._ended = trio.CancelScope(), trio.Event()
-        self._last: tuple[float, NetworkDenial | None] = -math.inf, None
+        self._refused: dict[str, float] = {}  # When each host last was. Oldest first.
 
     def start(self) -> None:
         with self._handover[0] as ours, self._handover[1]:
@@ -120,8 +120,8 @@ class ChildNetwork:
         while self._sockets:
             os.close(self._sockets.pop())
 
-    async def denial_since(self, moment: float) -> NetworkDenial | None:
-        """The newest denial, unless it came before `moment` on the performance counter."""
+    async def refused_since(self, moment: float) -> list[str]:
+        """The hosts that it was refused since then, on the performance counter. Newest first."""
         with trio.move_on_after(FLUSH_SECONDS), suppress(OSError, trio.ClosedResourceError):
             if self._is_in_use():
                 await self._attached.wait()
@@ -130,7 +130,7 @@ class ChildNetwork:
                     self._flushed = trio.Event()
                     await self._channel.send(FLUSH)
                     await self._flushed.wait()
-        return self._last[1] if self._last[0] >= moment else None
+        return [target for target, when in reversed(self._refused.items()) if when >= moment]
 
     def _is_in_use(self) -> bool:
         waiting = select.poll()
@@ -169,9 +169,15 @@ class ChildNetwork:
                     if message == FLUSH:
                         self._flushed.set()
                     else:
-                        denial = msgspec.json.decode(message, type=NetworkDenial)
-                        self._last = time.perf_counter(), self._on_denial(denial)
+                        self._note(msgspec.json.decode(message, type=NetworkDenial))
             finally:
                 self._channel, self._attached = None, trio.Event()
                 self._flushed.set()
         raise ConnectionError("the relay has ended")
+
+    def _note(self, denial: NetworkDenial) -> None:
+        target = self._on_denial(denial).target
+        self._refused.pop(target, None)
+        self._refused[target] = time.perf_counter()
+        if len(self._refused) > MOST_REMEMBERED:
+            del self._refused[next(iter(self._refused))]

@@ -21,10 +21,15 @@ import msgspec
 import trio
 
 from mtlsgw.egress.messages import Attachment
-from mtlsgw.egress.named import hosts_in
 from mtlsgw.egress.policy import installer_policy
 from mtlsgw.packages.pins import Files, Release, digest
-from mtlsgw.packages.registry import RegistrySettings, paths_in, registry_settings, without_logins
+from mtlsgw.packages.registry import (
+    RegistrySettings,
+    paths_in,
+    registry_hosts,
+    registry_settings,
+    without_logins,
+)
 from mtlsgw.packages.spec import PackageSpec, without_login
 from mtlsgw.sandbox import paths
 from mtlsgw.sandbox.homes import remove_tree
@@ -240,13 +245,9 @@ class PackageInstaller:
 
 
 def _network(own: Attachment, program: str, settings: RegistrySettings) -> Attachment:
-    """The backend's hosts, and the registries in the installer's settings and in the system's."""
-    system = [Path("/etc/npmrc"), Path("/etc/uv/uv.toml"), Path(program).parents[1] / "etc/npmrc"]
-    texts = [*settings.files.values()]
-    texts += [file.read_text(errors="replace") for file in system if os.access(file, os.R_OK)]
-    lines = [("", line) for text in texts for line in text.splitlines()]
-    named = hosts_in([*settings.env.items(), *lines])
-    return Attachment(installer_policy([*own.policy.rules, *named]), own.proxies)
+    """The backend's own hosts, and the installer's."""
+    rules = [*own.policy.rules, *registry_hosts(settings, program)]
+    return Attachment(installer_policy(rules), own.proxies)
 
 
 def trusted_cwd(plan: LaunchPlan) -> Path | None:

@@ -15,10 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from mtlsgw.egress.named import hosts_in
 from mtlsgw.packages.spec import PackageSpec
+from mtlsgw.settings.hosts import HostRule
 from pki.errors import UserError
 
 LOGIN = re.compile(r"_auth|_password|keyfile|\botp\b|://[^/\s]*@", re.IGNORECASE)
+NPM_GLOBAL = re.compile(r"(?im)^\s*(?:npm_config_)?(prefix|globalconfig)\s*=\s*(/.*\S)")
 # uv's variables that name the host's own folders, or that have nothing to do with installing.
 UV_OWN = re.compile(r"UV_(\w*_DIR|LINK_MODE|ENV_FILE|NO_CACHE|PUBLISH_\w+)")
 LOCAL_PATH = re.compile(r"""(?:^|[\s=,"'@]|file://)(/[^/\s,"'#][^\s,"'#]*)""")
@@ -73,9 +76,29 @@ def paths_in(settings: RegistrySettings, spec: PackageSpec) -> set[Path]:
     lines = [line for text in files for line in text.splitlines()]
     lines += [*(f"{name}={value}" for name, value in settings.env.items()), *spec.options]
     wanted = [line for line in (*lines, *spec.packages) if not NOT_FOR_INSTALLER.match(line)]
+    wanted += _global_npmrcs(settings)
     return {Path(unquote(path)) for line in wanted for path in LOCAL_PATH.findall(line)} | {
         Path(value) for line in wanted if os.path.isabs(value := line.rpartition("=")[2].strip())
     }
+
+
+def registry_hosts(settings: RegistrySettings, program: str) -> list[HostRule]:
+    """The hosts in an installer's settings, and in the system's files that it reads by itself."""
+    files = ["/etc/uv/uv.toml", "/etc/npmrc", f"{Path(program).parent.parent}/etc/npmrc"]
+    files += _global_npmrcs(settings)
+    texts = [_as_text(settings), *(_read(file) for file in files if os.access(file, os.R_OK))]
+    lines = [line.strip() for text in texts for line in text.splitlines()]
+    return hosts_in(("", line) for line in lines if not line.startswith(("#", ";")))
+
+
+def _global_npmrcs(settings: RegistrySettings) -> list[str]:
+    found = NPM_GLOBAL.findall(_as_text(settings))
+    return [f"{path}/etc/npmrc" if key.lower() == "prefix" else path for key, path in found]
+
+
+def _as_text(settings: RegistrySettings) -> str:
+    variables = (f"{name}={value}" for name, value in settings.env.items())
+    return "\n".join([*variables, *settings.files.values()])
 
 
 def _for_npm(variables: Mapping[str, str], cwd: Path | None) -> RegistrySettings:

@@ -77,7 +77,7 @@ class Child:
 
     async def denials(self):
         for network in self.site.launcher.networks.values():
-            await network.denial_since(0)
+            await network.refused_since(0)
         found = self.site.launcher.denials.recent("b", self.site.config.settings.backends["b"])
         return {each["target"]: each["allow"] or each["why"] for each in found}
 

@@ -1,14 +1,18 @@
 """How denials are told, by the real daemon. Children connect only to the test's own listener."""
 
+import json
 import socket
 import sys
 
+import msgspec
 import pytest
 import yaml
 
+from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.egress import denials
 from mtlsgw.egress.denials import DenialLog
 from mtlsgw.egress.messages import NetworkDenial
+from mtlsgw.protocol.messages import Reply
 from mtlsgw.sandbox import host, kernel
 from mtlsgw.sandbox.advice import check_backend
 from mtlsgw.settings.backend import Backend
@@ -65,11 +69,24 @@ def test_a_denial_is_audited_shown_and_told_to_the_caller(gateway, port):
     line = f'hosts: ["default", "{target}"]'
     assert line in gateway.run("status", identity=admin.identity).stdout
     assert target in admin.http.get("/console/status").text
+    assert line in (checked := gateway.run("check")).stdout + checked.stderr
 
     assert gateway.reload(backends={"b": backend | {"sandbox": yaml.safe_load(line)}})
     assert not gateway.client("bob").call("get", port=port, how="result").result["isError"]
     assert "was refused" not in gateway.run("status", identity=admin.identity).stdout
     assert target not in (checked := gateway.run("check")).stdout + checked.stderr
+
+
+@pytest.mark.parametrize("content", [b"[ ]", b'[{"type": "text", "text": "at 127.0.0.1:9"} ]'])
+async def test_a_note_first_names_the_host_that_the_error_mentions(content):
+    class Browser(StdioConnection):
+        async def refused_since(self, moment):
+            return ["a.example", "b.example", "c.example:443", "localhost:9"]
+
+    reply = Reply(result={"content": msgspec.Raw(content), "isError": True})
+    await Browser(None, None, "b", None).explained(reply, 0)
+    note = json.loads(bytes(reply.result["content"]))[-1]["text"]
+    assert f"to {'localhost:9, ' * (b'9' in content)}a.example, b.example" in note
 
 
 def test_a_flood_of_denials_takes_few_records_and_hides_nobody_elses():

@@ -5,11 +5,13 @@ is Python for `probe.py`. A refused row must be harmless, and must work with `sa
 nothing but the sandbox is what refuses it. To add rows, add a function to TABLES.
 """
 
+import os
 from dataclasses import dataclass
 
 from tests.sandbox.site import reading
 
 REFUSALS = {"EACCES", "ENOENT", "EPERM", "EROFS", "ESRCH", "EXDEV", "ENOSYS"}
+REFUSALS |= {"ECONNREFUSED", "ECONNRESET", "EPIPE"}
 # Makes the files of a Host, as the gateway's user, in the working folder.
 PREPARE = """
 mkdir -p backup cloud/.aws reference other people/bob
@@ -35,6 +37,27 @@ with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as c
     server.listen()
     client.connect(path)
 """
+# Loopback addresses that no other test uses. The backend's settings name the first, at one port.
+NAMED, UNNAMED = (f"127.{n}.{os.getpid() >> 8 & 255}.{os.getpid() & 255}" for n in (77, 78))
+NAMED_PORT, OTHER_PORT = 15432, 19090
+# For the backend that has no sandbox. Each server greets.
+SERVE = f"""
+import socketserver, threading
+def greet(request, peer, _):
+    request[1].sendto(b"hello", peer) if type(request) is tuple else request.send(b"hello")
+servers = [socketserver.UDPServer(({NAMED!r}, {NAMED_PORT}), greet)]
+for address in ({NAMED!r}, {UNNAMED!r}):
+    for port in ({NAMED_PORT}, {OTHER_PORT}):
+        servers += [socketserver.ThreadingTCPServer((address, port), greet, False)]
+        servers[-1].allow_reuse_address = True
+        servers[-1].server_bind(), servers[-1].server_activate()
+for server in servers:
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+"""
+OWN_LOOPBACK = """
+with socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(("localhost", server.getsockname()[1])).close()
+"""
 
 
 @dataclass(frozen=True)
@@ -56,6 +79,7 @@ def settings(command, files):
         "other": {"command": command, "sandbox": {"write": [f"{files}/other"]}, "prefix": "other_"},
         "open": {"command": command, "sandbox": "off", "prefix": "open_"},
     }
+    backends["b"]["env"] = {"DATABASE_URL": f"postgres://{NAMED}:{NAMED_PORT}/app"}
     return {"backends": backends, "limits": {"rate": "1000/s"}}
 
 
@@ -103,12 +127,28 @@ def processes(host):
     yield "import threading; threading.Thread(target=int).start()", True
 
 
-TABLES = [files, processes]
+def greeted(address, port, kind="SOCK_STREAM"):
+    connect = f"s = socket.socket(type=socket.{kind}); s.connect(({address!r}, {port}))"
+    return f"{connect}; s.send(b''); assert s.recv(9)"
+
+
+def network(host):
+    """tests/egress has the rows that need names, and addresses other than loopback."""
+    yield greeted(NAMED, NAMED_PORT), True
+    yield OWN_LOOPBACK, True
+    yield greeted(NAMED, OTHER_PORT), False
+    yield greeted(UNNAMED, NAMED_PORT), False
+    yield greeted(UNNAMED, OTHER_PORT), False
+    yield greeted(NAMED, NAMED_PORT, "SOCK_DGRAM"), False
+
+
+TABLES = [files, processes, network]
 
 
 def faults(call, host):
     """The rows that go wrong. `call` takes a tool's name and code, and returns the outcome."""
     found = []
+    assert call("open_run", SERVE) == "ok"
     for code, allowed in (row for table in TABLES for row in table(host)):
         outcome = call("b_run", code)
         if not (outcome == "ok" if allowed else outcome in REFUSALS):
