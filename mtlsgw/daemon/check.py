@@ -31,6 +31,7 @@ from mtlsgw.packages.spec import fetches_at_each_start
 from mtlsgw.policy.lint import delegate_warnings
 from mtlsgw.protocol.messages import Json
 from mtlsgw.protocol.refusals import Refused
+from mtlsgw.sandbox import host
 from mtlsgw.sandbox.advice import as_advice, check_backend, how_children_are_bounded, proposed_lines
 from mtlsgw.settings.documents import ConfigError
 from mtlsgw.settings.model import Config, Settings
@@ -113,6 +114,7 @@ def _check_host(config: Config, findings: Findings) -> None:
     if audit.exists() and not os.access(audit, os.W_OK):
         findings.errors.append(f"cannot write to {audit}; give it to the owner of its folder")
     findings.errors += exposure.readable_keys(config)
+    findings.warnings += host.shortcomings(settings.backends.values())
     if settings.backends and (lacking := how_children_are_bounded(config)):
         findings.notes.append(lacking)
     for_service = config.path.parent == SERVICE_CONFIG_FOLDER

@@ -136,15 +136,17 @@ def build_root(root: dict[str, Any]) -> None:
         write("." + path, b"")
     for path, target in root["links"].items():  # Last, so that none of the above follows one.
         os.symlink(target, "." + path)
+    bare = call("syscall", OPEN_TREE, top, b"", OPEN_TREE_CLONE | AT_EMPTY_PATH)  # Stays writable.
     restrict_mount(top, READ_ONLY)
-    os.close(top)
-    os.close(context)
-    for each in root["binds"]:
-        bind(*each)
+    for source, target, inode, writable in root["binds"]:
+        if not bind(source, target, inode, writable) and target in root["files"]:
+            os.unlink("." + target, dir_fd=bare)  # Or the child would take the file to be empty.
+    for opened in (bare, top, context):
+        os.close(opened)
 
 
-def bind(source: str, target: str, inode: tuple[int, int], writable: bool) -> None:
-    """Show a file or folder in the new root, unless it has gone or been replaced by a link."""
+def bind(source: str, target: str, inode: tuple[int, int], writable: bool) -> bool:
+    """Show a file or folder in the new root, unless it has gone or been replaced meanwhile."""
     opened = []
     try:
         for path in (source, "." + target):
@@ -157,8 +159,10 @@ def bind(source: str, target: str, inode: tuple[int, int], writable: bool) -> No
             opened.append(tree := call("syscall", OPEN_TREE, opened[0], b"", whole))
             restrict_mount(tree, NO_SUID if writable else NO_SUID | READ_ONLY)
             call("syscall", MOVE_MOUNT, tree, b"", opened[1], b"", FROM_DESCRIPTOR | TO_DESCRIPTOR)
-    except FileNotFoundError:
-        return
+            return True
+        return False
+    except (FileNotFoundError, NotADirectoryError):
+        return False
     except OSError as error:
         raise OSError(error.errno, f"{source}: {error.strerror}") from None
     finally:

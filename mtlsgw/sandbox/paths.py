@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from glob import glob
@@ -47,7 +47,18 @@ IN_ETC = (
     *("nsswitch.conf", "passwd", "group", "os-release", "lsb-release", "debian_version"),
     *("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "alternatives", "mtab"),
     *("localtime", "timezone", "locale.alias", "mime.types", "magic", "terminfo", "fonts"),
-    *("gitconfig", "npmrc", "pip.conf", "uv", "chromium", "chromium.d", "perl", "php"),
+    *(
+        "gitconfig",
+        "npmrc",
+        "pip.conf",
+        "uv",
+        "xdg/pip",
+        "xdg/uv",
+        "chromium",
+        "chromium.d",
+        "perl",
+        "php",
+    ),
     *("ssh/ssh_config", "ssh/ssh_known_hosts"),
 )
 VERSIONED_IN_ETC = ("python3*", "java*", "ImageMagick*", "ld-musl-*")
@@ -71,9 +82,20 @@ GENERAL = (
     "/var/lib",
     "/var/tmp",
 )
-GENERAL_IN_HOME = ("", ".local", ".config", "Desktop", "Documents", "Downloads")
-# Each names parts of a program's installation.
-LIBRARY_VARIABLES = ("PYTHONPATH", "NODE_PATH", "LD_LIBRARY_PATH", "CLASSPATH", "UV_PYTHON")
+GENERAL_IN_HOME = (".local", ".config", "Desktop", "Documents", "Downloads")
+# Each names parts of a program's installation. Without its settings, an installer would ask the
+# public registry for a private package.
+LIBRARY_VARIABLES = (
+    "PYTHONPATH",
+    "NODE_PATH",
+    "LD_LIBRARY_PATH",
+    "CLASSPATH",
+    "UV_PYTHON",
+    "UV_CONFIG_FILE",
+    "PIP_CONFIG_FILE",
+    "NPM_CONFIG_USERCONFIG",
+    "NPM_CONFIG_GLOBALCONFIG",
+)
 # A certificate or a token in one of these does not make it a folder of secrets.
 PUBLIC = ("/", "/etc", "/etc/ssl", "/run", "/tmp", *SYSTEM)
 # Where programs keep their user's keys and tokens: in the home, and in its folder of settings.
@@ -89,7 +111,8 @@ LOGINS_IN_SETTINGS = ("gcloud", "gh", "google-chrome", "chromium", "Claude", "Co
 
 SOURCE_ROOT = Path(__file__).resolve().parents[2]
 OWN_PACKAGES = (SOURCE_ROOT / "mtlsgw", SOURCE_ROOT / "pki")
-BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
+GLOBAL_NPMRC = "etc/npmrc"  # In npm's prefix.
+BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg", GLOBAL_NPMRC)
 # More of a prefix that belongs to one installation: Python's, Node's, conda's, Homebrew's, a JDK.
 IN_OWN_PREFIX = (
     *("share", "include", "etc", "ssl", "conda-meta", "Cellar", "opt"),
@@ -113,6 +136,7 @@ class SandboxAccess:
     read: tuple[Path, ...]
     write: tuple[Path, ...]
     named: tuple[Path, ...]  # Its `cwd`, and the words of its command that may be paths.
+    libraries: tuple[Path, ...] = ()  # See `named_in`.
     create: tuple[Path, ...]  # Folders to make if they are missing.
     connect: tuple[int, ...] | None  # TCP ports. None allows all.
     unix_sockets: bool
@@ -232,9 +256,19 @@ def system_files() -> Iterator[Path]:
 
 
 def is_general(folder: Path) -> bool:
-    """Whether a folder holds all kinds of things, as the home does."""
-    home = real(os.path.expanduser("~"))
-    return str(folder) in GENERAL or folder in (home / name for name in GENERAL_IN_HOME)
+    """Whether a folder holds all kinds of things, as a home does."""
+    home = folder.parent if folder.name in GENERAL_IN_HOME else folder
+    is_home = home.parent == Path("/home") or home in (Path("/root"), real(os.path.expanduser("~")))
+    return is_home or str(folder) in GENERAL
+
+
+def named_in(env: Mapping[str, str]) -> Iterator[Path]:
+    """Yield the certificates and parts of an installation that these variables name."""
+    for name, value in env.items():
+        if name.upper() in (*CERTIFICATE_VARIABLES, *LIBRARY_VARIABLES):
+            yield from map(Path, filter(os.path.isabs, value.split(os.pathsep)))
+        elif name.upper() == "NPM_CONFIG_PREFIX" and os.path.isabs(value):
+            yield Path(value, GLOBAL_NPMRC)
 
 
 def is_program(path: Path) -> bool:
@@ -288,7 +322,7 @@ def _with_siblings(folder: Path) -> Iterator[Path]:
     yield folder
     if folder.name == "bin":
         more = () if is_general(real(folder.parent)) else IN_OWN_PREFIX
-        yield from (folder.with_name(name) for name in (*BESIDE_BIN, *more))
+        yield from (folder.parent / name for name in (*BESIDE_BIN, *more))
     elif folder.name == "shims":  # A version manager's.
         yield folder.parent
 

@@ -6,7 +6,7 @@ becomes part of a path or an argument must be one safe path segment, or the call
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -136,10 +136,15 @@ class Planner:
             read=tuple(self.path(text) for text in box.read if not paths.in_home(text)),
             write=tuple(self.path(text) for text in box.write if not paths.in_home(text)),
             named=(self.cwd(), *self._named(self.settings.command[1:])),
+            libraries=tuple(self._libraries()),
             create=tuple(self.path(t) for t in folders if is_personal(t) or paths.in_home(t)),
             connect=box.connect,
             unix_sockets=box.unix_sockets,
         )
+
+    def _libraries(self) -> Iterator[Path]:
+        """Templates are left as they are, so that no caller's value can make a path readable."""
+        return paths.named_in({**base_environment(self.home), **self.settings.env})
 
     def _named(self, words: Sequence[str]) -> list[Path]:
         """The words of the command that may be paths. A caller's value alone never counts."""

@@ -24,7 +24,7 @@ the gaps that remain on older kernels.
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -140,7 +140,7 @@ class Rules:
         for folder in access.create:
             self._create(self._require(folder), (home, scratch))
         read, write = (list(map(self._require, each)) for each in (access.read, access.write))
-        words = [*access.named, *_named_in(env)]
+        words = [*access.named, *access.libraries]
         named = self._resolved(words)
         trusted = [path for path in named if not within(path, access.unsafe)]
         scripts = self._implied(file for path in trusted for file in paths.script_files(path))
@@ -289,12 +289,6 @@ def _needs(programs: list[Path], search_path: str, unsafe: frozenset[Path]) -> I
         yield from paths.program_files(program, search_path, unsafe)
     for folder in filter(os.path.isabs, search_path.split(os.pathsep)):
         yield from paths.installation(Path(folder), unsafe)
-
-
-def _named_in(env: Mapping[str, str]) -> list[Path]:
-    """The certificates and libraries that a child's environment names."""
-    values = (env.get(name, "") for name in paths.CERTIFICATE_VARIABLES + paths.LIBRARY_VARIABLES)
-    return [Path(part) for value in values for part in value.split(os.pathsep) if part[:1] == "/"]
 
 
 def _entries(folder: Path) -> list[str]:

@@ -272,7 +272,11 @@ def test_data_that_a_launcher_kept_in_its_cache_survives(gateway, registry, comm
     """`install: off` runs the launcher in each home, as 0.1.0 did."""
     env = {"npm_config_registry": f"{registry.url}/npm/", "UV_PYTHON": os.environ["UV_PYTHON"]}
     env["npm_config_" + registry.url.removeprefix("http:") + "/npm/:_authToken"] = TOKEN
-    env["UV_DEFAULT_INDEX"] = registry.url.replace("//", f"//me:{TOKEN}@") + "/simple"
+    env["UV_DEFAULT_INDEX"] = "{{secret:index}}"
+    gateway.configure(backends={"b": {"command": command, "env": env}})
+    index = registry.url.replace("//", f"//me:{TOKEN}@") + "/simple"
+    assert gateway.run("secrets", "set", "index", input=index).returncode == 0
+    assert gateway.run("secrets", "grant", "index", "b").returncode == 0
     people = {
         "alice": start(gateway, command, install="off", env=env),
         "bob": gateway.client("bob"),

@@ -89,4 +89,6 @@ def test_where_namespaces_are_forbidden_landlock_holds_and_the_operator_is_told(
         gateway.start(backends={"b": {"command": PROBE}})
         code = reading(put(tmp_path / "notes"))
         assert gateway.client("alice").call("run", code=code).json == DENIED
-    assert "the sandbox is weaker" in gateway.log and "allow user namespaces" in gateway.log
+        checked = gateway.run("check")
+    for text in (gateway.log, checked.stdout + checked.stderr):
+        assert "the sandbox is weaker" in text and "allow user namespaces" in text

@@ -3,13 +3,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from mtlsgw.protocol.refusals import Refused
 from mtlsgw.sandbox import host, paths, rules
 from mtlsgw.sandbox.advice import check_backend, proposed_lines
-from tests.sandbox.site import DENIED, PROBE, put, reading
+from tests.sandbox.site import DENIED, HIDDEN, PROBE, put, reading
 from tests.sandbox.table import OWN_SOCKET, REFUSALS, UNSHARE
 
 
@@ -313,3 +314,29 @@ async def test_the_whole_disk_can_be_named_and_the_keys_stay_hidden(site, hidden
         assert await run(reading(notes)) == "ok"
         for path in (site.key, site.config.path, site.state / "keys" / "master.key"):
             assert await run(reading(path)) == hidden
+
+
+async def test_a_variable_opens_a_library_only_if_the_operator_wrote_it(site):
+    files = [put(site.root / name / "file") for name in ("library", "private")]
+    site.configure(env={"NODE_PATH": str(files[0].parent), "CLASSPATH": "{{cert:name}}"})
+    async with site.probe(str(files[1].parent)) as run:
+        assert await run("result = os.environ['CLASSPATH']") == str(files[1].parent)
+        assert [await run(reading(file)) for file in files] == ["ok", HIDDEN]
+
+
+async def test_a_file_that_is_replaced_during_a_start_does_not_look_empty(site, monkeypatch):
+    def replacing(self, spec):
+        put(site.root / "new").replace(file)
+        return apply(self, spec)
+
+    file, apply = put(site.root / "file"), rules.Rules.apply
+    monkeypatch.setattr(rules.Rules, "apply", replacing)
+    site.configure(sandbox={"read": [str(file)]})
+    async with site.probe() as run:
+        assert await run(reading(file)) == HIDDEN
+
+
+def test_anothers_home_is_no_installation():
+    homes = ("/home/ada", "/home/ada/.local", "/root/Downloads")
+    assert all(paths.is_general(Path(folder)) for folder in homes)
+    assert not paths.is_general(Path("/home/ada/server"))
