@@ -27,7 +27,7 @@ class Sandbox(Section, frozen=True):
     # If the kernel cannot restrict Unix sockets by path, allow all of them instead of none.
     unix_sockets: bool = False
     home_size: Size = Size(4 * GIB)  # For each home, with its child's temporary files.
-    # For each child, with all that it starts. Chromium with a few pages takes a quarter of these.
+    # For each child, with all that it starts. Chromium with one page takes under an eighth.
     memory: Size = Size(4 * GIB)
     processes: Annotated[int, Meta(ge=8, le=2**21)] = 1024  # Threads count too.
 
