@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 EVENT = "network_denied"
 RECENT_SECONDS = 24 * 3600
+SHORTEST_SECRET = 6  # A shorter one is part of too many names.
 MOST_KEPT = 10  # Hosts, for each backend.
 # Records a minute: for one identity at one backend, and in all. A repeat gets none.
 RECORDS_FOR_EACH, RECORDS_IN_ALL = 20, 600
@@ -54,7 +55,8 @@ class DenialLog:
         self, backend: str, identity: str | None, secrets: Collection[str], denial: NetworkDenial
     ) -> NetworkDenial:
         """Returns the denial as it may be shown. A child may have put a secret into a name."""
-        if any(secret.strip().lower() in denial.host for secret in secrets if secret.strip()):
+        hidden = (secret.strip().lower() for secret in secrets)
+        if any(each in denial.host for each in hidden if len(each) >= SHORTEST_SECRET):
             denial = NetworkDenial("[redacted]", denial.port, denial.why)
         self._keep(backend, _Seen(denial, identity, time.time(), 1))
         whose, key = (backend, identity), (backend, identity, denial.target)
@@ -84,11 +86,11 @@ class DenialLog:
                 "identity": each.identity,
                 "time": each.time,
                 "count": each.count,
-                "allow": each.denial.entry and _line(box, each.denial.entry),
+                "allow": entry and _line(box, entry),
             }
             for each in reversed(self._seen[backend].values())
             if each.time > time.time() - RECENT_SECONDS
-            if each.denial.entry not in (box.hosts or ())
+            if (entry := _entry(box, each.denial)) not in (box.hosts or ())
         ]
 
     def load(self, state_dir: Path) -> None:
@@ -111,6 +113,12 @@ def describe(denial: Json) -> str:
     whose = f" for {denial['identity']}" if denial["identity"] else ""
     allow = denial["allow"] and f". To allow it, write under `sandbox`: {denial['allow']}"
     return f"was refused {denial['target']}{whose}: {denial['why']}{allow or ''}"
+
+
+def _entry(box: Sandbox, denial: NetworkDenial) -> str | None:
+    """With `connect: []`, an entry that has no port would allow nothing."""
+    needs_port = denial.entry and denial.port is None and box.connect == ()
+    return f"{denial.entry}:443" if needs_port else denial.entry
 
 
 def _line(box: Sandbox, entry: str) -> str:

@@ -5,6 +5,7 @@ the relay, which runs only while it has such a child. If the relay dies, its con
 the next use starts another.
 """
 
+import errno
 import logging
 import os
 import select
@@ -107,7 +108,14 @@ class ChildNetwork:
     def start(self) -> None:
         with self._handover[0] as ours, self._handover[1]:
             ours.setblocking(False)
-            self._sockets = socket.recv_fds(ours, 1, MOST_DESCRIPTORS)[1]
+            _, sockets, flags, _ = socket.recv_fds(ours, 1, MOST_DESCRIPTORS)
+        for each in sockets:
+            os.set_inheritable(each, False)
+        if flags & socket.MSG_CTRUNC or not sockets:
+            for each in sockets:
+                os.close(each)
+            raise OSError(errno.EMFILE, "the gateway cannot take the sockets of its network")
+        self._sockets = sockets
         trio.lowlevel.spawn_system_task(self._run)
 
     async def aclose(self) -> None:

@@ -18,6 +18,7 @@ from mtlsgw.settings.hosts import ANY, DEFAULT, HostRule, is_name, parse_host
 
 WEB_PORTS = (80, 443)
 GIT_PORTS = (22, 9418)
+INNER_DOMAINS = (".localhost", ".local", ".localdomain", ".internal", ".arpa")  # Never public.
 EVERYWHERE = (ANY, "0.0.0.0/0", "::/0")
 
 
@@ -54,7 +55,9 @@ class NetworkPolicy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def allows_unresolved(self, name: str, port: int) -> bool:
         """Whether a proxy may be asked for a name that only the proxy can resolve."""
         hosts = [rule.host for rule in self.rules if rule.port == port]
-        return name in hosts or ("." in name and any(_matches(host, name) for host in hosts))
+        if "." not in name or name.endswith(INNER_DOMAINS):
+            hosts = [host for host in hosts if host != ANY]
+        return any(_matches(host, name) for host in hosts)
 
 
 def _matches(host: str, name: str) -> bool:

@@ -4,13 +4,16 @@ import base64
 import os
 import shutil
 from contextlib import asynccontextmanager
+from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 import pytest
 import trio
 import yaml
 
-from mtlsgw.egress import relay
+from mtlsgw.egress import dns, names, relay
+from mtlsgw.sandbox import launch
 from tests.egress.world import (
     METADATA,
     OWN_PUBLIC,
@@ -22,7 +25,7 @@ from tests.egress.world import (
     World,
 )
 from tests.sandbox.conftest import site  # noqa: F401
-from tests.sandbox.site import PROBE
+from tests.sandbox.site import PROBE, put
 from tests.support.gateway import eventually
 
 UNKNOWN, REFUSED = "unknown", "refused"
@@ -103,8 +106,8 @@ async def test_by_default_a_child_reaches_the_public_web(child):
 
 
 async def test_by_default_nothing_else_is_reached_however_it_is_named(child, world):
-    names = ["db.internal", "pinned.internal", "localhost", "db"]
-    names += [f"{n}.example" for n in ("inner6", "loop", "zero", "mapped", "own", "metadata")]
+    hosts = ["db.internal", "pinned.internal", "localhost", "db"]
+    hosts += [f"{n}.example" for n in ("inner6", "loop", "zero", "mapped", "own", "metadata")]
     addresses = [
         PRIVATE,
         PRIVATE_6,
@@ -117,7 +120,7 @@ async def test_by_default_nothing_else_is_reached_however_it_is_named(child, wor
     ]
     addresses += ["0.0.0.0", f"::ffff:{PRIVATE}", "2130706433"]
     async with child() as it:
-        await it.gets({(host, port): REFUSED for host in names + addresses for port in (80, 9090)})
+        await it.gets({(host, port): REFUSED for host in hosts + addresses for port in (80, 9090)})
         assert await it.get("web.example", 9090) == REFUSED
     assert world.reached == []
 
@@ -246,6 +249,25 @@ async def test_each_denial_has_the_line_that_allows_it(child, hosts):
             assert await it.get("six.example") == PUBLIC_6
 
 
+async def test_the_line_also_works_where_no_port_was_allowed(child):
+    async with child(connect=[]) as it:
+        assert await it.get("web.example") == UNKNOWN
+        (line,) = (await it.denials()).values()
+    async with child(connect=[], **yaml.safe_load(line)) as it:
+        assert await it.get("web.example") == PUBLIC
+
+
+async def test_it_works_where_ipv6_is_turned_off(child, tmp_path, monkeypatch):
+    turn_off = "os.system('echo 1 >/proc/sys/net/ipv6/conf/lo/disable_ipv6')"
+    changed = f"import os; {turn_off}\n{Path(launch.INSIDE).read_text()}"
+    script = put(tmp_path / "inside.py", changed)
+    monkeypatch.setattr(launch, "INSIDE", str(script))
+    async with child() as it:
+        assert await it.run("socket.socket(socket.AF_INET6).bind(('::1', 0))") == "EADDRNOTAVAIL"
+        await it.gets({("web.example", 443): PUBLIC, ("db.internal", 5432): REFUSED})
+        assert list(await it.denials()) == ["db.internal:5432"]
+
+
 async def test_bytes_arrive_whole_both_ways_and_a_reset_stays_a_reset(child):
     code = """
 import random, threading
@@ -304,6 +326,7 @@ async def test_the_gateways_proxy_is_used_and_its_password_stays_unseen(child, w
                 ("mixed.example", 443): PUBLIC,
                 ("metadata.example", 443): REFUSED,
                 ("intranet", 443): REFUSED,
+                ("only.the.proxy.internal", 443): REFUSED,
                 (PRIVATE, PROXY_PORT): REFUSED,
                 ("forbidden.example", 443): REFUSED,
             }
@@ -331,3 +354,22 @@ except ConnectionError: result = "refused"
     heads = [head for head in world.proxied if head and not head.startswith("CONNECT web.example")]
     assert [h.split()[1] for h in heads] == ["http://web.example/a?b", "http://web.example/quote"]
     assert not any("db.internal" in head or "forwards" in head.lower() for head in heads)
+
+
+async def test_a_flood_of_names_takes_few_threads_and_only_the_newest_are_kept(child, monkeypatch):
+    flood = """
+s = socket.socket(type=socket.SOCK_DGRAM); s.connect(("11.9.9.9", 53))
+for n in range(20000): s.send(b"id\\1\\0\\0\\1" + bytes(6) + b"\\6n%05d\\1x\\0\\0\\1\\0\\1" % n)
+"""
+    async with child() as greedy, child() as other:
+        assert await other.get("web.example") == PUBLIC
+        assert await greedy.run(flood) == "ok"
+        assert await other.get("six.example") == PUBLIC_6
+        assert relays()[0].num_threads() < 3 * names.THREADS
+        attachment = (await other.site.plan()).network
+    monkeypatch.setattr(names, "MOST_LOOKUPS", 1)
+    own, given = names.ChildNames(attachment, print), []
+    for name in ("six.example", "web.example"):
+        answer = await own.answer(dns.DnsQuestion(1, name, dns.A, b""))
+        given.append(ip_address(answer[-4:]))
+    assert [own.decide(each, 443).host for each in given] == [str(given[0]), "web.example"]
