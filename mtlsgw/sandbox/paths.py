@@ -112,6 +112,8 @@ LOGINS_IN_SETTINGS = ("gcloud", "gh", "google-chrome", "chromium", "Claude", "Co
 SOURCE_ROOT = Path(__file__).resolve().parents[2]
 OWN_PACKAGES = (SOURCE_ROOT / "mtlsgw", SOURCE_ROOT / "pki")
 GLOBAL_NPMRC = "etc/npmrc"  # In npm's prefix.
+# Each names a prefix, of which a program needs only this part.
+PREFIX_VARIABLES = {"NPM_CONFIG_PREFIX": GLOBAL_NPMRC, "PYTHONUSERBASE": "lib"}
 BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg", GLOBAL_NPMRC)
 # More of a prefix that belongs to one installation: Python's, Node's, conda's, Homebrew's, a JDK.
 IN_OWN_PREFIX = (
@@ -267,8 +269,8 @@ def named_in(env: Mapping[str, str]) -> Iterator[Path]:
     for name, value in env.items():
         if name.upper() in (*CERTIFICATE_VARIABLES, *LIBRARY_VARIABLES):
             yield from map(Path, filter(os.path.isabs, value.split(os.pathsep)))
-        elif name.upper() == "NPM_CONFIG_PREFIX" and os.path.isabs(value):
-            yield Path(value, GLOBAL_NPMRC)
+        elif name.upper() in PREFIX_VARIABLES and os.path.isabs(value):
+            yield Path(value, PREFIX_VARIABLES[name.upper()])
 
 
 def is_program(path: Path) -> bool:

@@ -1,6 +1,8 @@
 """From one gateway to a fleet, and who may join it."""
 
+import errno
 import json
+import os
 import shutil
 import tarfile
 
@@ -9,6 +11,7 @@ import pytest
 from pki.grant import Role
 from tests.controls.scenario import KEY, replayed
 from tests.fleet.rig import FLEET, give_secrets
+from tests.sandbox.site import HIDDEN
 from tests.store.server import PASSWORD
 from tests.support.gateway import LEGACY, eventually
 
@@ -98,7 +101,8 @@ def test_the_password_and_the_key_are_nowhere_that_a_backend_or_a_reader_can_loo
     seen = json.dumps(node.client("alice").call("inspect").json)
     peek = f"cat {node.state}/keys/store-url.secret >&2"
     assert node.reload(backends={"peek": {"command": ["sh", "-c", peek]}})
-    eventually(lambda: "Permission denied" in node.log)
+    assert (node.state / "keys" / "store-url.secret").exists()
+    eventually(lambda: os.strerror(getattr(errno, HIDDEN)) in node.log)
     node.stop()
     files = [path for path in (node.state / "audit").rglob("*") if path.is_file()]
     for text in [seen, node.log, *(path.read_text() for path in files)]:

@@ -340,3 +340,10 @@ def test_anothers_home_is_no_installation():
     homes = ("/home/ada", "/home/ada/.local", "/root/Downloads")
     assert all(paths.is_general(Path(folder)) for folder in homes)
     assert not paths.is_general(Path("/home/ada/server"))
+
+
+async def test_a_users_own_python_packages_come_without_the_rest_of_the_prefix(site):
+    files = [put(site.root / ".local" / name / "file") for name in ("lib", "share")]
+    site.configure(env={"PYTHONUSERBASE": str(site.root / ".local")})
+    async with site.probe() as run:
+        assert [await run(reading(file)) for file in files] == ["ok", HIDDEN]
