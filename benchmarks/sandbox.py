@@ -47,12 +47,14 @@ class Source(socketserver.ThreadingTCPServer):
     """Sends without end to a client that sends a byte."""
 
     daemon_threads = True
+    block = bytes(2**22)  # One for all, since this process is measured too.
 
     def finish_request(self, connection: socket.socket, _):
-        block = bytes(2**22)
+        # It stands for another machine, so it takes only time that this one has to spare.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         if connection.recv(1):
             while True:
-                connection.sendall(block)
+                connection.sendall(self.block)
 
     def handle_error(self, *_):
         """The client has had enough."""
