@@ -69,10 +69,18 @@ SECRET_SHAPE = re.compile(
     r"|PRIVATE KEY-----|/(?:services/T\w+/B\w+|api/webhooks/\d+)/\w"  # Slack's and Discord's hooks
 )
 PREFIXED_TOKEN = re.compile(rf"{_TOKEN_PREFIX}([\w-]{{16}}[\w.-]*)")
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/?#\s]+)@")
+URL_PASSWORD = re.compile(
+    r"://(?!(?i:(?:my)?user(?:name)?:(?:my)?pass(?:word)?@))"  # A manual's example
+    r"[^/\s:@]*:(?!\d+[,;&\"'])"  # A port, and later an e-mail address
+    r"([^/?#\s]+)@(?!sha256:)"  # An image's tag and digest
+)
+# What only begins like a token: a host's name, AWS's examples, and words of another length than
+# its keys have.
+LOOK_ALIKE = re.compile(r"(?<=://)[\w-]+\.[^/\s@]+(?![^/\s])|\w*EXAMPLE|A[KS]IA(?!\w{16}\b)")
+CAMEL_CASE = re.compile(r"[a-z]*(?:[A-Z][a-z]{2,}){2,}")
 PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\n)*[A-Za-z0-9+/]{20}")
 # A reference that a shell or the server itself fills in.
-VARIABLE_REFERENCE = re.compile(r"\$\{[^}]*\}|\$\([^)]*\)|\$[A-Z_][A-Z0-9_]*")
+VARIABLE_REFERENCE = re.compile(r"\$\{[^}]*\}|\$\([^)]*\)|\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+|\d)")
 # A name and its value inside a text: in a query, a connection string, a header or JSON.
 PAIR = re.compile(
     r"""(?<![\w/.-])([A-Za-z_][\w.-]*)\\?["']?(?:\s*=\s*|:\s+|:(?=\\?["'])|(?<=[yn]):(?!/))"""
@@ -120,7 +128,8 @@ def unmistakable(text: str) -> Iterator[str]:
 
 def tokens_in(text: str) -> list[str]:
     """The tokens with a known prefix. Words after one, as in sk-learn-model-server, make none."""
-    found = [each[0] for each in PREFIXED_TOKEN.finditer(text) if _is_generated(each[1])]
+    shaped = (each for each in PREFIXED_TOKEN.finditer(text) if _is_generated(each[1]))
+    found = [each[0] for each in shaped if not LOOK_ALIKE.match(text, each.start())]
     # Any JSON in base64 begins with eyJ. A token has a signature too.
     signed = (token for token in found if not token.startswith("eyJ") or token.count(".") >= 2)
     return [token for token in signed if not is_example(token)]
@@ -128,7 +137,8 @@ def tokens_in(text: str) -> list[str]:
 
 def _is_generated(text: str) -> bool:
     """Whether some part of it is too long for a word, or mixes letters and digits as none does."""
-    parts = re.findall(r"[A-Za-z0-9]{6,}", text)
+    runs = re.findall(r"[A-Za-z0-9]{6,}", text)
+    parts = [run for run in runs if not CAMEL_CASE.fullmatch(run)]
     is_long = any(len(part) >= (24 if part.isalpha() and part.islower() else 16) for part in parts)
     return is_long or any(len(PIECE.findall(part)) > max(3, len(part) / 3) for part in parts)
 
