@@ -34,6 +34,7 @@ SERVICE_CGROUP = Path("/sys/fs/cgroup/system.slice/mtlsgw.service")
 NEVER_WRITTEN = tuple(map(Path, ("/usr", "/bin", "/lib", "/etc", "/proc", "/sys", "/dev")))
 # Files that are written through a journal or a temporary file beside them.
 DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".jsonl")
+DATABASE_SETTING = re.compile(r"(?i)memory|database|(?<![a-z])db(?![a-z])")  # Its JSON file is one.
 # Options and variables whose folder a server only reads.
 ONLY_READ = re.compile(r"(?i)browsers_path|java_home|dotnet_root|plugin|template|cert|font")
 FILE_URL = re.compile(r"(?:file|sqlite[\w+]*|duckdb):/+")
@@ -98,11 +99,24 @@ def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:
             yield f"{path} is protected and stays hidden; give the backend a folder of its own"
         elif path not in access.named and not os.path.exists(path):
             yield f"{path} in its sandbox does not exist; make it, or correct the path"
-    for path in map(real, access.write):
-        if inner := sorted(p for p in denied if p != path and p.is_relative_to(path)):
+    stated, home = set(map(real, (*access.read, *access.write))), real(os.path.expanduser("~"))
+    for path in sorted(set(map(real, access.named)) - denied):
+        if within(home, [path]) and not within(path, stated):
             yield (
-                f"{path} holds the protected {inner[0]}, so the backend can neither list it nor add"
-                " to it; give the backend a folder of its own"
+                f"its command or `cwd` lets it read all of {path}, with any backups and copies of"
+                " keys there; name a folder further inside, or confirm it in sandbox.read"
+            )
+    for path in map(real, access.write):
+        if path.suffix in DATABASES and not path.is_dir() and not within(path.parent, stated):
+            yield (
+                f"it cannot make a journal or a temporary file beside {path}, as most servers"
+                " must; move the file to {{home}}, or to a folder of its own in sandbox.write"
+            )
+        if inner := sorted(p for p in denied if p != path and p.is_relative_to(path)):
+            verbs = "add, replace or delete" if host.namespaces().files else "list, add or delete"
+            yield (
+                f"{path} holds the protected {inner[0]}, so the backend cannot {verbs}"
+                " anything directly in it; give the backend a folder of its own"
             )
         if path.is_socket() and kernel.abi() < kernel.UNIX_ABI and not access.unix_sockets:
             yield f"this kernel cannot allow {path} alone; `sandbox.unix_sockets: true` allows all"
@@ -154,7 +168,8 @@ def proposed_lines(config: Config, backend: str, error: str = "") -> dict[str, l
         return [path for path in dict.fromkeys(allowable) if not _covers(have, path, folder)]
 
     write = new((*found.write, *told.write), box.write)
-    read = new((*found.read, *told.read), (*box.read, *box.write, *write))
+    own = _untrusted_installation(config, backend) if error else []
+    read = new((*own, *found.read, *told.read), (*box.read, *box.write, *write))
     hosts = _hosts_to_allow(settings, new((p.text for p in _paths_named(settings, folder)), ()))
     lines = {
         "read": (box.read, read),
@@ -238,7 +253,7 @@ def propose(backend: Backend, folder: Path | None = None) -> Proposal:
     for setting, path, is_readable in _paths_named(backend, folder):
         if _covers((*box.read, *box.write), path, folder or Path()):
             continue
-        if not ONLY_READ.search(setting) and (writable := _path_to_write(path)):
+        if not ONLY_READ.search(setting) and (writable := _path_to_write(setting, path)):
             write.append(writable)
         elif not is_readable and _can_be_allowed(path):
             read.append(path)
@@ -291,6 +306,26 @@ def _paths_in_error(backend: Backend, error: str) -> Proposal:
     return Proposal(tuple(read), tuple(write))
 
 
+def _untrusted_installation(config: Config, backend: str) -> list[str]:
+    """The folders of a program or script that lies where backends write, and so gets none."""
+    try:
+        plan = Planner(config, backend, None, {}).plan()
+    except UserError:
+        return []
+    assert plan.access
+    unsafe, program = plan.access.unsafe, Path(plan.command[0])
+    found: list[Path] = []
+    for file in (program, *plan.access.named):
+        if within(real(file.parent), unsafe) and file.is_file():
+            found += (path for path in paths.script_files(file) if path.is_dir())
+    if within(real(program.parent), unsafe) and paths.is_program(program):
+        folders = (program.parent, real(program).parent)
+        found += (folder.parent if folder.name == "bin" else folder for folder in folders)
+    logins = paths.login_paths()
+    wanted = [p for p in found if _can_be_allowed(str(p)) and not within(real(p), logins)]
+    return [str(path) for path in wanted if not within(path, set(wanted) - {path})]
+
+
 def _can_be_allowed(path: str) -> bool:
     """Whether it exists, and is neither readable anyway nor as wide as the home."""
     is_given = within(real(path), [*paths.system_files(), Path("/dev")])
@@ -301,7 +336,7 @@ def _is_path(word: str) -> bool:
     return os.path.isabs(word) and (is_personal(word) or not references(word))
 
 
-def _path_to_write(path: str) -> str | None:
+def _path_to_write(setting: str, path: str) -> str | None:
     """The path to allow so that the backend can write this one. None if it probably does not."""
     if within(Path(path), NEVER_WRITTEN) or path == "/":
         return None
@@ -310,7 +345,7 @@ def _path_to_write(path: str) -> str | None:
     folder, suffix = os.path.dirname(path), Path(path).suffix
     if is_personal(path):
         return folder if suffix and is_personal(folder) else path
-    if suffix not in DATABASES:
+    if suffix not in DATABASES and not (suffix == ".json" and DATABASE_SETTING.search(setting)):
         return None
     is_too_wide = folder in paths.PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
     return path if is_too_wide else folder

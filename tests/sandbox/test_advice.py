@@ -2,11 +2,12 @@
 
 import json
 import sys
+import venv
 from pathlib import Path
 
 import yaml
 
-from mtlsgw.sandbox.advice import proposed_lines
+from mtlsgw.sandbox.advice import check_backend, proposed_lines
 from tests.sandbox.site import PROBE, put
 
 
@@ -88,3 +89,40 @@ def test_one_backend_is_checked_alone(gateway):
     assert "backend b is ready" in done.stdout and not (gateway.records / "a").exists()
     assert gateway.run("check", "bad").returncode == 1
     assert "no backend 'c' (it has a, b, bad)" in gateway.run("check", "c").stderr
+
+
+async def test_a_project_in_a_folder_that_another_backend_writes_is_proposed(site):
+    project = site.root / "code" / "server"
+    venv.create(project / ".venv", symlinks=True)
+    put(project / "helper.py", "print('found')")
+    script = put(project / "main.py", "import helper")
+    backend = {"command": [str(project / ".venv" / "bin" / "python"), str(script)]}
+    backend["others"] = {"files": {"command": PROBE, "sandbox": {"write": [str(project.parent)]}}}
+    box = lines(site, "cannot run it", **backend)
+    assert box["read"][0] == str(project) and list(box) == ["read"]
+    assert lines(site, "another failure", sandbox=box, **backend) == {}
+    assert await site.output() == "found"
+
+
+def warnings(site, **backend):
+    site.configure(**backend)
+    return " ".join(problem.text for problem in check_backend(site.config, "b"))
+
+
+def test_a_data_file_needs_its_folder(site, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := site.root / "home"))
+    data = put(site.root / "data" / "memory.json")
+    assert lines(site, env={"MEMORY_FILE_PATH": str(data)}) == {"write": [str(data.parent)]}
+    assert lines(site, env={"SETTINGS": str(data)}) == {"read": [str(data)]}
+    assert "{{home}}" in warnings(site, sandbox={"write": [str(put(home / "memory.jsonl"))]})
+
+
+def test_check_says_when_a_word_of_the_command_gives_the_whole_disk_or_home(site, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := put(site.root / "home" / "notes").parent))
+    assert "read all of /," in warnings(site, command=[*PROBE, "--base-path=/"])
+    assert f"read all of {home}," in warnings(site, cwd="~")
+    assert not warnings(site, cwd="~", sandbox={"read": ["~"]})
+
+
+def test_check_says_whether_a_folder_around_the_keys_can_be_listed(site, namespaces):
+    assert ("cannot list" in warnings(site, sandbox={"write": [".."]})) != namespaces.files
