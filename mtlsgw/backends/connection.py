@@ -134,6 +134,11 @@ class BackendConnection(ABC):
             failure.error["message"] += f"\n{note}"
         return failure
 
+    @property
+    def replaced_path(self) -> str | None:
+        """A path that the backend was given, and that now leads to a file that it cannot see."""
+        return None
+
     @abstractmethod
     async def prepare(self) -> None:
         """Gather what opening needs, such as the caller's secrets, or refuse. Changes nothing."""

@@ -53,6 +53,7 @@ class StdioConnection(BackendConnection):
         self._waited = 0.0  # Seconds, since the queue was last empty or looked at.
         self._stdout: LineReader | None = None
         self._network: ChildNetwork | None = None
+        self._process: Process | None = None
 
     async def prepare(self) -> None:
         self._plan = await self._launcher.plan(self._config, self._backend, self._caller)
@@ -67,7 +68,7 @@ class StdioConnection(BackendConnection):
     async def open(self, receiver: Receiver) -> AsyncIterator[None]:
         assert self._plan is not None
         async with self._launcher.launch(self._plan) as process, trio.open_nursery() as tasks:
-            self.address = f"pid {process.pid}"
+            self.address, self._process = f"pid {process.pid}", process
             self._network = self._launcher.networks.get(process)
             tasks.start_soon(self._pump, process, receiver)
             yield
@@ -83,6 +84,10 @@ class StdioConnection(BackendConnection):
     @property
     def is_behind(self) -> bool:
         return self._stdout is not None and self._stdout.is_behind
+
+    @property
+    def replaced_path(self) -> str | None:
+        return self._process.replaced_path if self._process else None
 
     async def refused_since(self, moment: float) -> list[str]:
         return await self._network.refused_since(moment) if self._network else []

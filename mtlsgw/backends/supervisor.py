@@ -1,5 +1,6 @@
 """All the backends: which sessions run, and for how long. The gateway reaches them only here."""
 
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
@@ -29,9 +30,12 @@ from mtlsgw.recorder import HistoryRecorder
 from mtlsgw.settings.model import Config
 from mtlsgw.store.store import Store
 
+log = logging.getLogger(__name__)
+
 TICK_SECONDS = 0.1  # One task looks at all deadlines, which costs less than a timer for each call.
 NOTE_SECONDS = 3600  # How often the use of a session is recorded.
 SWITCH_SECONDS = 10
+PATHS_SECONDS = 1  # How soon a replaced path is noticed.
 
 SavedLists = Mapping[str, AdvertisedLists | None]
 
@@ -133,6 +137,7 @@ class Supervisor:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._sessions.nursery:
             self._sessions.nursery.start_soon(self._retire_outdated)
+            self._sessions.nursery.start_soon(self._retire_for_replaced_paths)
             self._sessions.nursery.start_soon(self._launcher.monitor.run)
             self._sessions.nursery.start_soon(self.history.run)
             follow = self._launcher.follow
@@ -309,6 +314,15 @@ class Supervisor:
             for slot in [slot for pool in self.pools.values() for slot in pool.all_slots()]:
                 await self._retire_if_outdated(slot)
             self.demand.list_for_listeners()
+
+    async def _retire_for_replaced_paths(self) -> None:
+        while True:
+            await trio.sleep(PATHS_SECONDS)
+            await self._launcher.find_replaced_paths()
+            for session in self._sessions:
+                if session.takes_calls and (path := session.connection.replaced_path):
+                    log.info("%s: %s has been replaced or made", session.owner.label, path)
+                    session.retire()
 
     async def _retire_if_outdated(self, slot: Slot) -> None:
         slot.reset_backoff()

@@ -17,7 +17,7 @@ from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.sandbox import homes, host, paths, root
 from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
 from mtlsgw.sandbox.process import NetworkStep, Process, SpawnSpec, spawn
-from mtlsgw.sandbox.rules import Rules, require_enforceable
+from mtlsgw.sandbox.rules import Inodes, Rules, replaced, require_enforceable
 from mtlsgw.sandbox.usage import UsageMonitor, rlimits
 from mtlsgw.secrets.broker import REVISION, Secrets
 from mtlsgw.settings.model import Config
@@ -40,6 +40,7 @@ class Launcher:
         self.monitor = UsageMonitor()  # Whoever launches children runs it.
         self.denials, self._relay = DenialLog(), RelayProcess()
         self.networks: dict[Process, ChildNetwork] = {}  # Of the children that have their own.
+        self._pinned: dict[Process, Inodes] = {}
         # Its own threads, so that many starts at once hold up nothing else.
         self._threads = trio.CapacityLimiter(8)
 
@@ -63,7 +64,7 @@ class Launcher:
                 await self.monitor.admit(plan)
                 scratch = await self._make_scratch(plan, stack)
                 network, step = self._make_network(plan, stack)
-                spec = await trio.to_thread.run_sync(
+                spec, pinned = await trio.to_thread.run_sync(
                     _prepare, plan, scratch, step, rules, limiter=self._threads
                 )
                 child = await stack.enter_async_context(self.monitor.watching(plan, scratch))
@@ -73,7 +74,20 @@ class Launcher:
                     network.start()
                     self.networks[process] = network
                     stack.callback(self.networks.pop, process)
+                if pinned:
+                    self._pinned[process] = pinned
+                    stack.callback(self._pinned.pop, process)
             yield process
+
+    async def find_replaced_paths(self) -> None:
+        """Set `replaced_path` of each child that needs it."""
+
+        def look(children: dict[Process, Inodes]) -> None:
+            for process, pinned in children.items():
+                process.replaced_path = replaced(pinned)
+
+        if self._pinned:  # A network file system may never answer.
+            await trio.to_thread.run_sync(look, dict(self._pinned), abandon_on_cancel=True)
 
     async def secrets_changed(self, config: Config) -> None:
         """Wait until a secret changes. If one has since the last call, return at once."""
@@ -114,7 +128,7 @@ class Launcher:
 
 def _prepare(
     plan: LaunchPlan, scratch: homes.Scratch, network: NetworkStep | None, cleanup: ExitStack
-) -> SpawnSpec:
+) -> tuple[SpawnSpec, Inodes]:
     installed = plan.installed
     program = Path(installed.launcher if installed else plan.command[0])
     if plan.access:
@@ -134,7 +148,7 @@ def _prepare(
         user_namespace=bool(limits),
     )
     if plan.access is None:
-        return spec
+        return spec, {}
     rules = Rules(plan.access, spec)
     cleanup.callback(rules.ruleset.close)
     rules.fill(program, plan.home, scratch.path)
@@ -142,7 +156,7 @@ def _prepare(
         rules.allow_installation(installed.folder)
     elif not has_root and paths.is_ours(program) and not rules.can_list(paths.SOURCE_ROOT):
         env = env | {"PYTHONPATH": _link_own_packages(scratch.path, env.get("PYTHONPATH"))}
-    return rules.apply(replace(spec, env=env))
+    return rules.apply(replace(spec, env=env)), rules.pinned
 
 
 def _link_own_packages(scratch: Path, then: str | None) -> str:

@@ -247,6 +247,7 @@ class Process:
     pid: int
     child: trio.Process | Adopted
     killed_because: str | None = None  # Set by whoever kills it, for whoever sees it end.
+    replaced_path: str | None = None  # A path of its sandbox that now leads to another file.
 
     async def wait(self) -> int:
         return await self.child.wait()

@@ -58,7 +58,7 @@ class Layout:
         mounts = {
             target: mount
             for target, mount in sorted(self.mounts.items())
-            if not (self._is_covered(target) or (init and PROC in (target, *_above(target))))
+            if not (self.is_covered(target) or (init and PROC in (target, *_above(target))))
         }
         folders = self.folders | {t for t, m in mounts.items() if stat.S_ISDIR(m.status.st_mode)}
         folders |= {f for path in (*folders, *mounts, *self.links) for f in _above(path)}
@@ -76,10 +76,11 @@ class Layout:
             init=init,
         )
 
-    def _is_covered(self, target: str) -> bool:
-        """Whether the mount of a folder above gives all that this one would."""
+    def is_covered(self, target: str) -> bool:
+        """Whether the mount of a folder above gives all that one of its own would."""
+        writable = target in self.mounts and self.mounts[target].writable
         above = [self.mounts[folder] for folder in _above(target) if folder in self.mounts]
-        return any(mount.writable >= self.mounts[target].writable for mount in above)
+        return any(mount.writable >= writable for mount in above)
 
 
 def _above(path: str) -> list[str]:

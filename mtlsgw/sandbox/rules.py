@@ -17,6 +17,10 @@ A child could try to widen the rules of a later child by planting a link. So no 
 a folder where children can write, each path is checked again once it is open, and another name for
 a denied file or folder gets no rule.
 
+A rule or a mount holds the file that had the name at the start. If another takes the name, the
+child would read stale data and write to a deleted file. `replaced` finds that, so that the child is
+started anew.
+
 What the kernel cannot enforce is an error (`require_enforceable`); docs/reference/sandbox.md lists
 the gaps that remain on older kernels.
 """
@@ -54,6 +58,8 @@ ENGINE_SOCKETS = (
 O_PATH = 0o10000000
 MAX_LINKS = 40
 OFF = "write `sandbox: off` to run it unconfined"
+
+Inodes = dict[Path, tuple[int, int] | None]  # What each path leads to. None: nothing.
 
 
 def why_unavailable() -> str | None:
@@ -133,12 +139,14 @@ class Rules:
         self._denied = {*access.protected, *access.hidden}
         self._aliases: set[tuple[int, int] | None] = set()
         self._shows_sockets = False
+        self.pinned: Inodes = {}  # The operator's paths whose replacement the child would not see.
 
     def fill(self, program: Path, home: Path, scratch: Path) -> None:
         """Create missing folders and add all rules."""
         access, env = self.access, self._spec.env
         for folder in access.create:
             self._create(self._require(folder), (home, scratch))
+        before = {path: _inode(path) for path in (*access.read, *access.write, *access.named)}
         read, write = (list(map(self._require, each)) for each in (access.read, access.write))
         words = [*access.named, *access.libraries]
         named = self._resolved(words)
@@ -165,6 +173,7 @@ class Rules:
             self._allow(path, kernel.RESOLVE_UNIX)
         for path in (home, scratch):
             self._add(path, kernel.WRITE)
+        self._pin(before, {*named, *read, *write})
         self._layout.show_scratch(scratch)
         self._layout.folders.update(map(str, self._resolved([Path(self._spec.cwd)])))
         places = [*(real(os.path.expanduser(each)) for each in SOCKET_FOLDERS), *_engine_sockets()]
@@ -200,6 +209,17 @@ class Rules:
         """Whether a folder is neither denied, nor inside or above something that is."""
         above = any(path.is_relative_to(folder) for path in self._denied)
         return not above and not within(folder, self._denied)
+
+    def _pin(self, before: Inodes, allowed: set[Path]) -> None:
+        """Keep the paths that no allowed folder covers, and the files that are allowed singly."""
+        for path, inode in before.items():
+            target = real(path)
+            if not (within(target, self.access.protected) or self._layout.is_covered(str(target))):
+                self.pinned[path] = inode
+        for name, mount in self._layout.mounts.items():
+            is_file = stat.S_ISREG(mount.status.st_mode)
+            if is_file and within(Path(name), allowed) and not self._layout.is_covered(name):
+                self.pinned.setdefault(Path(name), (mount.status.st_dev, mount.status.st_ino))
 
     def _create(self, folder: Path, own: tuple[Path, ...]) -> None:
         if within(folder, self.access.protected) and not within(folder, own):
@@ -280,6 +300,11 @@ class Rules:
                 raise
         finally:
             os.close(opened)
+
+
+def replaced(pinned: Inodes) -> str | None:
+    """One of these paths that now leads elsewhere, if any. It blocks on the file system."""
+    return next((str(path) for path, inode in pinned.items() if _inode(path) != inode), None)
 
 
 def _needs(programs: list[Path], search_path: str, unsafe: frozenset[Path]) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.sandbox.site import HIDDEN, PROBE, alive, reading
+from tests.sandbox.site import HIDDEN, PROBE, alive, put, reading
 from tests.support.gateway import eventually, grant, host_pid
 
 
@@ -70,3 +70,23 @@ def test_a_secret_from_set_to_remove(gateway):
     eventually(lambda: backwards() == "backend_unavailable")
     secrets("remove", "t")
     assert "-value" not in gateway.log + str(gateway.audit())
+
+
+def test_a_child_follows_a_path_that_is_replaced_or_appears(gateway):
+    data, later, link = (gateway.folder / name for name in ("data.json", "later", "current"))
+    link.symlink_to(put(gateway.folder / "v1" / "file").parent)
+    box = {"write": [str(put(data, "old"))], "read": [str(later), str(link)]}
+    alice = gateway.start(backends={"b": {"command": PROBE, "sandbox": box}}).client("alice")
+
+    def sees(path, text):
+        eventually(lambda: run(alice, f"result = open({str(path)!r}).read()") == text, 15)
+
+    sees(data, "old")
+    put(gateway.folder / "new", "new").replace(data)
+    sees(data, "new")
+    run(alice, f"open({str(data)!r}, 'w').write('written')")
+    assert data.read_text() == "written" and f"{data} has been replaced" in gateway.log
+    sees(put(later / "file", "here"), "here")
+    (gateway.folder / "next").symlink_to(put(gateway.folder / "v2" / "file", "second").parent)
+    (gateway.folder / "next").replace(link)
+    sees(link / "file", "second")

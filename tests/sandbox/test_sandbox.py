@@ -347,3 +347,19 @@ async def test_a_users_own_python_packages_come_without_the_rest_of_the_prefix(s
     site.configure(env={"PYTHONUSERBASE": str(site.root / ".local")})
     async with site.probe() as run:
         assert [await run(reading(file)) for file in files] == ["ok", HIDDEN]
+
+
+async def test_only_a_change_that_a_child_cannot_see_outdates_it(site, namespaces, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := site.root / "home"))
+    notes, inner = put(home / "notes"), put(home / "data" / "file")
+    put(home / ".ssh" / "id")  # So each entry of the home is allowed by itself.
+    command = [*PROBE, str(inner), str(inner.with_name("new.db")), str(site.key)]
+    site.configure(command=command, sandbox={"write": [str(home)]})
+    async with site.launch() as process:
+        for path in (inner, inner.with_name("new.db"), site.key):
+            put(site.root / "new").replace(path)
+        await site.launcher.find_replaced_paths()
+        assert process.replaced_path is None
+        put(site.root / "new").replace(notes)
+        await site.launcher.find_replaced_paths()
+        assert process.replaced_path == str(notes)
