@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -12,18 +13,23 @@ from pathlib import Path
 
 import msgspec
 
+from mtlsgw.addresses import AddressClass, parse_address
 from mtlsgw.audit.format import audit_folder, parse_stamp
 from mtlsgw.audit.reader import Reader
-from mtlsgw.egress.messages import NetworkDenial
+from mtlsgw.egress.host import without_search_domain
+from mtlsgw.egress.messages import NetworkDenial, Unreachable
+from mtlsgw.egress.names import LEADS_TO, is_resolved
+from mtlsgw.egress.policy import NetworkPolicy, policy_for
 from mtlsgw.protocol.messages import Json
 from mtlsgw.ratelimit import FixedWindow
 from mtlsgw.settings.backend import Backend, Sandbox
-from mtlsgw.settings.hosts import DEFAULT
+from mtlsgw.settings.hosts import ANY, DEFAULT, is_name, parse_host
 from pki.errors import UserError
 
 log = logging.getLogger(__name__)
 
 EVENT = "network_denied"
+REDACTED = "[redacted]"
 RECENT_SECONDS = 24 * 3600
 SHORTEST_SECRET = 6  # A shorter one is part of too many names.
 MOST_KEPT = 10  # Hosts, for each backend.
@@ -46,7 +52,7 @@ class DenialLog:
     def __init__(self) -> None:
         self.report: Callable[..., None] = lambda event, **fields: None
         self._seen: dict[str, dict[str, _Seen]] = defaultdict(dict)  # By target, oldest first.
-        self._repeats = FixedWindow(1, 60)
+        self._repeats, self._failures = FixedWindow(1, 60), FixedWindow(RECORDS_FOR_EACH, 60)
         self._for_each, self._in_all = (
             FixedWindow(n, 60) for n in (RECORDS_FOR_EACH, RECORDS_IN_ALL)
         )
@@ -54,10 +60,24 @@ class DenialLog:
     def add(
         self, backend: str, identity: str | None, secrets: Collection[str], denial: NetworkDenial
     ) -> NetworkDenial:
-        """Returns the denial as it may be shown. A child may have put a secret into a name."""
-        hidden = (secret.strip().lower() for secret in secrets)
+        """Returns the denial as a caller may see it, which is without a host from a secret.
+
+        A name that holds a whole secret is not shown to the operator either.
+        """
+        hidden = [secret.strip().lower() for secret in secrets]
         if any(each in denial.host for each in hidden if len(each) >= SHORTEST_SECRET):
-            denial = NetworkDenial("[redacted]", denial.port, denial.why)
+            why = f"{denial.why} (its name holds a secret, so it is not shown)"
+            denial = type(denial)(REDACTED, denial.port, why)
+        if not isinstance(denial, Unreachable):
+            self._record(backend, identity, denial)
+        elif self._failures.allow(backend):
+            log.warning("backend %s: cannot reach %s: %s", backend, denial.target, denial.why)
+        words = {word for each in hidden for word in re.split(r"[^\w.-]+|\.$", each)}
+        words |= {word for each in hidden for word in re.findall(r"\[(.*?)\]", each)}
+        is_secret = not words.isdisjoint([denial.host, *without_search_domain(denial.host)])
+        return NetworkDenial(REDACTED, None, denial.why) if is_secret else denial
+
+    def _record(self, backend: str, identity: str | None, denial: NetworkDenial) -> None:
         self._keep(backend, _Seen(denial, identity, time.time(), 1))
         whose, key = (backend, identity), (backend, identity, denial.target)
         # In this order, a flood of names takes neither memory nor the others' records.
@@ -65,7 +85,6 @@ class DenialLog:
         if is_new and self._for_each.allow(whose) and self._in_all.allow():
             self.report(EVENT, backend=backend, identity=identity, **msgspec.structs.asdict(denial))
             log.info("backend %s: refused %s: %s", backend, denial.target, denial.why)
-        return denial
 
     def _keep(self, backend: str, new: _Seen) -> None:
         seen = self._seen[backend]
@@ -76,8 +95,9 @@ class DenialLog:
             del seen[next(iter(seen))]
 
     def recent(self, backend: str, settings: Backend) -> list[Json]:
-        """Newest first, without those whose line has since been added."""
-        if not isinstance(box := settings.sandbox, Sandbox) or box.network == "open":
+        """Newest first, without those that have since been allowed."""
+        box, seen = settings.sandbox, self._seen[backend]
+        if not (seen and isinstance(box, Sandbox) and (policy := policy_for(settings, {}))):
             return []
         return [
             {
@@ -86,11 +106,11 @@ class DenialLog:
                 "identity": each.identity,
                 "time": each.time,
                 "count": each.count,
-                "allow": entry and _line(box, entry),
+                "allow": each.denial.entry and _line(box, each.denial.entry),
             }
-            for each in reversed(self._seen[backend].values())
+            for each in reversed(seen.values())
             if each.time > time.time() - RECENT_SECONDS
-            if (entry := _entry(box, each.denial)) not in (box.hosts or ())
+            if not _is_allowed(policy, each.denial)
         ]
 
     def load(self, state_dir: Path) -> None:
@@ -101,6 +121,7 @@ class DenialLog:
                 record = json.loads(line)
                 if record.get("event") == EVENT:
                     denial = msgspec.convert(record, NetworkDenial)
+                    parse_host(denial.entry or ANY)  # Leaves out an entry that is none.
                     seen = _Seen(denial, record.get("identity"), parse_stamp(record["time"]), 1)
                     self._keep(record["backend"], seen)
         for backend, denials in own.items():
@@ -115,13 +136,24 @@ def describe(denial: Json) -> str:
     return f"was refused {denial['target']}{whose}: {denial['why']}{allow or ''}"
 
 
-def _entry(box: Sandbox, denial: NetworkDenial) -> str | None:
-    """With `connect: []`, an entry that has no port would allow nothing."""
-    needs_port = denial.entry and denial.port is None and box.connect == ()
-    return f"{denial.entry}:443" if needs_port else denial.entry
+def _is_allowed(policy: NetworkPolicy, denial: NetworkDenial) -> bool:
+    """As far as that can be told without looking the name up."""
+    if not denial.entry:
+        return False
+    host, port = rule = parse_host(denial.entry)
+    if port is None:
+        return is_resolved(policy, host)
+    if rule in policy.rules:
+        return True
+    kind: AddressClass = next((k for k, why in LEADS_TO.items() if why == denial.why), "public")
+    if is_name(host):
+        return kind == "public" and policy.allows_unresolved(host, port)
+    return policy.allows(None, parse_address(host), kind, port)
 
 
 def _line(box: Sandbox, entry: str) -> str:
+    if box.connect == () and parse_host(entry).port is None:  # It would allow nothing.
+        entry += ":443"
     return "hosts: " + json.dumps([*((DEFAULT,) if box.hosts is None else box.hosts), entry])
 
 

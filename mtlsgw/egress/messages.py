@@ -6,19 +6,18 @@ from mtlsgw.egress.policy import NetworkPolicy
 from mtlsgw.egress.proxies import ProxySettings
 from mtlsgw.settings.hosts import HostRule
 
-LARGEST = 2**18
 MOST_DESCRIPTORS = 253  # The kernel's limit for one message.
 FLUSH = b"flush"  # The relay sends it back once it has reported all denials so far.
 
 
 class Attachment(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Asks the relay to serve a child. It comes with the channel, and then the child's sockets."""
+    """Asks the relay to serve a child. It comes as a file, before the channel and the sockets."""
 
     policy: NetworkPolicy
     proxies: ProxySettings
 
 
-class NetworkDenial(msgspec.Struct, frozen=True):
+class NetworkDenial(msgspec.Struct, frozen=True, tag_field="report"):
     """A connection that was refused, or with no port, a lookup."""
 
     host: str
@@ -29,3 +28,7 @@ class NetworkDenial(msgspec.Struct, frozen=True):
     @property
     def target(self) -> str:
         return str(HostRule(self.host, self.port))
+
+
+class Unreachable(NetworkDenial, frozen=True):
+    """A connection that was allowed, and failed. It is only logged."""

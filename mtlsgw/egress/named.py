@@ -31,6 +31,7 @@ NOT_A_TARGET = re.compile(
 HOST_SETTING = re.compile(r"(.*?)(?:host(?:name)?|server|addr(?:ess)?|endpoint|broker|domain)s?")
 URL = re.compile(r"(?<![a-z0-9+])([a-z][a-z0-9+]{0,31})://([^\s/?#\"'<>\\]*)", re.IGNORECASE)
 GO_ADDRESS = re.compile(r"@tcp\(([^()]+)\)")  # As in user:password@tcp(db:3306)/name.
+GIT_ADDRESS = re.compile(r"(?<![\w/.:+-])git@([^\s@:/]+):")  # As in git@host:team/app.git.
 FIELD = re.compile(r"(?:^|[;\s])(host|server|port)\s*=\s*(?:tcp:)?([^;\s]+)", re.IGNORECASE)
 
 
@@ -79,6 +80,7 @@ def _in_urls(text: str) -> Iterator[tuple[str, object]]:
             if "srv" in words and host.count(".") > 1:  # Its servers lie in the parent domain.
                 yield "*." + host.partition(".")[2], port
     yield from ((host, None) for host in _plain(GO_ADDRESS.findall(text)))
+    yield from ((host, PORTS["ssh"]) for host in _plain(GIT_ADDRESS.findall(text)))
 
 
 def _in_fields(text: str) -> Iterator[tuple[str, object]]:

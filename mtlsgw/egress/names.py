@@ -4,10 +4,12 @@ The relay resolves a name once, gives the child one address, and later connects 
 lookup found and the policy allows. So a name cannot change between the check and the connection.
 
 The child gets a real address where it can, so that its own checks of addresses still work. It gets
-a stand-in for a name that a proxy will resolve, or that has no usable IPv4 address.
+a stand-in for a name that a proxy will resolve, or that has no usable IPv4 address. The stand-in
+for a public host looks public, and any other looks private, for the sake of the same checks.
 """
 
 import math
+import random
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,21 +20,26 @@ from typing import NamedTuple
 
 import trio
 
-from mtlsgw.addresses import IPAddress, parse_address
+from mtlsgw.addresses import AddressClass, IPAddress, parse_address
 from mtlsgw.egress import dns, host
 from mtlsgw.egress.messages import Attachment, NetworkDenial
+from mtlsgw.egress.policy import NetworkPolicy
 from mtlsgw.egress.proxies import HttpProxy
 from mtlsgw.settings.hosts import HostRule
 
-STAND_INS = IPv4Network("198.19.0.0/16")  # Set aside for tests of networks (RFC 2544).
+PRIVATE_STAND_INS = IPv4Network("198.19.0.0/16")  # Set aside for tests of networks (RFC 2544).
+# No public range is set aside. A real host in this one is still reached by its name.
+PUBLIC_STAND_INS = IPv4Network("28.19.0.0/16")
 LOCALHOST = IPv4Address("127.0.0.1")
 LOOPBACK = (LOCALHOST, ip_address("::1"))
 MOST_LOOKUPS, MOST_ADDRESSES = 1024, 16  # Remembered for each child, and for each name.
 THREADS, THREADS_FOR_ALL = 8, 256
 PROXIED_SECONDS = 2  # Behind a proxy, the host's resolver may never answer.
 FORWARD_SECONDS = 2
+MOST_SEARCHES = 64  # Names that a resolver may be trying with its search domains.
+FORGOTTEN = "the address stood for a name that is no longer known; look the name up again"
 NOT_LISTED = "the host or its port is not allowed"
-LEADS_TO = {
+LEADS_TO: dict[AddressClass, str] = {
     "this host": "it is the gateway's own host",
     "private": "it is a private address",
     "link-local": "it is a link-local address, where clouds hand out credentials",
@@ -63,21 +70,24 @@ class ChildNames:
 
     def __init__(self, attachment: Attachment, deny: Callable[[NetworkDenial], None]) -> None:
         self._policy, self._proxies, self._deny = attachment.policy, attachment.proxies, deny
-        self._lookups: dict[
-            tuple[str, IPv4Address], Lookup
-        ] = {}  # By the address given. Oldest first.
-        self._stand_ins = (STAND_INS[number % 2**16] for number in count(1))
+        # By the name and the address given. Oldest first.
+        self._lookups: dict[tuple[str, IPv4Address], Lookup] = {}
+        # Not from 0, or an address that an earlier relay gave would lead to another host.
+        self._numbers = count(random.randrange(2**16))
         self._threads = trio.CapacityLimiter(THREADS)
-        self._refused: deque[str] = deque([socket.gethostname().lower()], maxlen=16)
+        self._asked: deque[str] = deque(maxlen=MOST_SEARCHES)
+        self._held: dict[str, float] = {}  # Refused names that are not yet reported, since when.
 
     # Lookups
 
     async def answer(self, question: dns.DnsQuestion) -> bytes:
         name = question.name
-        if name == "localhost":
-            return question.answer(address=LOCALHOST if question.type == dns.A else None)
         while question.type in dns.FORWARDED and name.startswith("_"):  # As in _ldap._tcp.NAME.
             name = name.partition(".")[2]
+        for each in [held for held in self._held if name in host.without_search_domain(held)]:
+            del self._held[each]
+        if name == "localhost":
+            return question.answer(address=LOCALHOST if question.type == dns.A else None)
         if not self._may_resolve(name):
             return question.answer(dns.NO_SUCH_NAME)
         if question.type in dns.FORWARDED:
@@ -90,18 +100,36 @@ class ChildNames:
             is_unknown = error.args[0] in (socket.EAI_NONAME, socket.EAI_NODATA)
             return question.answer(dns.NO_SUCH_NAME if is_unknown else dns.SERVER_FAILURE)
 
+    def settle(self, moment: float) -> bool:
+        """Report the refused names that were held before then. Returns whether any are left."""
+        for name in [name for name, since in self._held.items() if since < moment]:
+            del self._held[name]
+            self._deny_name(name)
+        return bool(self._held)
+
     def _may_resolve(self, name: str) -> bool:
-        """A resolver also tries a name with each search domain. Those tries are no denials."""
+        """A resolver also tries a name with each search domain. Those tries are no denials.
+
+        They may come first, so such a name is held, and dropped if the plain one follows.
+        """
         policy, stems = self._policy, host.without_search_domain(name)
         if not name or name.endswith(".arpa"):
             return policy.resolves(name) and name.endswith(".home.arpa")
-        if policy.resolves(name):
-            return policy.states(name) or not any(map(policy.states, stems))
-        is_own = name == socket.gethostname().lower()
-        if not is_own and not any(policy.resolves(s) or s in self._refused for s in stems):
-            self._refused.append(name)
-            self._deny(NetworkDenial(name, None, "the name is not allowed", name))
+        if "." in name:  # Only such a name is tried as it is first.
+            self._asked.append(name)
+        if is_resolved(policy, name):
+            return True
+        is_own = socket.gethostname().lower() in (name, *stems)
+        if not is_own and not any(stem in self._asked for stem in stems):
+            if stems and len(self._held) < MOST_SEARCHES:
+                self._held.setdefault(name, trio.current_time())
+            else:
+                self._deny_name(name)
         return False
+
+    def _deny_name(self, name: str) -> None:
+        entry = str(self._policy.entry_for(name))
+        self._deny(NetworkDenial(name, None, "the name is not allowed", entry))
 
     async def _resolve(self, name: str) -> tuple[IPAddress, ...]:
         is_proxied = self._is_proxied(name) and not host.without_search_domain(name)
@@ -125,18 +153,26 @@ class ChildNames:
 
     def _remember(self, name: str, addresses: tuple[IPAddress, ...]) -> IPv4Address:
         given = None if self._is_proxied(name) else next(self._real(name, addresses), None)
-        earlier = (each for its, each in self._lookups if its == name and each in STAND_INS)
-        given = given or next(earlier, None) or next(self._stand_ins)
+        given = given or self._stand_in(name, addresses)
         self._lookups.pop((name, given), None)
         self._lookups[name, given] = Lookup(name, addresses)
         if len(self._lookups) > MOST_LOOKUPS:
             del self._lookups[next(iter(self._lookups))]
         return given
 
+    def _stand_in(self, name: str, addresses: tuple[IPAddress, ...]) -> IPv4Address:
+        if addresses:
+            is_public = all(host.class_of(each) == "public" for each in addresses)
+        else:
+            is_public = any(self._policy.allows_unresolved(name, p) for p in self._policy.ports())
+        network = PUBLIC_STAND_INS if is_public else PRIVATE_STAND_INS
+        earlier = (each for its, each in self._lookups if its == name and each in network)
+        return next(earlier, None) or network[next(self._numbers) % network.num_addresses]
+
     def _real(self, name: str, addresses: tuple[IPAddress, ...]) -> Iterator[IPv4Address]:
         """Those that the child may be told. It learns of none that it cannot reach."""
         for each in addresses:
-            if isinstance(each, IPv4Address) and not (each.is_loopback or each in STAND_INS):
+            if isinstance(each, IPv4Address) and not (each.is_loopback or _is_stand_in(each)):
                 kind = host.class_of(each)
                 if any(self._policy.allows(name, each, kind, p) for p in self._policy.ports()):
                     yield each
@@ -145,7 +181,8 @@ class ChildNames:
 
     def decide(self, address: IPAddress, port: int) -> Destination | NetworkDenial:
         """`address` is the one that the child has connected to."""
-        meanings = list(self._meanings(address))
+        if not (meanings := list(self._meanings(address))):
+            return NetworkDenial(str(address), port, FORGOTTEN)
         for name, addresses in meanings:
             kinds = {each: host.class_of(each) for each in addresses}
             allowed = tuple(a for a, k in kinds.items() if self._policy.allows(name, a, k, port))
@@ -165,7 +202,18 @@ class ChildNames:
             if given == address:
                 yield lookup
         yield from (Lookup(name, (address,)) for name in host.hosts_file().get(address, ()))
-        yield Lookup(None, (address,))
+        if not _is_stand_in(address) or self._policy.states(str(address)):
+            yield Lookup(None, (address,))
+
+
+def is_resolved(policy: NetworkPolicy, name: str) -> bool:
+    """A name that is written in full gets no search domain, so that its own entry covers it."""
+    stems = host.without_search_domain(name)
+    return policy.states(name) or (policy.resolves(name) and not any(map(policy.states, stems)))
+
+
+def _is_stand_in(address: IPAddress) -> bool:
+    return address in PRIVATE_STAND_INS or address in PUBLIC_STAND_INS
 
 
 def _denial(lookup: Lookup, port: int) -> NetworkDenial:

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import trio
 
-from mtlsgw.egress.messages import FLUSH, MOST_DESCRIPTORS, Attachment, NetworkDenial
+from mtlsgw.egress.messages import FLUSH, MOST_DESCRIPTORS, Attachment, NetworkDenial, Unreachable
 from mtlsgw.workers import own_environment
 
 log = logging.getLogger(__name__)
@@ -49,22 +49,25 @@ class RelayProcess:
         self._children += 1
         try:
             with channel:
-                with far_end:
-                    await self._send(msgspec.json.encode(attachment), [far_end.fileno(), *sockets])
+                # In a file, since a long list of hosts is too much for one message.
+                with far_end, open(os.memfd_create("attachment"), "wb") as file:
+                    file.write(msgspec.json.encode(attachment))
+                    file.seek(0)
+                    await self._send([file.fileno(), far_end.fileno(), *sockets])
                 yield channel
         finally:
             self._children -= 1
             if not self._children:
                 await self._stop()
 
-    async def _send(self, message: bytes, descriptors: list[int]) -> None:
+    async def _send(self, descriptors: list[int]) -> None:
         packed = b"".join(each.to_bytes(4, sys.byteorder) for each in descriptors)
         async with self._lock:
             if self._running and self._running[0].returncode is not None:
                 await self._stop()
             self._running = self._running or await self._start()
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, packed
-            await self._running[1].sendmsg([message], [rights])
+            await self._running[1].sendmsg([b"."], [rights])
 
     async def _start(self) -> tuple[trio.Process, trio.socket.SocketType]:
         control, far_end = trio.socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -177,7 +180,7 @@ class ChildNetwork:
                     if message == FLUSH:
                         self._flushed.set()
                     else:
-                        self._note(msgspec.json.decode(message, type=NetworkDenial))
+                        self._note(msgspec.json.decode(message, type=NetworkDenial | Unreachable))
             finally:
                 self._channel, self._attached = None, trio.Event()
                 self._flushed.set()
@@ -185,6 +188,8 @@ class ChildNetwork:
 
     def _note(self, denial: NetworkDenial) -> None:
         target = self._on_denial(denial).target
+        if isinstance(denial, Unreachable):
+            return
         self._refused.pop(target, None)
         self._refused[target] = time.perf_counter()
         if len(self._refused) > MOST_REMEMBERED:

@@ -6,7 +6,7 @@ where clouds hand out credentials, must itself be written.
 """
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
 import msgspec
@@ -28,6 +28,11 @@ class NetworkPolicy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rules: tuple[HostRule, ...]
     listed: tuple[str, ...] | None = None  # `sandbox.hosts`, as it was written.
     private: bool = False  # Whether wildcards also lead to private addresses.
+    named: tuple[HostRule, ...] = ()  # The hosts in its settings. They allow nothing here.
+
+    def entry_for(self, name: str) -> HostRule:
+        """The entry that would allow a name: with the port that its settings give it, if any."""
+        return next((rule for rule in self.named if rule.host == name), HostRule(name))
 
     def ports(self) -> tuple[int, ...]:
         return tuple(sorted({rule.port for rule in self.rules if rule.port}))
@@ -70,7 +75,7 @@ def _covers(host: str, address: IPAddress, kind: AddressClass) -> bool:
     return kind != "link-local" or classify(network.network_address) == kind
 
 
-@lru_cache(1024)
+@cache
 def _network(host: str) -> IPv4Network | IPv6Network | None:
     return None if host.startswith(ANY) or is_name(host) else ip_network(host)
 
@@ -82,15 +87,16 @@ def policy_for(backend: Backend, secrets: Mapping[str, str]) -> NetworkPolicy | 
     entries = (DEFAULT,) if box.hosts is None else box.hosts
     usual = WEB_PORTS if box.connect is None else box.connect
     rules = _with_ports((parse_host(each) for each in entries if each != DEFAULT), usual)
+    named = named_hosts(backend, secrets)
     if DEFAULT in entries:
-        named = _with_ports(named_hosts(backend, secrets), usual)
-        rules += [rule for rule in named if box.connect is None or rule.port in box.connect]
+        own = _with_ports(named, usual)
+        rules += [rule for rule in own if box.connect is None or rule.port in box.connect]
         # A port in `connect` is open at any host. For the web's, that would widen the default.
         for port in () if backend.urls() else usual:
             rules += [
                 HostRule(host, port) for host in ((ANY,) if port in WEB_PORTS else EVERYWHERE)
             ]
-    return NetworkPolicy(tuple(dict.fromkeys(rules)), box.hosts)
+    return NetworkPolicy(tuple(dict.fromkeys(rules)), box.hosts, named=tuple(named))
 
 
 def installer_policy(registries: Iterable[HostRule]) -> NetworkPolicy:

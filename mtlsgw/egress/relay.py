@@ -5,7 +5,9 @@ descriptors or memory. Each child has a bound on its connections, lookups and re
 its turn after one buffer. It serves a child until the gateway closes that child's channel.
 """
 
+import io
 import logging
+import math
 import os
 import resource
 import socket
@@ -19,7 +21,7 @@ import trio
 from mtlsgw.addresses import parse_address
 from mtlsgw.egress import dns, host, upstream
 from mtlsgw.egress.inside import OWN_ADDRESS
-from mtlsgw.egress.messages import FLUSH, LARGEST, MOST_DESCRIPTORS, Attachment, NetworkDenial
+from mtlsgw.egress.messages import FLUSH, MOST_DESCRIPTORS, Attachment, NetworkDenial, Unreachable
 from mtlsgw.egress.names import ChildNames, Destination
 from mtlsgw.egress.plain_http import forward_request
 from mtlsgw.ratelimit import FixedWindow
@@ -34,6 +36,7 @@ MOST_QUESTIONS = 64  # Unanswered, of one child. Its resolver repeats those that
 REPORTS_A_SECOND = 50
 REFUSALS_AT_ONCE = 64
 RETRY_SECONDS = 0.1
+SEARCH_SECONDS = 1  # For a resolver to go through its search domains.
 
 
 class ChildRelay:
@@ -44,6 +47,7 @@ class ChildRelay:
     def __init__(self, attachment: Attachment, channel: socket.socket) -> None:
         self._channel, self._names = channel, ChildNames(attachment, self._report)
         self._connections = self._questions = 0
+        self._is_settling = False
         self._reports = FixedWindow(REPORTS_A_SECOND, 1)
 
     async def serve(self, sockets: list[socket.socket]) -> None:
@@ -60,11 +64,12 @@ class ChildRelay:
                 while await _readable(self._channel) and self._channel.recv(len(FLUSH)):
                     for each in watchers:
                         self._read_refusals(each)
+                    self._names.settle(math.inf)
                     self._send(FLUSH)
             self._tasks.cancel_scope.cancel()
 
     def _report(self, denial: NetworkDenial) -> None:
-        if self._reports.allow():
+        if self._reports.allow(type(denial)):
             self._send(msgspec.json.encode(denial))
 
     def _send(self, message: bytes) -> None:
@@ -88,6 +93,11 @@ class ChildRelay:
         with suppress(OSError):
             resolver.sendmsg([await self._names.answer(question)], extra, 0, sender)
         self._questions -= 1
+        if not self._is_settling:
+            self._is_settling = True
+            while self._names.settle(trio.current_time() - SEARCH_SECONDS):
+                await trio.sleep(SEARCH_SECONDS)
+            self._is_settling = False
 
     # Connections to ports that are allowed for some host
 
@@ -103,13 +113,15 @@ class ChildRelay:
         ChildRelay.in_all += 1
         try:
             with child:
-                if not await self._carry_if_allowed(child):
-                    upstream.reset(child)
+                upstream.reset_on_close(child, True)  # Also if this process dies.
+                if await self._carry_if_allowed(child):
+                    upstream.reset_on_close(child, False)
         finally:
             self._connections -= 1
             ChildRelay.in_all -= 1
 
     async def _carry_if_allowed(self, child: socket.socket) -> bool:
+        """Returns whether the child got all that the server sent."""
         is_among_few = self._connections <= FEW_CONNECTIONS
         with suppress(OSError):
             address, port = child.getsockname()[:2]
@@ -117,7 +129,9 @@ class ChildRelay:
             if isinstance(goal, NetworkDenial):
                 self._report(goal)
             elif not (is_among_few or self._has_room()):
-                self._fail(goal, "the child has too many connections open")
+                self._report(
+                    NetworkDenial(goal.host, port, "the child has too many connections open")
+                )
             else:
                 return await self._connect(child, goal, may_grow=is_among_few)
         return False
@@ -129,20 +143,20 @@ class ChildRelay:
         except upstream.ProxyFailed as failure:
             if goal.port == 80 and await forward_request(child, goal):
                 return True
-            self._fail(goal, str(failure))
+            kind = Unreachable if failure.status >= 500 else NetworkDenial
+            self._report(kind(goal.host, goal.port, str(failure)))
+            return False
+        except OSError as error:
+            self._report(Unreachable(goal.host, goal.port, os.strerror(error.errno or 0)))
             return False
         with server:
             upstream.tune(server, may_grow=may_grow)
-            await upstream.join(child, server)
-        return True
+            return await upstream.join(child, server)
 
     def _has_room(self) -> bool:
         """Half of the descriptors are kept for each child's first few connections."""
         room = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, MOST_CONNECTIONS_IN_ALL)
         return self._connections <= MOST_CONNECTIONS and ChildRelay.in_all <= room
-
-    def _fail(self, goal: Destination, why: str) -> None:
-        self._report(NetworkDenial(goal.host, goal.port, why))
 
     # Connections to other ports, which the kernel has refused
 
@@ -170,15 +184,16 @@ async def _readable(source: socket.socket) -> bool:
     return True
 
 
-async def _serve_child(message: bytes, descriptors: list[int], is_whole: bool) -> None:
+async def _serve_child(descriptors: list[int], is_whole: bool) -> None:
     """A failure ends only this child's connections. The gateway then attaches it anew."""
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket(fileno=each)) for each in descriptors]
+        file = stack.enter_context(io.FileIO(descriptors[0]))
+        sockets = [stack.enter_context(socket.socket(fileno=each)) for each in descriptors[1:]]
         for each in sockets:
             each.setblocking(False)
         try:
             if is_whole:
-                attachment = msgspec.json.decode(message, type=Attachment)
+                attachment = msgspec.json.decode(file.read(), type=Attachment)
                 await ChildRelay(attachment, sockets[0]).serve(sockets[1:])
         except Exception:
             log.exception("the network relay failed for one child")
@@ -187,11 +202,11 @@ async def _serve_child(message: bytes, descriptors: list[int], is_whole: bool) -
 async def _serve(control: socket.socket) -> None:
     async with trio.open_nursery() as children:
         while await _readable(control):
-            message, descriptors, flags, _ = socket.recv_fds(control, LARGEST, MOST_DESCRIPTORS)
+            message, descriptors, flags, _ = socket.recv_fds(control, 1, MOST_DESCRIPTORS)
             if not message:
                 break
-            is_whole = not flags & (socket.MSG_CTRUNC | socket.MSG_TRUNC)
-            children.start_soon(_serve_child, message, descriptors, is_whole)
+            if descriptors:
+                children.start_soon(_serve_child, descriptors, not flags & socket.MSG_CTRUNC)
         children.cancel_scope.cancel()
 
 

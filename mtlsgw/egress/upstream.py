@@ -4,11 +4,12 @@ A connection holds no data in the relay's memory. Bytes are read into one common
 taken from their socket only once the other has accepted them.
 """
 
+import errno
 import re
 import socket
 import struct
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import trio
 
@@ -22,12 +23,20 @@ CONNECT_SECONDS, NEXT_ADDRESS_SECONDS = 30, 3
 KEEPALIVE_SECONDS = 60
 SMALL_BUFFER = 2**17
 LONGEST_HEAD = 2**14
+REMEDIES = {
+    403: "; allow it at the proxy, or list the host in the gateway's NO_PROXY",
+    407: "; correct the user and password in the gateway's proxy variables",
+}
 
 _buffer = memoryview(bytearray(2**18))
 
 
 class ProxyFailed(Exception):
     """The proxy gave no connection. The text holds nothing that the proxy wrote but its status."""
+
+    def __init__(self, what: str, status: int = 0) -> None:
+        super().__init__(f"the gateway's proxy {what}{REMEDIES.get(status, '')}")
+        self.status = status
 
 
 async def connect(destination: Destination) -> socket.socket:
@@ -40,24 +49,26 @@ async def connect(destination: Destination) -> socket.socket:
             on_failure.callback(stream.socket.close)
             status = await _tunnel(stream, proxy, HostRule(destination.host, destination.port))
         except (OSError, trio.BrokenResourceError):
-            raise ProxyFailed("the gateway's proxy cannot be reached") from None
+            raise ProxyFailed("cannot be reached") from None
         if not 200 <= status < 300:
-            raise ProxyFailed(f"the gateway's proxy answered CONNECT with status {status}")
+            raise ProxyFailed(f"answered CONNECT with status {status}", status)
         return socket.socket(fileno=stream.socket.detach())
-    raise ProxyFailed("the gateway's proxy did not answer in time")
+    raise ProxyFailed("did not answer in time")
 
 
 async def _connect_any(addresses: Sequence[IPAddress], port: int) -> socket.socket:
+    """Raises the failure at the first address, which is the one that the child was told."""
+    failures = []
     for address in addresses:
         seconds = CONNECT_SECONDS if address == addresses[-1] else NEXT_ADDRESS_SECONDS
-        with (
-            suppress(OSError),
-            trio.move_on_after(seconds),
-            trio.socket.socket(family_of(address)) as attempt,
-        ):
-            await attempt.connect((str(address), port))
-            return socket.socket(fileno=attempt.detach())
-    raise ConnectionRefusedError
+        try:
+            with trio.move_on_after(seconds), trio.socket.socket(family_of(address)) as attempt:
+                await attempt.connect((str(address), port))
+                return socket.socket(fileno=attempt.detach())
+            failures.append(OSError(errno.ETIMEDOUT, "timed out"))
+        except OSError as error:
+            failures.append(error)
+    raise failures[0]
 
 
 async def _tunnel(stream: trio.SocketStream, proxy: HttpProxy, target: HostRule) -> int:
@@ -86,17 +97,20 @@ def tune(connection: socket.socket, *, may_grow: bool) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SMALL_BUFFER)
 
 
-def reset(connection: socket.socket) -> None:
-    """Make closing it a reset, so that the peer cannot take what it has for the whole."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+def reset_on_close(connection: socket.socket, is_on: bool) -> None:
+    """With a reset, the peer cannot take what it has for the whole."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", is_on, 0))
 
 
-async def join(child: socket.socket, server: socket.socket) -> None:
-    """Copy both ways until both have ended. If either side fails, the other is reset."""
-    ended = 0
+async def join(child: socket.socket, server: socket.socket) -> bool:
+    """Copy both ways until both have ended. If either side fails, the other is reset.
+
+    Returns False if that is the child, which the caller resets.
+    """
+    ended, failed = 0, None
 
     async def one_way(source: socket.socket, sink: socket.socket) -> None:
-        nonlocal ended
+        nonlocal ended, failed
         try:
             await _copy(source, sink)
             ended += 1
@@ -104,12 +118,14 @@ async def join(child: socket.socket, server: socket.socket) -> None:
                 await trio.sleep(KEEPALIVE_SECONDS)
                 source.getpeername()
         except OSError:
-            reset(sink)
+            failed = source
         both.cancel_scope.cancel()
 
     async with trio.open_nursery() as both:
         both.start_soon(one_way, child, server)
         await one_way(server, child)
+    reset_on_close(server, failed is child)
+    return failed is not server
 
 
 async def _copy(source: socket.socket, sink: socket.socket) -> None:

@@ -23,7 +23,7 @@ class HostRule(NamedTuple):
 
     def __str__(self) -> str:
         if self.port is None:
-            return self.host
+            return f"{DEFAULT}." if self.host == DEFAULT else self.host  # Not the keyword.
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 

@@ -309,6 +309,76 @@ async def test_a_relay_that_dies_is_replaced(child):
         await it.gets({("web.example", 443): PUBLIC, (PRIVATE, 443): REFUSED})
 
 
+async def test_a_relay_that_dies_leaves_no_clean_end_and_no_address_for_another_host(child):
+    hold = "sys.old = socket.gethostbyname('six.example')\n"
+    hold += "sys.s = socket.create_connection((sys.old, 443)); sys.s.send(b'x'); sys.s.recv(1)"
+    async with child() as it:
+        assert await it.run(hold) == "ok"
+        relays()[0].kill()
+        assert await it.run("sys.s.recv(1)") == "ECONNRESET"
+        assert await it.get("other6.example") == PUBLIC_6
+        assert await it.get(await it.run("result = sys.old")) == REFUSED
+        assert list((await it.denials()).values()) == [names.FORGOTTEN]
+
+
+async def test_a_childs_own_check_of_addresses_sees_their_class(child, monkeypatch):
+    """mcp-server-fetch, for one, refuses a name whose address is not public."""
+    monkeypatch.setenv("HTTPS_PROXY", f"http://{PRIVATE}:{PROXY_PORT}")
+    public = ["web.example", "six.example", "only.the.proxy.knows"]
+    async with child("https://inner6.example") as it:
+        for name in (*public, "inner6.example", "db.internal", "mixed.example", "intranet"):
+            given = await it.run(f"result = socket.gethostbyname({name!r})")
+            assert ip_address(given).is_global == (name in public), name
+
+
+async def test_thousands_of_hosts_can_be_listed(child):
+    hosts = [f"host-{number}.partners.example" for number in range(5000)]
+    async with child(hosts=[*hosts, "web.example"]) as it:
+        assert await it.get("web.example") == PUBLIC
+
+
+async def test_the_line_for_a_name_has_the_port_that_the_settings_give_it(child):
+    env = {"A": "postgres://db.internal/x", "B": "postgres://db/x"}
+    for name in ("db.internal", "db"):
+        async with child(env=env, hosts=[]) as it:
+            assert await it.get(name, 5432) == UNKNOWN
+            line = (await it.denials())[name]
+        async with child(env=env, **yaml.safe_load(line)) as it:
+            await it.gets({(name, 5432): PRIVATE, (name, 443): REFUSED})
+
+
+async def test_a_name_that_is_tried_with_search_domains_first_is_one_denial(child):
+    settings = Path("/etc/resolv.conf")
+    usual = settings.read_text()
+    settings.write_text(f"nameserver {PRIVATE}\nsearch a.svc.k8s svc.k8s k8s\noptions ndots:5\n")
+    try:
+        async with child(hosts=["six.example"]) as it:
+            await it.gets({("web.example", 443): UNKNOWN, ("six.example", 443): PUBLIC_6})
+            assert list(await it.denials()) == ["web.example"]
+    finally:
+        settings.write_text(usual)
+
+
+async def test_a_name_under_a_search_domain_is_a_denial_if_it_is_asked_as_such(child):
+    async with child(hosts=["db:5432"]) as it:
+        await it.gets({("db", 5432): PRIVATE, ("other", 5432): UNKNOWN})
+        assert list(await it.denials()) == ["other"]
+        assert await it.get("db.corp.example", 5432) == UNKNOWN
+        log, backend = it.site.launcher.denials, it.site.config.settings.backends["b"]
+        await trio.to_thread.run_sync(eventually, lambda: len(log.recent("b", backend)) == 2)
+        assert list(await it.denials()) == ["db.corp.example", "other"]
+
+
+async def test_an_allowed_host_that_is_down_is_logged_and_is_no_denial(child, caplog, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", f"http://{PRIVATE}:{PROXY_PORT}")
+    async with child("postgres://db.internal:1") as it:
+        await it.gets({("db.internal", 1): REFUSED, ("down.example", 443): REFUSED})
+        assert await it.denials() == {}
+        assert [await each.refused_since(0) for each in it.site.launcher.networks.values()] == [[]]
+    assert "backend b: cannot reach db.internal:1: Connection refused" in caplog.text
+    assert "cannot reach down.example:443: the gateway's proxy answered" in caplog.text
+
+
 async def test_the_gateways_proxy_is_used_and_its_password_stays_unseen(child, world, monkeypatch):
     for name in ("HTTPS_PROXY", "http_proxy"):
         monkeypatch.setenv(name, f"http://me:p%40ssword@{PRIVATE}:{PROXY_PORT}")
@@ -331,7 +401,8 @@ async def test_the_gateways_proxy_is_used_and_its_password_stays_unseen(child, w
                 ("forbidden.example", 443): REFUSED,
             }
         )
-        assert "status 403" in (await it.denials())["forbidden.example:443"]
+        why = (await it.denials())["forbidden.example:443"]
+        assert "status 403" in why and "NO_PROXY" in why
     targets = ["web.example", "only.the.proxy.knows", PUBLIC, "forbidden.example"]
     assert [head.split()[1] for head in world.proxied] == [f"{each}:443" for each in targets]
     assert all(f"Proxy-Authorization: Basic {token}\r\n" in head for head in world.proxied)
@@ -373,3 +444,4 @@ for n in range(20000): s.send(b"id\\1\\0\\0\\1" + bytes(6) + b"\\6n%05d\\1x\\0\\
         answer = await own.answer(dns.DnsQuestion(1, name, dns.A, b""))
         given.append(ip_address(answer[-4:]))
     assert [own.decide(each, 443).host for each in given] == [str(given[0]), "web.example"]
+    assert own.decide(given[0], 443).entry is None

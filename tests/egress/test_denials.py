@@ -12,6 +12,7 @@ from mtlsgw.backends.stdio import StdioConnection
 from mtlsgw.egress import denials
 from mtlsgw.egress.denials import DenialLog
 from mtlsgw.egress.messages import NetworkDenial
+from mtlsgw.egress.names import LEADS_TO, NOT_LISTED
 from mtlsgw.protocol.messages import Reply
 from mtlsgw.sandbox import host, kernel
 from mtlsgw.sandbox.advice import check_backend
@@ -106,6 +107,34 @@ def test_a_secret_in_a_name_is_not_recorded():
     log.report = lambda event, **fields: records.append(fields)
     shown = log.add("b", None, ["Tok-ABC123"], NetworkDenial(name, None, "why", name))
     assert records and "abc123" not in f"{shown}{records}"
+
+
+@pytest.mark.parametrize(("name", "is_told"), [("pg-7.internal", False), ("g-7.internal", True)])
+def test_a_host_from_a_secret_is_shown_to_the_operator_and_not_to_the_caller(name, is_told):
+    log, secrets = DenialLog(), ["postgres://app:password@PG-7.internal:5433/x"]
+    told = log.add("b", "alice", secrets, NetworkDenial(name, 5433, "why", f"{name}:5433"))
+    assert (name in str(told)) == is_told and ("5433" in str(told)) == is_told
+    assert name in log.recent("b", Backend(command=("x",)))[0]["allow"]
+
+
+@pytest.mark.parametrize(
+    ("target", "why", "settings", "is_shown"),
+    [
+        (("git.corp", 80), LEADS_TO["private"], {"sandbox": {"hosts": ["git.corp"]}}, False),
+        (("git.corp", 443), LEADS_TO["private"], {"env": {"U": "https://git.corp"}}, False),
+        (("git.corp", 443), LEADS_TO["private"], {"sandbox": {"hosts": ["*.corp"]}}, True),
+        (("git.corp", 22), LEADS_TO["private"], {"sandbox": {"hosts": ["git.corp"]}}, True),
+        (("a.example", 81), NOT_LISTED, {"sandbox": {"hosts": ["*:81"]}}, False),
+        (("10.0.0.5", 1), LEADS_TO["private"], {"sandbox": {"hosts": ["10.0.0.0/8:1"]}}, False),
+        (("11.0.0.1", 443), LEADS_TO["this host"], {}, True),
+        (("a.example", None), "why", {"sandbox": {"hosts": ["*.example"]}}, False),
+    ],
+)
+def test_a_denial_is_shown_until_it_is_allowed_in_any_words(target, why, settings, is_shown):
+    log, entry = DenialLog(), ":".join(map(str, filter(None, target)))
+    log.add("b", None, (), NetworkDenial(*target, why, entry))
+    backend = msgspec.convert({"command": ["x"], **settings}, Backend)
+    assert bool(log.recent("b", backend)) == is_shown
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ def test_address_classes(kind):
         (" API.Example.com. ", ("api.example.com", None)),
         ("*.example.com:8443", ("*.example.com", 8443)),
         ("*", ("*", None)),
+        ("default.", ("default", None)),
         ("bücher.example", ("xn--bcher-kva.example", None)),
         ("10.0.0.0/8:5432", ("10.0.0.0/8", 5432)),
         ("FD00::0:1", ("fd00::1", None)),
@@ -87,6 +88,7 @@ def backend(*arguments, env=None, **sandbox):
         ([], {"GITLAB_HOST": "git.internal", "HOST": "localhost", "PORT": "80"}, "git.internal"),
         ([], {"A": "host=a port=6432 user=x", "B": "Server=tcp:b,1434;x=y"}, "a:6432 b:1434"),
         ([], {"DSN": "u:p@tcp(db:3306)/x"}, "db:3306"),
+        (["git@git.internal:a/b.git", "git@2.0"], {}, "git.internal:22"),
         ([], {"J": '{"url": "https://a.internal"}'}, "a.internal:443"),
         ([], {"U": "{{secret:url}}"}, "vault.internal:8200"),
         # Named, but not as a place to go.
@@ -137,6 +139,11 @@ def test_default_as_an_entry_adds_to_the_default():
     plain = policy_for(backend("redis://r"), {})
     more = policy_for(backend("redis://r", hosts=["default", "db:1"]), {})
     assert set(more.rules) == {*plain.rules, ("db", 1)}
+
+
+def test_a_host_that_is_named_default_is_never_proposed_as_the_default():
+    policy = policy_for(backend(hosts=[str(HostRule("default"))]), {})
+    assert policy.resolves("default") and not policy.resolves("a.example")
 
 
 def test_a_link_local_address_must_itself_be_written():

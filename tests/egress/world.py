@@ -24,6 +24,7 @@ NAMES = {
     "web.example": [PUBLIC],
     "a.wild.example": [PUBLIC],
     "six.example": [PUBLIC_6],
+    "other6.example": [PUBLIC_6],
     "db.internal": [PRIVATE],
     "db.corp.example": [PRIVATE],
     "inner.wild.example": [PRIVATE],
@@ -123,6 +124,8 @@ class World:
         self.proxied.append(head)
         if re.match(r"CONNECT (\S+:80|forbidden\S+) ", head):
             return connection.sendall(f"HTTP/1.1 403 No\r\n\r\n{head}".encode())
+        if head.startswith("CONNECT down."):
+            return connection.sendall(b"HTTP/1.1 503 No\r\n\r\n")
         if head.startswith("CONNECT "):
             connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             connection.recv(2**16)
