@@ -62,7 +62,7 @@ def answer(method, params):
     return {"result": {"content": [{"type": "text", "text": json.dumps(found)}]}}
 
 def main():
-    if "_catalogue" in sys.argv:
+    if sys.argv[1:] == ["_catalogue"]:
         sys.exit("no such person")
     for message in map(json.loads, sys.stdin):
         if "id" in message:
