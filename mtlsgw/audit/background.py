@@ -162,6 +162,9 @@ class BackgroundVerifier:
 
     def _want_pass(self) -> None:
         self._wanted.set()
+        self._unsettle()
+
+    def _unsettle(self) -> None:
         if self._settled.is_set():
             self._settled = trio.Event()
 
@@ -208,7 +211,10 @@ class BackgroundVerifier:
 
         began, started = time.time(), time.monotonic()
         stored, stored_heads, now = await self._store.transact(read)
-        self._stored, self._outline = stored, await trio.to_thread.run_sync(self._read_outline)
+        outline = await trio.to_thread.run_sync(self._read_outline)
+        if outline != self._outline:  # From here on, `refresh` cannot see that change.
+            self._unsettle()
+        self._stored, self._outline = stored, outline
         doubted, self._doubted = self._doubted, set()
         earlier = {
             s: r for s, r in self._reports.items() if not any(n in r.records for n in doubted)

@@ -101,6 +101,16 @@ async def test_damage_to_an_old_file_is_found_after_a_clean_pass(log, store, how
     assert words in str(verifier.damage[0])
 
 
+async def test_the_log_is_not_intact_while_a_routine_pass_looks_into_a_change(log, store):
+    files, verifier = await fill(log), verifier_of(log, store)
+    assert await settled(verifier) == "intact"
+    files[0].unlink()
+    states, disk_copy = [], verifier.disk_copy
+    verifier.disk_copy = lambda: states.append(verifier.state) or disk_copy()
+    await verifier.verify()
+    assert states == ["verifying"]
+
+
 async def test_damage_outlasts_a_repair_and_a_restart_until_it_is_accepted(log, store):
     files = await fill(log)
     forge(files[0])
