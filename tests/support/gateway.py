@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import queue
+import random
 import re
 import signal
 import socket
@@ -69,9 +70,15 @@ def host_pid(pid):
     return pid
 
 
+# Below the range that Linux gives to outgoing connections, and in another order in each process.
+_ports = itertools.cycle(random.SystemRandom().sample(range(10_000, 32_768), 20_000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A different one each time. The kernel's own choice can repeat, or go to a connection."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 def grant(tools=(), tags=(), resources=(), prompts=(), attributes=None, **rest):
