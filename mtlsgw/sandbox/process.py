@@ -284,7 +284,7 @@ async def spawn(spec: SpawnSpec) -> AsyncIterator[Process]:
         started: list[Adopted] = []  # The init and the backend.
         stream = trio.SocketStream(channel)
         if lifeline:
-            stack.push_async_callback(_kill_namespace, starter, started)
+            stack.push_async_callback(_kill_namespace, starter, started, spec.mark)
             with trio.move_on_after(NAMESPACE_SECONDS, shield=True):
                 await _send_spec(stream, spec)
                 await starter.wait()
@@ -367,8 +367,13 @@ async def _kill(child: trio.Process, mark: int) -> None:
         await child.wait()
 
 
-async def _kill_namespace(starter: trio.Process, started: list[Adopted]) -> None:
-    """Kill a namespace's init, and with it all the rest. It can end only after the backend."""
+async def _kill_namespace(starter: trio.Process, started: list[Adopted], mark: int) -> None:
+    """Kill a namespace's init, and with it all the rest. It can end only after the backend.
+
+    The kernel would end the rest all at once, so `kill_marked` goes first.
+    """
+    with suppress(OSError, RuntimeError), trio.CancelScope(shield=True):  # No thread may be free.
+        await trio.to_thread.run_sync(kill_marked, mark)
     everyone: list[trio.Process | Adopted] = [starter, *started]
     for each in everyone:
         each.kill()

@@ -10,13 +10,28 @@ import trio
 from mtlsgw.protocol.refusals import Reason, Refused
 from mtlsgw.sandbox import advice, homes, host
 from mtlsgw.sandbox.advice import check_backend
-from mtlsgw.sandbox.process import watch
+from mtlsgw.sandbox.process import kill_marked, signal_marked, watch
 from pki.errors import UserError
 from tests.sandbox.site import PROBE, Site, alive, put, read_line
 from tests.sandbox.table import OWN_SOCKET
 from tests.support.gateway import eventually, host_pid
 
 STUBBORN = "trap '' TERM; sleep 600 & a=$!; setsid sleep 600 & echo $$ $a $!; wait"
+
+
+async def test_descendants_are_killed_one_at_a_time(site, namespaces, monkeypatch):
+    """Thousands that end at once would keep the gateway from the CPU."""
+    found = set()
+
+    def kill(mark):
+        found.update(signal_marked(mark, 0))
+        kill_marked(mark)
+
+    monkeypatch.setattr("mtlsgw.sandbox.process.kill_marked", kill)
+    site.configure(command=["sh", "-c", "setsid sh -c 'echo; exec sleep 600' & read _"])
+    async with site.launch() as process:
+        await read_line(process.stdout)
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
