@@ -59,7 +59,8 @@ O_PATH = 0o10000000
 MAX_LINKS = 40
 OFF = "write `sandbox: off` to run it unconfined"
 
-Inodes = dict[Path, tuple[int, int] | None]  # What each path leads to. None: nothing.
+# What each path leads to. None: nothing. A text: the path is a link, and only its text counts.
+Inodes = dict[Path, tuple[int, int] | str | None]
 
 
 def why_unavailable() -> str | None:
@@ -146,7 +147,7 @@ class Rules:
         access, env = self.access, self._spec.env
         for folder in access.create:
             self._create(self._require(folder), (home, scratch))
-        before = {path: _inode(path) for path in (*access.read, *access.write, *access.named)}
+        before: Inodes = {p: _inode(p) for p in (*access.read, *access.write, *access.named)}
         read, write = (list(map(self._require, each)) for each in (access.read, access.write))
         words = [*access.named, *access.libraries]
         named = self._resolved(words)
@@ -211,11 +212,18 @@ class Rules:
         return not above and not within(folder, self._denied)
 
     def _pin(self, before: Inodes, allowed: set[Path]) -> None:
-        """Keep the paths that no allowed folder covers, and the files that are allowed singly."""
+        """Keep the paths and links that no allowed folder covers, and files allowed singly."""
         for path, inode in before.items():
-            target = real(path)
-            if not (within(target, self.access.protected) or self._layout.is_covered(str(target))):
+            if within(target := real(path), self.access.protected):
+                continue
+            if not self._layout.is_covered(str(target)):
                 self.pinned[path] = inode
+                continue
+            for step in (path, *path.parents):  # The child has a copy of each link on the way.
+                link = real(step.parent) / step.name
+                text = self._layout.links.get(str(link))
+                if text and link.is_symlink() and not self._layout.is_covered(str(link)):
+                    self.pinned[link] = text
         for name, mount in self._layout.mounts.items():
             is_file = stat.S_ISREG(mount.status.st_mode)
             if is_file and within(Path(name), allowed) and not self._layout.is_covered(name):
@@ -304,7 +312,16 @@ class Rules:
 
 def replaced(pinned: Inodes) -> str | None:
     """One of these paths that now leads elsewhere, if any. It blocks on the file system."""
-    return next((str(path) for path, inode in pinned.items() if _inode(path) != inode), None)
+    for path, before in pinned.items():
+        if (_link_text(path) if isinstance(before, str) else _inode(path)) != before:
+            return str(path)
+    return None
+
+
+def _link_text(path: Path) -> str | None:
+    with suppress(OSError):
+        return os.readlink(path)
+    return None
 
 
 def _needs(programs: list[Path], search_path: str, unsafe: frozenset[Path]) -> Iterator[Path]:

@@ -363,3 +363,17 @@ async def test_only_a_change_that_a_child_cannot_see_outdates_it(site, namespace
         put(site.root / "new").replace(notes)
         await site.launcher.find_replaced_paths()
         assert process.replaced_path == str(notes)
+
+
+async def test_a_link_that_moves_within_an_allowed_folder_outdates_a_child(site, namespaces):
+    old, new = (put(site.root / "releases" / name / "file") for name in "12")
+    (link := site.root / "current").symlink_to(old.parent)
+    site.configure(command=[*PROBE, str(link / "file")], sandbox={"read": ["../releases"]})
+    async with site.launch() as process:
+        put(site.root / "new").replace(old)  # The child sees this.
+        await site.launcher.find_replaced_paths()
+        assert process.replaced_path is None
+        link.unlink()
+        link.symlink_to(new.parent)
+        await site.launcher.find_replaced_paths()
+        assert process.replaced_path == str(link)
