@@ -35,6 +35,7 @@ NEVER_WRITTEN = tuple(map(Path, ("/usr", "/bin", "/lib", "/etc", "/proc", "/sys"
 # Files that are written through a journal or a temporary file beside them.
 DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".jsonl")
 DATABASE_SETTING = re.compile(r"(?i)memory|database|(?<![a-z])db(?![a-z])")  # Its JSON file is one.
+ABOUT_DATABASE = re.compile(r"(?i)conf|setting|option|schema|cred|secret|auth|key")  # Unless so.
 # Options and variables whose folder a server only reads.
 ONLY_READ = re.compile(r"(?i)browsers_path|java_home|dotnet_root|plugin|template|cert|font")
 FILE_URL = re.compile(r"(?:file|sqlite[\w+]*|duckdb):/+")
@@ -75,6 +76,7 @@ def check_backend(config: Config, backend: str) -> list[Problem]:
     except UserError as error:
         return [Problem(True, str(error))]
     warnings = [*_path_warnings(plan, plan.access)] if plan.access else []
+    warnings += _personal_file_warnings(config, config.settings.backends[backend])
     warnings += _network_warnings(config.settings.backends[backend], plan)
     return [Problem(False, text) for text in (*warnings, *_unit_warnings(config, backend))]
 
@@ -88,6 +90,20 @@ def _network_warnings(backend: Backend, plan: LaunchPlan) -> Iterator[str]:
             "without a network namespace it would need the proxy's password, which it is not given;"
             " `sandbox: {network: open}` passes that on"
         )
+
+
+def _personal_file_warnings(config: Config, backend: Backend) -> Iterator[str]:
+    if not isinstance(box := backend.sandbox, Sandbox):
+        return
+    folder = config.path.parent
+    named = (p.text for p in _paths_named(backend, folder) if not _covers(box.read, p.text, folder))
+    for path in filter(_is_personal_file, dict.fromkeys((*named, *box.write))):
+        if not _covers(box.write, os.path.dirname(path), folder):
+            stem, suffix = os.path.splitext(path)
+            yield (
+                f"{path} is a file for each identity, and sandbox.write would make a missing one as"
+                f" a folder; move it to {{{{home}}}}, or to {stem}/data{suffix} and allow {stem}"
+            )
 
 
 def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:
@@ -107,7 +123,8 @@ def _path_warnings(plan: LaunchPlan, access: SandboxAccess) -> Iterator[str]:
                 " keys there; name a folder further inside, or confirm it in sandbox.read"
             )
     for path in map(real, access.write):
-        if path.suffix in DATABASES and not path.is_dir() and not within(path.parent, stated):
+        is_file = not path.is_dir() and path not in map(real, access.create)
+        if path.suffix in DATABASES and is_file and not within(path.parent, stated):
             yield (
                 f"it cannot make a journal or a temporary file beside {path}, as most servers"
                 " must; move the file to {{home}}, or to a folder of its own in sandbox.write"
@@ -336,16 +353,24 @@ def _is_path(word: str) -> bool:
     return os.path.isabs(word) and (is_personal(word) or not references(word))
 
 
+def _is_personal_file(path: str) -> bool:
+    """Whether it is one identity's data file, in a folder that holds everyone's."""
+    folder, suffix = os.path.dirname(path), Path(path).suffix
+    is_own = is_personal(path) and not is_personal(folder) and not paths.in_home(path)
+    return is_own and suffix in (*DATABASES, ".json")
+
+
 def _path_to_write(setting: str, path: str) -> str | None:
     """The path to allow so that the backend can write this one. None if it probably does not."""
-    if within(Path(path), NEVER_WRITTEN) or path == "/":
+    if within(Path(path), NEVER_WRITTEN) or path == "/" or _is_personal_file(path):
         return None
     if os.path.isdir(path):
         return path
     folder, suffix = os.path.dirname(path), Path(path).suffix
     if is_personal(path):
         return folder if suffix and is_personal(folder) else path
-    if suffix not in DATABASES and not (suffix == ".json" and DATABASE_SETTING.search(setting)):
+    names_data = DATABASE_SETTING.search(setting) and not ABOUT_DATABASE.search(setting)
+    if suffix not in DATABASES and not (suffix == ".json" and names_data):
         return None
     is_too_wide = folder in paths.PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
     return path if is_too_wide else folder

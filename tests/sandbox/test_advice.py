@@ -5,6 +5,7 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
 import yaml
 
 from mtlsgw.sandbox.advice import check_backend, proposed_lines
@@ -115,6 +116,24 @@ def test_a_data_file_needs_its_folder(site, monkeypatch):
     assert lines(site, env={"MEMORY_FILE_PATH": str(data)}) == {"write": [str(data.parent)]}
     assert lines(site, env={"SETTINGS": str(data)}) == {"read": [str(data)]}
     assert "{{home}}" in warnings(site, sandbox={"write": [str(put(home / "memory.jsonl"))]})
+
+
+@pytest.mark.parametrize("name", ["DB_CONFIG", "DATABASE_CREDENTIALS", "DB_KEY_FILE", "DB_SCHEMA"])
+def test_a_databases_settings_are_only_read(site, name):
+    file = str(put(site.root / "settings" / "db.json"))
+    assert lines(site, env={name: file}) == {"read": [file]}
+
+
+def test_a_file_for_each_identity_is_not_proposed_as_a_folder(site):
+    folder = f"{site.root}/data"
+    env = {"MEMORY_FILE_PATH": (file := folder + "/{{cert:name}}.jsonl")}
+    inside = folder + "/{{cert:name}}/data.jsonl"
+    assert lines(site, env=env) == {}
+    assert inside in warnings(site, env=env)
+    assert inside in (text := warnings(site, sandbox={"write": [file]})) and "journal" not in text
+    assert inside not in warnings(site, env=env, sandbox={"write": [folder]})
+    assert inside not in warnings(site, env=env, sandbox={"read": [file]})
+    assert lines(site, env={"MEMORY_FILE_PATH": inside}) == {"write": [folder + "/{{cert:name}}"]}
 
 
 def test_check_says_when_a_word_of_the_command_gives_the_whole_disk_or_home(site, monkeypatch):
