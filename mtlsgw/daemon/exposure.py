@@ -16,7 +16,14 @@ from typing import NamedTuple
 
 from mtlsgw.audit.format import key_path
 from mtlsgw.sandbox.paths import CA_KEY
-from mtlsgw.secrets.credentials import Verdict, is_example, judge, tokens_in, unmistakable
+from mtlsgw.secrets.credentials import (
+    Verdict,
+    is_example,
+    judge,
+    reference_pattern,
+    tokens_in,
+    unmistakable,
+)
 from mtlsgw.settings.documents import DIALECT, ConfigError, read_path
 from mtlsgw.settings.model import Config
 from mtlsgw.settings.templates import references
@@ -82,7 +89,9 @@ def probable_credentials(config: Config) -> Iterator[str]:
     """A warning for each value that its name or its shape shows to be a credential."""
     for value in _written_values(config):
         text = value.node.text
-        is_literal = not references(text) and "$" not in text and not is_example(text)
+        is_literal = not (
+            references(text) or reference_pattern(text).search(text) or is_example(text)
+        )
         if value.is_sent and is_literal and judge(value.name, text) == Verdict.CREDENTIAL:
             yield (
                 f"{value.where} looks like a credential, and is archived and not scrubbed;"

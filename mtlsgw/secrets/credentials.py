@@ -71,7 +71,7 @@ SECRET_SHAPE = re.compile(
 PREFIXED_TOKEN = re.compile(rf"{_TOKEN_PREFIX}([\w-]{{16}}[\w.-]*)")
 URL_PASSWORD = re.compile(
     r"://(?!(?i:(?:my)?user(?:name)?:(?:my)?pass(?:word)?@))"  # A manual's example
-    r"[^/\s:@]*:(?!\d+[,;&\"'])"  # A port, and later an e-mail address
+    r"[^/\s:@]*:(?!\d+(?:[\"']|[,;&]\w+=))"  # A port, and later an e-mail address
     r"([^/?#\s]+)@(?!sha256:)"  # An image's tag and digest
 )
 # What only begins like a token: a host's name, AWS's examples, and words of another length than
@@ -80,7 +80,8 @@ LOOK_ALIKE = re.compile(r"(?<=://)[\w-]+\.[^/\s@]+(?![^/\s])|\w*EXAMPLE|A[KS]IA(
 CAMEL_CASE = re.compile(r"[a-z]*(?:[A-Z][a-z]{2,}){2,}")
 PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\n)*[A-Za-z0-9+/]{20}")
 # A reference that a shell or the server itself fills in.
-VARIABLE_REFERENCE = re.compile(r"\$\{[^}]*\}|\$\([^)]*\)|\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+|\d)")
+VARIABLE_REFERENCE = re.compile(r"\$\{[^}]*\}|\$\([^)]*\)|\$[A-Z_][A-Z0-9_]*")
+REFERENCE_IN_SCRIPT = re.compile(rf"{VARIABLE_REFERENCE.pattern}|\$(?:[a-z_]+|\d)")
 # A name and its value inside a text: in a query, a connection string, a header or JSON.
 PAIR = re.compile(
     r"""(?<![\w/.-])([A-Za-z_][\w.-]*)\\?["']?(?:\s*=\s*|:\s+|:(?=\\?["'])|(?<=[yn]):(?!/))"""
@@ -118,12 +119,17 @@ def unmistakable(text: str) -> Iterator[str]:
     text = PLACEHOLDER.sub("${}", text)
     passwords = URL_PASSWORD.findall(text)
     for password in passwords:
-        if not VARIABLE_REFERENCE.fullmatch(password) and not is_example(password):
+        if not reference_pattern(text).fullmatch(password) and not is_example(password):
             yield "a URL's password"
     if PRIVATE_KEY.search(text):
         yield "a private key"
     else:
         yield from ("a token" for token in tokens_in(text) if token not in passwords)
+
+
+def reference_pattern(text: str) -> re.Pattern[str]:
+    """What counts as a variable in this text. In a single word, `$ummer` may be a password."""
+    return REFERENCE_IN_SCRIPT if len(text.split()) > 1 else VARIABLE_REFERENCE
 
 
 def tokens_in(text: str) -> list[str]:

@@ -35,6 +35,9 @@ TOKEN = f"ghp_{BODY}"
         "redis://:p@ss@cache:6379",
         "postgres://app:password@db/app",
         "postgres://user:1234@db/app",
+        "postgres://app:2024&Winter@db/app",
+        "postgres://app:123,abc@db/app",
+        "postgres://app:$ummer_rain@db/app",
         "postgres://{{cert:name}}:hunter2@db/{{cert:name}}",
         f"-----BEGIN PRIVATE KEY-----\n{BODY}\n",
     ],
@@ -61,8 +64,8 @@ def test_what_is_refused_is_what_the_importer_stores(text):
         f"eyJ{BODY}",
         f"/srv/sk-{BODY}/data",
         "postgres://user:password@host/db",
-        "postgres://app:$password@db/app",
-        "postgres://app:$1@db/app",
+        "exec server postgres://app:$password@db/app",
+        "exec server postgres://app:$1@db/app",
         "docker://alpine:3.19@sha256:0a1b2c3d",
         '{"url":"http://host:8080","mail":"a@b.example"}',
         "smtp://mail:25;from=bot@corp.example",
@@ -126,11 +129,13 @@ def test_each_place_is_named_and_gets_a_secret_of_its_own(gateway):
     ]
 
 
-def test_a_value_that_is_only_named_like_a_credential_gets_a_warning(gateway):
-    env = {"API_KEY": BODY, "TOKEN": "{{secret:t}}", "TOKEN_FILE": "/run/t", "MODE": "fast"}
-    gateway.configure(backends={"b": {"command": ["s"], "env": env}})
+@pytest.mark.parametrize("value", [BODY, "Pa$$w0rd"])
+def test_a_value_that_is_only_named_like_a_credential_gets_a_warning(gateway, value):
+    env = {"API_KEY": value, "TOKEN": "{{secret:t}}", "TOKEN_FILE": "/run/t", "PASS": "${OTHER}"}
+    command = ["sh", "-c", "PASSWORD=$pass exec server"]
+    gateway.configure(backends={"b": {"command": command, "env": env}})
     [warning] = probable_credentials(load_config(gateway.config))
-    assert "env.API_KEY" in warning and BODY not in warning
+    assert "env.API_KEY" in warning and value not in warning
 
 
 def test_check_fails_keys_that_everyone_can_read_and_warns_of_the_cas(gateway):
