@@ -6,7 +6,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,8 +177,8 @@ def proposed_lines(config: Config, backend: str, error: str = "") -> dict[str, l
     if not isinstance(box := settings.sandbox, Sandbox):
         return {}
     folder = config.path.parent
-    found, told = propose(settings, folder), _paths_in_error(settings, error)
     protected, hidden = paths.protected_paths(config, ()), paths.hidden_paths(config, ())
+    found, told = propose(settings, folder, protected), _paths_in_error(settings, error)
 
     def new(wanted: Iterable[str], have: Iterable[str]) -> list[str]:
         allowable = (p for p in wanted if real(p) not in hidden and not within(real(p), protected))
@@ -258,7 +258,9 @@ class NamedPath(NamedTuple):
     is_readable: bool  # Without any entry under `sandbox`.
 
 
-def propose(backend: Backend, folder: Path | None = None) -> Proposal:
+def propose(
+    backend: Backend, folder: Path | None = None, protected: Collection[Path] = ()
+) -> Proposal:
     """Guess from a backend's command and environment which paths it needs.
 
     Folders and databases are taken to be for writing, and other files for reading. Relative paths
@@ -270,7 +272,7 @@ def propose(backend: Backend, folder: Path | None = None) -> Proposal:
     for setting, path, is_readable in _paths_named(backend, folder):
         if _covers((*box.read, *box.write), path, folder or Path()):
             continue
-        if not ONLY_READ.search(setting) and (writable := _path_to_write(setting, path)):
+        if not ONLY_READ.search(setting) and (writable := _path_to_write(setting, path, protected)):
             write.append(writable)
         elif not is_readable and _can_be_allowed(path):
             read.append(path)
@@ -360,7 +362,7 @@ def _is_personal_file(path: str) -> bool:
     return is_own and suffix in (*DATABASES, ".json")
 
 
-def _path_to_write(setting: str, path: str) -> str | None:
+def _path_to_write(setting: str, path: str, protected: Collection[Path]) -> str | None:
     """The path to allow so that the backend can write this one. None if it probably does not."""
     if within(Path(path), NEVER_WRITTEN) or path == "/" or _is_personal_file(path):
         return None
@@ -372,7 +374,8 @@ def _path_to_write(setting: str, path: str) -> str | None:
     names_data = DATABASE_SETTING.search(setting) and not ABOUT_DATABASE.search(setting)
     if suffix not in DATABASES and not (suffix == ".json" and names_data):
         return None
-    is_too_wide = folder in paths.PUBLIC or Path(os.path.expanduser("~")).is_relative_to(folder)
+    private = (real(os.path.expanduser("~")), *protected)
+    is_too_wide = folder in paths.PUBLIC or any(p.is_relative_to(real(folder)) for p in private)
     return path if is_too_wide else folder
 
 

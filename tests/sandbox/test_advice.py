@@ -118,6 +118,12 @@ def test_a_data_file_needs_its_folder(site, monkeypatch):
     assert "{{home}}" in warnings(site, sandbox={"write": [str(put(home / "memory.jsonl"))]})
 
 
+def test_a_data_file_does_not_get_a_folder_that_holds_the_gateways_own(site):
+    file = str(put(site.root / "shop.db"))
+    assert (box := lines(site, command=[*PROBE, "--db", file])) == {"write": [file]}
+    assert "move the file" in warnings(site, sandbox=box)
+
+
 @pytest.mark.parametrize("name", ["DB_CONFIG", "DATABASE_CREDENTIALS", "DB_KEY_FILE", "DB_SCHEMA"])
 def test_a_databases_settings_are_only_read(site, name):
     file = str(put(site.root / "settings" / "db.json"))
