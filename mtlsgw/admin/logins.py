@@ -2,6 +2,7 @@
 
 import msgspec
 
+from mtlsgw.admin.renames import renames
 from mtlsgw.admin.request import AdminRequest
 from mtlsgw.policy.grants import may_reach
 from mtlsgw.protocol.messages import Json
@@ -36,11 +37,13 @@ async def login(request: AdminRequest, body: LoginBody) -> Json:
 
 
 async def logout(request: AdminRequest, body: BackendBody) -> Json:
+    """It covers the backend's earlier names too, or a move would bring the login back."""
     names, secrets = _names(request, body.backend), _secrets(request)
-    async with request.change("logout", body.backend):
-        removed = [
-            n for n in names if await secrets.remove_for_user(request.caller, n, body.backend)
-        ]
+    history = request.runtime.supervisor.history.current
+    earlier = [old for old, new in renames(history) if new == body.backend]
+    async with request.change("logout", body.backend, earlier=earlier):
+        backends = [body.backend, *earlier]
+        removed = [n for n in names if await secrets.remove_for_user(request.caller, n, *backends)]
         _restart_session(request, body.backend)
     return {"backend": body.backend, "secrets": removed}
 

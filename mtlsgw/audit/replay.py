@@ -21,7 +21,8 @@ from mtlsgw.protocol.refusals import Refused
 from mtlsgw.store.records import Transaction
 
 BLOCK, UNBLOCK, FORGET, LOGOUT = "admin/block", "admin/unblock", "admin/forget", "admin/logout"
-METHODS = BLOCK, UNBLOCK, FORGET, LOGOUT
+MOVE = "admin/move"
+METHODS = BLOCK, UNBLOCK, FORGET, LOGOUT, MOVE
 SPAN = 10 * WINDOW  # An act's result is at most this many records after its decision.
 
 
@@ -42,7 +43,7 @@ class LoggedRecord(msgspec.Struct):
 
 
 class Act(NamedTuple):
-    """A block, unblock, forget or logout that took effect, or may have."""
+    """A block, unblock, forget, logout or move that took effect, or may have."""
 
     decision: LoggedRecord
     result: LoggedRecord | None
@@ -73,7 +74,7 @@ def read_acts(reader: Reader, start: int, verified: bool) -> list[Act]:
     for decision in _records(reader, max(start - SPAN, 0), END, b'"method":"admin/'):
         if decision.decision != "allowed" or decision.method not in METHODS:
             continue
-        if decision.method == UNBLOCK and not verified:
+        if decision.method in (UNBLOCK, MOVE) and not verified:
             continue
         later = _records(reader, decision.seq + 1, decision.seq + SPAN, decision.request.encode())
         result = next((each for each in later if each.of == decision.seq), None)
@@ -107,6 +108,18 @@ def replay_blocks(records: Transaction, acts: Iterable[Act]) -> list[str]:
             elif decision.method == UNBLOCK:  # Version 0.1.0 did not record `block_at`.
                 blocks.lift_if_same(records, target, at or replayed.get(target))
     return [target for target in blocks.read_blocks(records) if last.get(target) == UNBLOCK]
+
+
+def logged_out_of(logout: Act) -> list[str]:
+    """The backend's name, and the earlier ones under which an older store may have the login."""
+    earlier = logout.decision.values.get("earlier")
+    return [logout.decision.tool, *map(str, earlier if isinstance(earlier, list) else ())]
+
+
+def moves(acts: Iterable[Act]) -> list[tuple[str, str]]:
+    """The old and the new name in each move, oldest first."""
+    decisions = (act.decision for act in acts if act.decision.method == MOVE)
+    return [(each.tool, str(each.values.get("to"))) for each in decisions]
 
 
 def _records(reader: Reader, start: int, stop: int, text: bytes) -> Iterator[LoggedRecord]:

@@ -170,14 +170,18 @@ def read_store(present: Path, work: Callable[[Transaction], T]) -> T | None:
 
 
 def carry_store(
-    records: Transaction, encrypted: EncryptedRecords, present: Path, is_newer: bool
+    records: Transaction,
+    encrypted: EncryptedRecords,
+    present: Path,
+    is_newer: bool,
+    moves: list[tuple[str, str]],
 ) -> bool:
     """Add what the present store has to the backup's. Return whether it could all be read.
 
     Each part is tried even if the one before failed, since damage may affect only some records.
     """
     parts: list[Callable[[Transaction], object]] = [
-        lambda ours: _carry_restrictions(records, ours, is_newer),
+        lambda ours: _carry_restrictions(records, ours, is_newer, moves),
         lambda ours: crl_store.keep_newer(records, ours),
         lambda ours: _copy_rows(records, encrypted, ours, is_newer),
         is_sound,
@@ -195,7 +199,9 @@ def carry_logouts(records: Transaction, present: Path) -> bool:
     return bool(read_store(present, carry))
 
 
-def _carry_restrictions(records: Transaction, ours: Transaction, is_newer: bool) -> bool:
+def _carry_restrictions(
+    records: Transaction, ours: Transaction, is_newer: bool, moves: list[tuple[str, str]]
+) -> bool:
     in_force = blocks.read_blocks(ours).values()
     if is_newer:
         blocks.lift_like(records, ours)
@@ -203,7 +209,7 @@ def _carry_restrictions(records: Transaction, ours: Transaction, is_newer: bool)
     for name, at in broker.forgotten(ours).items():
         broker.note_forgotten(records, name, at)
     if is_newer:
-        broker.withdraw_grants(records, ours)
+        broker.withdraw_grants(records, ours, moves)
     if unconfirmed := restored.read(ours):
         restored.require_confirmation(records, unconfirmed.checks)
     return True

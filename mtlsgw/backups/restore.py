@@ -32,7 +32,14 @@ from mtlsgw.daemon import rollback
 from mtlsgw.daemon.state import STORE, SWAP, become_owner, only_restore
 from mtlsgw.identity import blocks, restored
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.sandbox.homes import clear_leftovers, homes_of, remove_homes, remove_tree
+from mtlsgw.sandbox.homes import (
+    CATALOG,
+    clear_leftovers,
+    home_of,
+    homes_of,
+    remove_homes,
+    remove_tree,
+)
 from mtlsgw.secrets import broker
 from mtlsgw.secrets.storage import FLEET, KEY, LOG_FILES, RESTORING, connect_store
 from mtlsgw.settings.model import Config
@@ -157,6 +164,7 @@ class Draft:
         checks = self._prepare_node() if self._is_node else self._prepare_store()
         homes = self._paths(f"{HOMES}/*/*")
         self._tell(f"Backends' homes that go back to that time: {len(homes)}. The rest stay.")
+        self._list("Moved since, so run `mtlsgw move OLD NEW --replace` again for", self._moved())
         paths = [*self._paths(STORE), *self._prepare_log(), *self._prepare_keys(), *homes]
         self._require_one_disk(paths + self._removed)
         if checks:
@@ -185,6 +193,12 @@ class Draft:
         if not self._evidence.verified:
             self._tell("WARNING: the audit log is damaged, so no block is lifted on its word.")
 
+    def _moved(self) -> list[str]:
+        """The backends that the backup has under a name which they have left since."""
+        left = {old for old, _ in replay.moves(self._evidence.acts)}
+        left -= self.config.settings.backends.keys()
+        return [old for old in left if home_of(self._new, old, CATALOG).parent.exists()]
+
     def _replaces(self, key: Callable[[Path], Path]) -> bool:
         ours, theirs = key(self._present), key(self._new)
         return ours.exists() and theirs.exists() and not filecmp.cmp(ours, theirs, shallow=False)
@@ -204,7 +218,8 @@ class Draft:
         doubted = replay.replay_blocks(records, acts)
         is_newer = self._continues and not self._replaces(master_path)
         is_newer &= carry.read_store(self._present, counter.has_gone_back) is False
-        whole = carry.carry_store(records, encrypted, self._present, is_newer) and is_newer
+        moves = replay.moves(acts)
+        whole = carry.carry_store(records, encrypted, self._present, is_newer, moves) and is_newer
         if is_newer and not complete:  # The log may lack a logout.
             whole &= carry.carry_logouts(records, self._present)
         after, now = (

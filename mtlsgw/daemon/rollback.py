@@ -103,7 +103,8 @@ def replay_removals(records: Transaction, acts: Iterable[replay.Act]) -> None:
         if act.decision.method == replay.FORGET:
             broker.forget(records, act.decision.tool, act.time)
         elif act.decision.method == replay.LOGOUT:
-            broker.forget_login(records, act.decision.identity, act.decision.tool)
+            for backend in replay.logged_out_of(act):
+                broker.forget_login(records, act.decision.identity, backend)
 
 
 def leavers(records: Transaction) -> list[str]:

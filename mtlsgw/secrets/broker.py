@@ -151,8 +151,8 @@ class Secrets:
         sealed = self._sealer.seal(value, [USERS, key])
         await self._change(lambda records: records.put(USERS, key, sealed))
 
-    async def remove_for_user(self, caller: Owner, name: str, backend: str) -> bool:
-        return await self._delete([(USERS, _user_key(caller, name, backend))])
+    async def remove_for_user(self, caller: Owner, name: str, *backends: str) -> bool:
+        return await self._delete([(USERS, _user_key(caller, name, each)) for each in backends])
 
     async def forget_user(self, name: str) -> int:
         """Remove the secrets of every identity of this name, and count them."""
@@ -279,15 +279,23 @@ def unreadable(records: Transaction, keys: Keys) -> Iterator[str]:
                 yield key
 
 
-def withdraw_grants(records: Transaction, newer: Transaction) -> None:
-    """Withdraw the grants that a newer store lacks, unless it lacks the secret's value too."""
+def withdraw_grants(records: Transaction, newer: Transaction, moves: list[tuple[str, str]]) -> None:
+    """Withdraw the grants that a newer store lacks, unless it lacks the secret's value too.
+
+    `moves` are the old and new names of the backends that were moved in between, oldest first.
+    A grant that only went along with one is kept, under the old name.
+    """
 
     def has_value(store: Transaction, name: str) -> bool:
         return any(store.get(kind, name) is not None for kind in (VALUES, FILES))
 
     for name in records.scan(GRANTS):
         if has_value(newer, name) or not has_value(records, name):
-            _keep_grants(records, name, _grants(newer, name).__contains__)
+            granted = set(_grants(newer, name))
+            for old, new in reversed(moves):
+                if new in granted:
+                    granted.add(old)
+            _keep_grants(records, name, granted.__contains__)
 
 
 def withdraw_logins(records: Transaction, newer: Transaction) -> None:

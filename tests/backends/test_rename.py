@@ -69,3 +69,42 @@ def test_a_login_is_not_taken_for_that_of_a_backend_whose_name_ends_alike(tmp_pa
 
     with closing(Store.open(tmp_path)) as store:
         assert store.transact_here(log_out) == keys[1:]
+
+
+def renamed_after_a_backup(gateway):
+    """Alice's and an admin's identities, and a backup from when `new` was still `b`."""
+    backend, admin = handwritten(gateway, env=ENV), gateway.issue("admin", **ADMIN)
+    gateway.configure(backends={"b": backend})
+    for name in ("key", "spare"):
+        gateway.run("secrets", "set", name, input=f"the-operators-{name}")
+        gateway.run("secrets", "grant", name, "b")
+    log_in(alice := gateway.start().client("alice"))
+    gateway.run("backup", backup := gateway.folder / "backup.tar")
+    assert gateway.reload(backends={"new": backend})
+    return alice.identity, admin, backup
+
+
+def test_a_logout_before_the_move_removes_the_login_under_the_old_name(gateway):
+    alice, admin, _ = renamed_after_a_backup(gateway)
+    assert gateway.run("login", "new", "--forget", identity=alice).stdout == "Removed: token.\n"
+    assert "0 logins" in gateway.run("move", "b", "new", identity=admin).stdout
+
+
+def test_a_restore_from_before_the_move_keeps_a_later_logout(gateway):
+    alice, admin, backup = renamed_after_a_backup(gateway)
+    assert "1 login" in gateway.run("move", "b", "new", identity=admin).stdout
+    gateway.run("login", "new", "--forget", identity=alice)
+    gateway.stop()
+    assert gateway.run("restore", backup, "--yes").returncode == 0
+    assert "0 logins" in gateway.start().run("move", "b", "new", identity=admin).stdout
+
+
+def test_a_restore_does_not_take_a_moved_grant_for_a_withdrawn_one(gateway):
+    alice, admin, backup = renamed_after_a_backup(gateway)
+    assert "2 secret's grants" in gateway.run("move", "b", "new", identity=admin).stdout
+    assert gateway.run("secrets", "ungrant", "spare", "new").returncode == 0
+    gateway.stop()
+    assert "--replace` again for: b." in gateway.run("restore", backup, "--yes").stdout
+    assert "1 secret's grant" in gateway.start().run("move", "b", "new", identity=admin).stdout
+    client = gateway.connect(alice)
+    eventually(lambda: client.call("who").reason is None)
