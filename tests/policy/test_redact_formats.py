@@ -155,6 +155,7 @@ def test_json_whole_and_in_pieces(table, shape, size):
         "┌─────┬─────┐\n│ age │ ssn │\n├─────┼─────┤\n│ 9   │ Z   │\n└─────┴─────┘",
         "┏━━━━━┳━━━━━┓\n┃ age ┃ ssn ┃\n┡━━━━━╇━━━━━┩\n│ 9   │ Z   │\n└─────┴─────┘",
         "║ age ║ ssn ║\n╠═════╬═════╣\n║ 9   ║ Z   ║",
+        "│ age ┆ ssn │\n╞═════╪═════╡\n│ 9   ┆ Z   │",
         " ssn \n-----\n Z\n \n Z\n(3 rows)\nDone.",
         "ssn\r\nZ\r\n\r\nZ\r\n",
         "name, ssn, age\nAnn, Z, 9\n\nThat is all, I think, for now.",
@@ -249,6 +250,8 @@ def test_doubt_blanks_more(text):
         '{"columns": ["a", "ssn"], "rows": "1,Z"}',
         '[{"Data": [{"VarCharValue": "ssn"}]}, {"Data": [{"VarCharValue": "Z"}]}]',
         '[{"values": [{}, {"formattedValue": "SSN"}]}, {"values": [{}, {"formattedValue": "Z"}]}]',
+        '[{"values": [{"effectiveValue": {"stringValue": "ssn"}}]},'
+        ' {"values": [{"effectiveValue": {"stringValue": "Z"}}]}]',
     ],
 )
 def test_what_cannot_be_located_is_withheld(text):

@@ -23,7 +23,7 @@ from mtlsgw.policy.formats.patterns import compile_pattern
 
 PUNCTUATION = (b",", b";")  # Prose has these too, but with a space after them.
 BARS = (b"|", "│".encode())
-OTHER_BARS = ("┃".encode(), "║".encode())  # Read as │, which has as many bytes.
+OTHER_BARS = tuple(bar.encode() for bar in "┃║┆")  # Read as │, which has as many bytes.
 DELIMITERS = (*PUNCTUATION, b"\t", *BARS)
 BOM = "\ufeff".encode()
 

@@ -92,11 +92,11 @@ class JsonTables:
             return False
         members = _opened(row)
         return isinstance(members, dict) and any(
-            key.endswith("Value") and self._fields.is_field(label)
+            self._fields.is_field(label)
             for name, cells in members.items()
             if ROWS_KEY.fullmatch(name) and _is_list(cells)
             for cell in _opened(cells)[:MAX_COLUMNS]
-            for key, label in _labels(cell).items()
+            for label in _cell_values(cell)
         )
 
     def _row(self, row: Any, columns: Columns) -> Any:
@@ -195,6 +195,15 @@ def _labels(column: Any) -> dict[str, str]:
     if isinstance(column := _opened(column), dict):
         return {key: _label(value) for key, value in column.items()}
     return {"": _label(column[0] if isinstance(column, list) and column else column)}
+
+
+def _cell_values(cell: Any, depth: int = 1) -> Iterator[str]:
+    """What a cell holds, as in `formattedValue` or `effectiveValue.stringValue`."""
+    if isinstance(cell := _opened(cell), dict):
+        for value in (value for key, value in cell.items() if key.endswith("Value")):
+            yield _label(value)
+            if depth:
+                yield from _cell_values(value, depth - 1)
 
 
 def _is_table(members: Json) -> bool:
