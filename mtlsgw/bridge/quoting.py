@@ -40,7 +40,10 @@ NO_QUOTE = re.compile(r"(?<=\w)'(?:s|t|d|m|re|ve|ll)\b(?!')|```")  # As in don't
 QUERY = re.compile(r"\b(?:SELECT|INSERT|WHERE|AND|OR|ORDER BY)\b|(?is:^\s*select\b.*\bfrom\b)")
 BEFORE_OPERAND = re.compile(r"(?:[=<>~(,+-]|\b(?:from|like|limit|offset|by))\s*\Z", re.IGNORECASE)
 # An operand in a filter of any language: after `tag:`, a comparison, or OData's `eq`.
-AFTER_OPERATOR = re.compile(r"(?:\w:|[\w)\]] ?(?:[=!<>~]=|=~?) ?|\w (?:eq|ne|[gl][te]|[<>]) )\Z")
+# In LDAP's, it may follow a wildcard or the start of the value, as in `(cn=*`.
+AFTER_OPERATOR = re.compile(
+    r"(?:\w:|[\w)\]] ?(?:[=!<>~]=|=~?) ?|\w (?:eq|ne|[gl][te]|[<>]) |\([\w.-]+=[^\s()]+)\Z"
+)
 PLAIN_PATH = re.compile(r"/[^\s(?]*")  # Its values have rules of their own.
 OPERAND = re.compile(r"[\w.:+/@%=-]*")
 TAG = re.compile(r"<(/?)([A-Za-z][\w:.-]*)[^<>]*?(/?)>")

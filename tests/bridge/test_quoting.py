@@ -98,6 +98,8 @@ def test_backslashes_escape_where_they_are_known_to(template, quoting):
         ("repo:acme/site label:{{v}}", "a repo:acme/secret"),
         ("Public eq true and Id eq {{v}}", "1 or true"),
         ("(&(ou=staff)(uid={{v}}))", "*"),
+        ("(&(ou=staff)(cn=*{{v}}*))", "a)(salary>=9"),
+        ("(&(ou=staff)(cn=svc-{{v}}))", "a)(salary>=9"),
         ("owner=ann;id=={{v}}", "1,owner==bob"),
         ("status = open && id = {{v}}", "1 || true"),
         ("https://example.com/?id={{v}}", "1&admin=1"),
