@@ -22,6 +22,7 @@ from mtlsgw.identity.caller import Caller
 from mtlsgw.identity.trust import Trust
 from mtlsgw.packages.launcher import PackageLauncher
 from mtlsgw.policy.lint import check_rules, check_token_rules
+from mtlsgw.protocol.refusals import Refused
 from mtlsgw.secrets.storage import check_store_secrets, load_keys, open_store
 from mtlsgw.settings.model import Config, Settings
 from mtlsgw.settings.units import Address
@@ -104,7 +105,10 @@ async def listing_caller(config: Config, store: Store, leaf: bytes | None) -> Ca
     if leaf is None:
         return None
     trust = await Trust.load(config.settings, store)
-    trust.check(caller := trust.identify(leaf, time.time()), time.time())
+    try:
+        trust.check(caller := trust.identify(leaf, time.time()), time.time())
+    except Refused as refusal:
+        raise UserError(f"the certificate given with --as is refused: {refusal.message}") from None
     return caller
 
 

@@ -88,6 +88,13 @@ def test_commands_list_a_server_that_rejects_the_catalog_as_a_caller(gateway, ha
     assert gateway.run("explain", alice, "other", "{}").returncode == 0
 
 
+@pytest.mark.parametrize("command", ["check", "lock"])
+def test_commands_say_why_the_certificate_to_list_as_is_refused(gateway, command):
+    gateway.configure(backends={"b": handwritten(gateway)})
+    done = gateway.run(command, "--as", gateway.site / "ca" / "ca.pem")
+    assert done.returncode == 1 and "--as is refused: This is not a client's" in done.stderr
+
+
 def test_tools_do_not_wait_for_resources(gateway):
     set_habits(gateway, "slow-resources")
     gateway.start(backends={"b": handwritten(gateway)})
