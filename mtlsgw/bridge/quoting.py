@@ -39,10 +39,11 @@ NO_QUOTE = re.compile(r"(?<=\w)'(?:s|t|d|m|re|ve|ll)\b(?!')|```")  # As in don't
 # A query like those of SQL or JQL, and what comes before an operand in one.
 QUERY = re.compile(r"\b(?:SELECT|INSERT|WHERE|AND|OR|ORDER BY)\b|(?is:^\s*select\b.*\bfrom\b)")
 BEFORE_OPERAND = re.compile(r"(?:[=<>~(,+-]|\b(?:from|like|limit|offset|by))\s*\Z", re.IGNORECASE)
-# An operand in a filter of any language: after `tag:`, a comparison, or OData's `eq`.
+# An operand in a filter of any language: after `tag:`, a comparison, `in (`, or OData's `eq`.
 # In LDAP's, it may follow a wildcard or the start of the value, as in `(cn=*`.
 AFTER_OPERATOR = re.compile(
-    r"(?:\w:|[\w)\]] ?(?:[=!<>~]=|=~?) ?|\w (?:eq|ne|[gl][te]|[<>]) |\([\w.-]+=[^\s()]+)\Z"
+    r"(?:\w:|[\w)\]] ?(?:[=!<>~]=|=~?) ?|\w (?:eq|ne|[gl][te]|[<>]) |\([\w.-]+=[^\s()]+"
+    r"|\w (?i:in) ?[(\[] ?)\Z"
 )
 PLAIN_PATH = re.compile(r"/[^\s(?]*")  # Its values have rules of their own.
 OPERAND = re.compile(r"[\w.:+/@%=-]*")

@@ -100,6 +100,8 @@ def test_backslashes_escape_where_they_are_known_to(template, quoting):
         ("(&(ou=staff)(uid={{v}}))", "*"),
         ("(&(ou=staff)(cn=*{{v}}*))", "a)(salary>=9"),
         ("(&(ou=staff)(cn=svc-{{v}}))", "a)(salary>=9"),
+        ("owner = ann && id in ({{v}})", "1) || (1"),
+        ("owner = ann && id IN [{{v}}]", "1] || [1"),
         ("owner=ann;id=={{v}}", "1,owner==bob"),
         ("status = open && id = {{v}}", "1 || true"),
         ("https://example.com/?id={{v}}", "1&admin=1"),
