@@ -16,7 +16,7 @@ from msgspec import Raw
 
 from mtlsgw.policy import redact
 from mtlsgw.policy.cost import NotQuick
-from mtlsgw.policy.formats import structured
+from mtlsgw.policy.formats import pieces, structured
 from mtlsgw.policy.redact import BLANK, Redactor
 from mtlsgw.protocol.messages import decoded, encode
 from mtlsgw.protocol.refusals import Refused
@@ -250,6 +250,9 @@ def test_doubt_blanks_more(text):
         '{"columns": ["a", "ssn"], "rows": "1,Z"}',
         '[{"Data": [{"VarCharValue": "ssn"}]}, {"Data": [{"VarCharValue": "Z"}]}]',
         '[{"values": [{}, {"formattedValue": "SSN"}]}, {"values": [{}, {"formattedValue": "Z"}]}]',
+        '[{"values": [{"formattedValue": "Staff"}]}, {}, {"values": [{"formattedValue": "ssn"}]},'
+        ' {"values": [{"formattedValue": "Z"}]}]',
+        '[{"values": [{"formattedValue": "ssn"}, {"formattedValue": "Z"}]}]',
         '[{"values": [{"effectiveValue": {"stringValue": "ssn"}}]},'
         ' {"values": [{"effectiveValue": {"stringValue": "Z"}}]}]',
     ],
@@ -335,6 +338,18 @@ def test_a_long_table_leaves_the_loop_and_takes_little_memory(kind):
     finally:
         tracemalloc.stop()
     assert "123" not in out and peak < 8 * len(text)
+
+
+def test_a_long_row_is_not_opened_whole_to_look_for_a_header(monkeypatch):
+    monkeypatch.setattr(pieces, "MANY_VALUES", 1000)
+    monkeypatch.setattr(pieces, "STEP", 1000)
+    row = Raw('{"values": [' + "1," * 100_000 + "1]}")
+    tracemalloc.start()
+    try:
+        out, peak = list(REDACTOR._items([row, {}])), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert out == [row, {}] and peak < 8 * len(row)
 
 
 @pytest.mark.parametrize("unit", ['<a ="', "<a b='", "<a", ',"', '"\n', "\n", " ", "<table>", "|-"])

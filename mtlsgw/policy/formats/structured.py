@@ -5,6 +5,7 @@ Any value may be `Raw`, which is opened one level at a time. What is unchanged i
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from msgspec import Raw
 
 from mtlsgw.policy.formats.columns import BLANK, MAX_COLUMNS, Columns, Step, withheld
 from mtlsgw.policy.formats.delimited import TextTables
-from mtlsgw.policy.formats.pieces import kind_of
+from mtlsgw.policy.formats.pieces import kind_of, read_items
 from mtlsgw.policy.values import keys
 from mtlsgw.protocol.counting import has_more_values
 from mtlsgw.protocol.messages import Json, encode
@@ -68,12 +69,10 @@ class JsonTables:
 
     def items(self, items: Iterable[Any], columns: Columns | None = None) -> Iterator[Any]:
         """A list's items. Those that are lists are taken as rows. Raises Refused."""
-        above, first = "", None
-        for index, item in enumerate(items):
+        above = ""
+        for item in items:
             self._step()
-            if index == 0:
-                first = item
-            elif index == 1 and self._is_header_of_objects(first):
+            if self._is_header_of_objects(item):
                 raise withheld("a table whose cells are objects")
             if _is_list(item):
                 columns = columns or Columns(self._fields)
@@ -87,7 +86,7 @@ class JsonTables:
             yield item
 
     def _is_header_of_objects(self, row: Any) -> bool:
-        """Whether it names a field as Athena's and Google Sheets' first rows do."""
+        """Whether it names a field as Athena's and Google Sheets' headers do."""
         if isinstance(row, Raw) and kind_of(row) != "{":
             return False
         members = _opened(row)
@@ -95,7 +94,7 @@ class JsonTables:
             self._fields.is_field(label)
             for name, cells in members.items()
             if ROWS_KEY.fullmatch(name) and _is_list(cells)
-            for cell in _opened(cells)[:MAX_COLUMNS]
+            for cell in islice(read_items(cells) if isinstance(cells, Raw) else cells, MAX_COLUMNS)
             for label in _cell_values(cell)
         )
 
