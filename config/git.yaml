@@ -1,4 +1,5 @@
 # mcp-server-git, on the repositories that lie in each identity's folder under /srv/repos.
+# It needs Git 2.52 or later on the gateway's PATH, which is newer than that of many distributions.
 tls: {cert: server/cert.pem, key: server/key.pem}
 trust: {ca: [ca/ca.pem], crl: [ca/crl.pem]}
 backends:

@@ -7,8 +7,9 @@ COPY_JARS := org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-depende
 .PHONY: interop
 
 INTEROP_CLIENTS := .tools/conformance/installed .tools/interop-go/client .tools/interop-java/Client.class
+INTEROP_SERVERS := .tools/interop-npm/installed .tools/interop-pypi/installed .tools/git/bin/git
 
-interop: .venv/installed $(INTEROP_CLIENTS) .tools/interop-npm/installed .tools/interop-pypi/installed ## Test published MCP clients and servers
+interop: .venv/installed $(INTEROP_CLIENTS) $(INTEROP_SERVERS) ## Test published MCP clients and servers
 	$(BIN)/pytest -q -m outside tests/interop
 
 .tools/interop-npm/installed: tests/interop/interop.mk | .tools/node/bin/node

@@ -115,9 +115,8 @@ def git(folder):
         call("git_reset", **here),
         call("git_status", **here),
     ]
-    return Server(
-        folder, from_pypi("git", "--repository", folder), script, ["Plant a seed", "+after"]
-    )
+    command, env = from_pypi("git", "--repository", folder), {"PATH": str(TOOLS / "git/bin")}
+    return Server(folder, command, script, ["Plant a seed", "+after"], env)
 
 
 SERVERS = {make.__name__: make for make in (everything, filesystem, memory, time, git)}

@@ -15,7 +15,7 @@ from tests.support.gateway import eventually
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[2]
-TOOLS = [str(ROOT / ".tools" / name / "bin") for name in ("node", "samples")]
+TOOLS = [str(ROOT / ".tools" / name / "bin") for name in ("node", "samples", "git")]
 OWN_TOKEN = "{{user-secret:token}}"
 EACH_ITS_OWN = {("alice", "token-of-alice"), ("bob", "token-of-bob")}
 
