@@ -184,8 +184,12 @@ class BackgroundVerifier:
             self._fail(error)
 
     def _read_outline(self) -> Hashable:
-        """What appending never changes: the finished files, and where the store's chains begin."""
-        files = tuple(map(file_state, rotated_files(self._audit.folder).values()))
+        """What appending never changes: the finished files, and where the store's chains begin.
+
+        The current file's start reveals a file that was finished and removed since the last look.
+        """
+        finished = rotated_files(self._audit.folder).values()
+        files = (*map(file_state, finished), self._audit.current_from)
         if not self._store.shared:
             return files
         from mtlsgw.audit.fleet import beginnings

@@ -104,6 +104,11 @@ class AuditLog:
         return self._file.head
 
     @property
+    def current_from(self) -> int:
+        """The first record of the file that is being written."""
+        return self._file.first_seq
+
+    @property
     def kept_from(self) -> int:
         """The first record that has not been pruned."""
         return self._file.tip.kept_from

@@ -111,6 +111,16 @@ async def test_the_log_is_not_intact_while_a_routine_pass_looks_into_a_change(lo
     assert states == ["verifying"]
 
 
+async def test_a_file_that_is_rotated_and_removed_between_two_looks_is_noticed(log, store):
+    verifier = verifier_of(log, store)
+    assert await settled(verifier) == "intact"
+    (finished,) = await fill(log, 1)
+    finished.unlink()
+    await verifier._look()
+    assert verifier.state == "verifying"
+    assert await settled(verifier) == "damaged"
+
+
 async def test_damage_outlasts_a_repair_and_a_restart_until_it_is_accepted(log, store):
     files = await fill(log)
     forge(files[0])

@@ -150,7 +150,7 @@ class Site:
             oldest = "DELETE FROM audit_blocks WHERE chain = %s AND first_seq = 1"
             self.fleet.postgres.sql(oldest, self.fleet.database, [chain])
         else:
-            rotated_files(self.here.state / "audit")[1].unlink()
+            eventually(lambda: rotated_files(self.here.state / "audit").get(1)).unlink()
 
     def await_state(self, state):
         eventually(lambda: self.status()["verification"]["state"] == state, 60)
