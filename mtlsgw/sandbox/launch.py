@@ -18,7 +18,8 @@ from mtlsgw.sandbox import homes, host, paths, root
 from mtlsgw.sandbox.plan import LaunchPlan, Planner, SecretValues
 from mtlsgw.sandbox.process import NetworkStep, Process, SpawnSpec, spawn
 from mtlsgw.sandbox.rules import Inodes, Rules, replaced, require_enforceable
-from mtlsgw.sandbox.usage import UsageMonitor, rlimits
+from mtlsgw.sandbox.usage.bounds import rlimits
+from mtlsgw.sandbox.usage.monitor import UsageMonitor
 from mtlsgw.secrets.broker import REVISION, Secrets
 from mtlsgw.settings.model import Config
 from mtlsgw.store.keys import Keys

@@ -9,10 +9,10 @@ import pytest
 import trio
 
 from mtlsgw.protocol.refusals import Refused
-from mtlsgw.sandbox import usage
 from mtlsgw.sandbox.disk import LOW_ROOM, POLL_SECONDS, Gauge
 from mtlsgw.sandbox.homes import remove_tree
 from mtlsgw.sandbox.measure import ENTRY_BYTES, MAX_DEPTH, measure
+from mtlsgw.sandbox.usage import space
 from pki.errors import UserError
 from tests.sandbox.site import DENIED, put
 from tests.support.gateway import host_pid
@@ -107,9 +107,9 @@ async def test_a_home_is_measured_again_only_after_its_child_was_active(site, mo
         measured[private[0].name.partition("-")[0]] += 1
         return await original(private, *rest)
 
-    measured, original = Counter(), usage.size_of
-    monkeypatch.setattr(usage, "size_of", counted)
-    monkeypatch.setattr(usage, "ASSUMED_RATE", ENOUGH)  # So every home is always due.
+    measured, original = Counter(), space.size_of
+    monkeypatch.setattr(space, "size_of", counted)
+    monkeypatch.setattr(space, "ASSUMED_RATE", ENOUGH)  # So every home is always due.
     site.configure()
     async with trio.open_nursery() as tasks, site.probe("idle") as idle, site.probe("busy") as busy:
         await idle("sum(range(10**6))")
@@ -129,9 +129,9 @@ async def test_a_heavy_writer_is_paused_while_the_disk_is_flushed(site, tmp_path
         original(plan)
         states.append((writer.status(), other.status()))
 
-    states, original = [], usage.flush
-    monkeypatch.setattr(usage, "flush", watched)
-    monkeypatch.setattr(usage, "MOST_UNFLUSHED", MIB)
+    states, original = [], space.flush
+    monkeypatch.setattr(space, "flush", watched)
+    monkeypatch.setattr(space, "MOST_UNFLUSHED", MIB)
     site.configure()
     async with trio.open_nursery() as tasks, site.probe("a") as write, site.probe("b") as rest:
         writer, other = [

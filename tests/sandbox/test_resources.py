@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from mtlsgw.sandbox import host, resources, usage
+from mtlsgw.sandbox import host, resources
+from mtlsgw.sandbox.usage import bounds
 from mtlsgw.settings.documents import ConfigError
 from mtlsgw.settings.units import GIB, MIB
 from pki.grant import Role
@@ -80,7 +81,7 @@ async def test_an_ordinary_users_child_gets_a_limit_of_tasks(site, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     for has_namespace, limits in ((True, {resource.RLIMIT_NPROC: 21}), (False, {})):
         monkeypatch.setattr(host, "namespaces", lambda has=has_namespace: host.Namespaces(user=has))
-        assert usage.rlimits(plan) == limits
+        assert bounds.rlimits(plan) == limits
 
 
 @pytest.mark.parametrize("bound", [{"memory": "512"}, {"processes": 0}])
